@@ -1,0 +1,24 @@
+// Where a call runs. Every operation throws std::invalid_argument for a bad argument, before it
+// writes anything, and std::runtime_error when CUDA fails.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+namespace blockscale {
+
+enum class DeviceType : std::uint8_t { kCpu, kCuda };
+
+struct Context {
+  DeviceType device_type = DeviceType::kCpu;
+  int device_index = 0;
+  void* stream = nullptr;  // a cudaStream_t
+  int threads = 0;         // on the CPU; 0 leaves the choice to OpenMP
+
+  // Supplies temporary device memory, aligned to 16 bytes, at most once a call. The memory must
+  // stay valid until the stream has run the call. If empty, cudaMallocAsync supplies it.
+  std::function<void*(std::size_t bytes)> allocate_scratch = nullptr;
+};
+
+}  // namespace blockscale

@@ -1,0 +1,29 @@
+// Process-wide options, and facts about this build.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace blockscale {
+
+enum class Backend : std::uint8_t {
+  kAuto,      // the fastest kernels for the device
+  kPortable,  // kernels that need no Hopper instructions and no x86 vector extensions
+};
+
+struct Options {
+  Backend backend = Backend::kAuto;
+  bool batch_invariant = false;  // a row's bits depend on no other row, nor on num_sms
+  int num_sms = 0;               // the most SMs that a matrix product occupies; 0 for all
+};
+
+// Until the first set_options, BLOCKSCALE_BACKEND and BLOCKSCALE_BATCH_INVARIANT give the values.
+Options get_options();
+void set_options(const Options& options);
+
+bool built_with_cuda();
+
+// The instruction set that the CPU kernels use under the current options.
+std::string_view cpu_instruction_set();
+
+}  // namespace blockscale

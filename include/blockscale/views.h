@@ -1,0 +1,97 @@
+// Non-owning views of matrices in host or device memory. Strides count elements.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+namespace blockscale {
+
+enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32 };
+
+enum class Format : std::uint8_t {
+  kNvfp4,  // E2M1 codes, an E4M3 scale for each 16
+  kMxfp4,  // E2M1 codes, an E8M0 scale for each 32
+};
+
+constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+// How many consecutive values of a row share one scale.
+constexpr int block_size(Format format) { return format == Format::kNvfp4 ? 16 : 32; }
+
+// No dimension of any view may be larger.
+inline constexpr std::int64_t kMaxDimension = std::int64_t{1} << 30;
+
+enum class Access : std::uint8_t { kRead, kWrite };
+
+template <Access kAccess, class T>
+using Pointer = std::conditional_t<kAccess == Access::kRead, const T*, T*>;
+
+// A float matrix whose rows are contiguous.
+template <Access kAccess>
+struct BasicMatrixView {
+  Pointer<kAccess, void> data = nullptr;
+  DType dtype = DType::kBFloat16;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::int64_t row_stride = 0;
+};
+using MatrixView = BasicMatrixView<Access::kRead>;
+using MutableMatrixView = BasicMatrixView<Access::kWrite>;
+
+// A float32 multiplier for each row. A stride of 0 gives all rows the same one; no data means 1.
+template <Access kAccess>
+struct BasicRowScales {
+  Pointer<kAccess, float> data = nullptr;
+  std::int64_t stride = 0;
+};
+using RowScales = BasicRowScales<Access::kRead>;
+
+// A quantized matrix as checkpoints store it. A value is code * block scale * global scale.
+template <Access kAccess>
+struct BasicQuantizedView {
+  Format format = Format::kNvfp4;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  Pointer<kAccess, std::uint8_t> codes = nullptr;  // two a byte, the low nibble first
+  std::int64_t code_row_stride = 0;                // in bytes
+  Pointer<kAccess, std::uint8_t> scales = nullptr;
+  std::int64_t scale_row_stride = 0;
+  std::int64_t scale_column_stride = 1;
+  BasicRowScales<kAccess> global_scale = {};
+};
+using QuantizedView = BasicQuantizedView<Access::kRead>;
+using MutableQuantizedView = BasicQuantizedView<Access::kWrite>;
+
+// A weight that pack() has arranged for one type of device: packed_bytes() bytes, aligned to 16.
+// The arrangement is private to a release.
+template <Access kAccess>
+struct BasicPackedView {
+  Format format = Format::kNvfp4;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  Pointer<kAccess, std::uint8_t> bytes = nullptr;
+};
+using PackedView = BasicPackedView<Access::kRead>;
+using MutablePackedView = BasicPackedView<Access::kWrite>;
+
+constexpr MatrixView read_only(const MutableMatrixView& view) {
+  return {view.data, view.dtype, view.rows, view.columns, view.row_stride};
+}
+
+constexpr QuantizedView read_only(const MutableQuantizedView& view) {
+  return {view.format,
+          view.rows,
+          view.columns,
+          view.codes,
+          view.code_row_stride,
+          view.scales,
+          view.scale_row_stride,
+          view.scale_column_stride,
+          {view.global_scale.data, view.global_scale.stride}};
+}
+
+constexpr PackedView read_only(const MutablePackedView& view) {
+  return {view.format, view.rows, view.columns, view.bytes};
+}
+
+}  // namespace blockscale

@@ -1,0 +1,51 @@
+// What turns the float32 sums of a matrix product into its result. A "row" is a row of the weight,
+// hence a column of the output; a "token" is a row of x and of the output.
+#pragma once
+
+#include <cmath>
+
+#include "blockscale/views.h"
+#include "core/access.h"
+
+namespace blockscale {
+
+struct Epilogue {
+  MutableMatrixView out;
+  MatrixView bias;
+  RowScales weight_scales;
+  RowScales token_scales;
+  float alpha = 1;
+  const float* device_alpha = nullptr;
+};
+
+struct RowTerms {
+  float factor;
+  float bias;
+};
+
+// RowTerms as they lie in memory. A GPU waits for a load only when it first computes with it, so
+// a kernel can fetch these before its main loop for free.
+struct RawRowTerms {
+  float weight_scale;
+  float device_alpha;
+  uint32_t bias_bits;
+};
+
+BS_INLINE RawRowTerms fetch_row_terms(const Epilogue& epilogue, int64_t row) {
+  return {load(epilogue.weight_scales, row), load(RowScales{epilogue.device_alpha, 0}, 0),
+          epilogue.bias.data == nullptr ? 0 : load_bits(epilogue.bias, 0, row)};
+}
+
+// `decode_factor` is the power of two by which the kernel's decoded weights are too small.
+BS_INLINE RowTerms row_terms(const Epilogue& epilogue, const RawRowTerms& raw,
+                             float decode_factor = 1) {
+  return {raw.weight_scale * (epilogue.alpha * raw.device_alpha) * decode_factor,
+          element_to_float(epilogue.bias.dtype, raw.bias_bits)};
+}
+
+// `sum` already carries its token's scale.
+BS_INLINE float finish(float sum, const RowTerms& terms) {
+  return std::fma(sum, terms.factor, terms.bias);
+}
+
+}  // namespace blockscale

@@ -1,0 +1,191 @@
+// The packed layout of FP4 weights on GPUs.
+//
+// A weight is cut into slabs of 64 rows, and a slab into units of 32 columns; both are padded with
+// zeros. Memory holds Unit[slabs][units], then a float32 global scale for each padded row.
+//
+// A unit is two k16 steps of one warpgroup's A operand, which wgmma and mma.sync lay out alike.
+// Thread t owns rows 2 * (t / 4) and the next. Tensor cores see those as rows g and g + 8 of a
+// warp's 16, so a thread's sums are neighbours in the output. Its word for a step holds the eight
+// codes of its four operand registers, in bit positions chosen to make decoding cheap.
+#pragma once
+
+#include "blockscale/views.h"
+#include "core/access.h"
+
+namespace blockscale::slab {
+
+inline constexpr int kRows = 64;
+inline constexpr int kUnitK = 32;
+inline constexpr int kThreads = 128;
+inline constexpr int kRowPairs = kRows / 2;
+
+template <Format kFormat>
+struct Codec;
+
+template <Format kFormat>
+struct alignas(16) Unit {
+  uint32_t codes[kThreads][2];
+  typename Codec<kFormat>::ScaleWord scales[kRowPairs];
+};
+
+// Sign, exponent and mantissa of a code within a bfloat16, which is then worth code * 2^-126.
+inline constexpr uint32_t kCodeBits = 0x81C081C0;
+
+// One word to four registers of bfloat16 pairs: register r is for row r % 2, columns 8 * (r / 2).
+// Three registers are shifts of the word. The bits that remain are scattered, and one integer
+// multiplication moves them all into place without a carry.
+BS_INLINE void spread(uint32_t word, uint32_t (&pairs)[4]) {
+  const uint32_t rotated = rotate_left(word, 6);
+  pairs[0] = word & kCodeBits;
+  pairs[1] = word << 3 & kCodeBits;
+  pairs[2] = rotated & kCodeBits;
+  pairs[3] = (rotated & 0x001B001B) * 0x1084 & kCodeBits;
+}
+
+BS_INLINE uint32_t gather(const uint32_t (&pairs)[4]) {
+  const uint32_t rest = (pairs[3] >> 7 & 0x00030003) | (pairs[3] >> 12 & 0x00080008) |
+                        (pairs[3] >> 2 & 0x00100010);
+  return pairs[0] | pairs[1] >> 3 | rotate_left(pairs[2] | rest, 32 - 6);
+}
+
+// A checkpoint's byte of two codes as a register of spread(), and back.
+BS_INLINE constexpr uint32_t byte_to_pair(uint32_t byte) {
+  const uint32_t apart = (byte & 15) | (byte >> 4) << 16;
+  return (apart << 6 | apart << 12) & kCodeBits;
+}
+
+BS_INLINE constexpr uint8_t pair_to_byte(uint32_t pair) {
+  const uint32_t apart = (pair >> 6 & 0x00070007) | (pair >> 12 & 0x00080008);
+  return static_cast<uint8_t>(apart | apart >> 12);
+}
+
+// A Codec stores a row pair's scales for one unit. multipliers() gives them for one step as a
+// bfloat16 pair, the first row's in the low half, such that exactly
+//   weight = spread code * kPrescale * multiplier * kDecodeFactor.
+
+// Scales are stored as unsigned E5M3, in which E4M3's subnormals are normal, so one logic
+// operation makes a multiplier. A zero or negative scale is applied to the codes instead.
+template <>
+struct Codec<Format::kNvfp4> {
+  using ScaleWord = uint32_t;
+  static constexpr float kPrescale = 1;
+  static constexpr float kDecodeFactor = 128;
+  static constexpr uint32_t kScaleBits = 0x0FF00FF0;
+  static constexpr uint32_t kExponentBias = (224 - 119) << 3;
+
+  BS_INLINE static uint32_t multipliers(ScaleWord word, int step) {
+    return mask_and_set(step == 0 ? word : rotate_left(word, 8), kScaleBits, 0x70007000);
+  }
+
+  BS_INLINE static ScaleWord encode(uint8_t byte, int row, int step) {
+    const uint32_t scale = magnitude_bits(e4m3_to_float(byte)) >> 20;
+    const uint32_t bits = (scale == 0 ? 0 : scale - kExponentBias) << (4 + 16 * row);
+    return step == 0 ? bits : rotate_left(bits, 32 - 8);
+  }
+
+  BS_INLINE static uint8_t decode(ScaleWord word, int row, int step) {
+    const uint32_t stored = multipliers(word, step) >> (4 + 16 * row) & 0xFF;
+    return stored == 0 ? 0 : float_to_e4m3(bits_float((stored + kExponentBias) << 20));
+  }
+
+  BS_INLINE static constexpr uint32_t adjust_codes(uint32_t codes, uint8_t scale) {
+    if ((scale & 0x7F) == 0) return 0;
+    return (scale & 0x80) == 0 ? codes : codes ^ 0x88;
+  }
+};
+
+// No single bfloat16 takes 2^-126 to all of E8M0's range, so decoding multiplies twice. Scale
+// bytes are stored plus one, which keeps the smallest multiplier normal.
+template <>
+struct Codec<Format::kMxfp4> {
+  using ScaleWord = uint16_t;
+  static constexpr float kPrescale = 0x1p125F;
+  static constexpr float kDecodeFactor = 1;
+
+  BS_INLINE static constexpr uint32_t multipliers(ScaleWord word, int /*step*/) {
+    return (uint32_t{word} << 7 | uint32_t{word} << 15) & 0x7F807F80;
+  }
+
+  BS_INLINE static ScaleWord encode(uint8_t byte, int row, int /*step*/) {
+    return static_cast<ScaleWord>((byte + 1) << 8 * row);
+  }
+
+  BS_INLINE static uint8_t decode(ScaleWord word, int row, int /*step*/) {
+    return static_cast<uint8_t>((word >> 8 * row) - 1);
+  }
+
+  BS_INLINE static constexpr uint32_t adjust_codes(uint32_t codes, uint8_t /*scale*/) {
+    return codes;
+  }
+};
+
+struct Layout {
+  int64_t slabs;
+  int64_t units;  // in a slab
+  int64_t unit_bytes;
+
+  BS_INLINE constexpr Layout(Format format, int64_t rows, int64_t columns)
+      : slabs(ceil_div(rows, kRows)),
+        units(ceil_div(columns, kUnitK)),
+        unit_bytes(format == Format::kNvfp4 ? sizeof(Unit<Format::kNvfp4>)
+                                            : sizeof(Unit<Format::kMxfp4>)) {}
+
+  BS_INLINE constexpr int64_t global_scale_offset() const { return slabs * units * unit_bytes; }
+  BS_INLINE constexpr int64_t bytes() const { return global_scale_offset() + slabs * kRows * 4; }
+};
+
+struct Position {
+  int64_t row;
+  int64_t column;
+};
+
+// Where the two values of an operand register lie in the weight.
+BS_INLINE constexpr Position locate(int64_t slab, int64_t unit, int thread, int step, int reg) {
+  return {slab * kRows + (thread / 4 * 2 + reg % 2),
+          unit * kUnitK + (step * 16 + reg / 2 * 8 + thread % 4 * 2)};
+}
+
+// Writes one thread's share of a unit.
+template <Format kFormat>
+BS_INLINE void pack_thread(const QuantizedView& weight, int64_t slab, int64_t unit, int thread,
+                           Unit<kFormat>& out) {
+  using C = Codec<kFormat>;
+  typename C::ScaleWord scales = 0;
+  for (int step = 0; step < 2; ++step) {
+    uint32_t pairs[4] = {};
+    for (int reg = 0; reg < 4; ++reg) {
+      const auto [row, column] = locate(slab, unit, thread, step, reg);
+      if (row >= weight.rows || column >= weight.columns) continue;
+      const uint8_t scale = scale_byte(weight, row, column / block_size(kFormat));
+      pairs[reg] = byte_to_pair(C::adjust_codes(code_byte(weight, row, column / 2), scale));
+      scales |= C::encode(scale, reg % 2, step);
+    }
+    out.codes[thread][step] = gather(pairs);
+  }
+  if (thread % 4 == 0) out.scales[thread / 4] = scales;
+}
+
+template <Format kFormat>
+BS_INLINE void unpack_thread(const Unit<kFormat>& packed, int64_t slab, int64_t unit, int thread,
+                             const MutableQuantizedView& out) {
+  for (int step = 0; step < 2; ++step) {
+    uint32_t pairs[4] = {};
+    spread(packed.codes[thread][step], pairs);
+    for (int reg = 0; reg < 4; ++reg) {
+      const auto [row, column] = locate(slab, unit, thread, step, reg);
+      if (row >= out.rows || column >= out.columns) continue;
+      code_byte(out, row, column / 2) = pair_to_byte(pairs[reg]);
+      if (column % block_size(kFormat) != 0) continue;
+      scale_byte(out, row, column / block_size(kFormat)) =
+          Codec<kFormat>::decode(packed.scales[thread / 4], reg % 2, step);
+    }
+  }
+}
+
+template <Access kAccess>
+BS_INLINE BasicRowScales<kAccess> global_scales(const BasicPackedView<kAccess>& weight) {
+  const int64_t offset = Layout(weight.format, weight.rows, weight.columns).global_scale_offset();
+  return {reinterpret_cast<Pointer<kAccess, float>>(weight.bytes + offset), 1};
+}
+
+}  // namespace blockscale::slab

@@ -1,0 +1,192 @@
+// The matrix product's inner loops, over an instruction set `Isa`:
+//   Vector, kLanes       a vector of floats
+//   kPanelRows           weight rows that meet two vectors of tokens in registers
+//   column(position)     the order in which decode() delivers a run
+//   decode(...)          16 bytes of codes and two scale bytes to a run of floats
+//   multiply_add(a, b, c)
+//
+// Each source file that includes this has its own compiler flags. The linker would merge ordinary
+// inline functions across them, so everything here is a template of Isa or is forced inline.
+#pragma once
+
+#include <cstring>
+
+#include "core/access.h"
+#include "cpu/kernels.h"
+
+namespace blockscale::cpu {
+
+template <class Isa>
+struct Multiply {
+  using Vector = typename Isa::Vector;
+  static constexpr int kRunVectors = kRun / Isa::kLanes;
+  static constexpr int kGroupTokens = 2 * Isa::kLanes;
+  static constexpr int kPanelColumns = 256;
+  static_assert(kTaskRows % Isa::kPanelRows == 0 && kTaskTokens % kGroupTokens == 0);
+
+  BS_INLINE static Vector load_vector(const float* values) {
+    Vector vector;
+    std::memcpy(&vector, values, sizeof vector);
+    return vector;
+  }
+
+  BS_INLINE static void store_vector(float* values, Vector vector) { std::memcpy(values, &vector, sizeof vector); }
+
+  // One row of the weight. Rows beyond the task repeat its last, and their sums are ignored.
+  template <Format kFormat>
+  struct Row {
+    const uint8_t* codes;
+    const uint8_t* scales;
+
+    BS_INLINE static Row of(const Task& task, int row) {
+      const int64_t index = task.first_row + smaller(row, task.rows - 1);
+      return {&code_byte(task.weight, index, 0), &scale_byte(task.weight, index, 0)};
+    }
+
+    BS_INLINE void decode(const Task& task, int64_t run, Vector (&out)[kRunVectors]) const {
+      constexpr int kBlocks = kRun / block_size(kFormat);
+      const int64_t stride = task.weight.scale_column_stride;
+      const uint8_t* first = scales + run * kBlocks * stride;
+      Isa::decode(*task.tables, codes + run * (kRun / 2), *first, first[(kBlocks - 1) * stride], out);
+    }
+
+    // An NVFP4 row may end half way through its last run.
+    BS_INLINE void decode_half(const Task& task, int64_t run, Vector (&out)[kRunVectors]) const {
+      uint8_t padded[kRun / 2] = {};
+      std::memcpy(padded, codes + run * (kRun / 2), kRun / 4);
+      Isa::decode(*task.tables, padded, scales[run * 2 * task.weight.scale_column_stride], 0, out);
+    }
+  };
+
+  template <int kTokens>
+  BS_INLINE static void add_run(const Vector (&weights)[kRunVectors], const float* x, int64_t stride,
+                                Vector (&sums)[kTokens]) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kRunVectors * kTokens; ++i) {
+      const int64_t v = i / kTokens;
+      const int t = i % kTokens;
+      sums[t] = Isa::multiply_add(weights[v], load_vector(x + t * stride + v * Isa::kLanes), sums[t]);
+    }
+  }
+
+  // Enough rows run side by side to hide the latency of their sums.
+  template <Format kFormat, int kTokens, int kRows = (kTokens <= 2 ? 4 : 2)>
+  static void dot_rows(const Task& task, int first_token) {
+    const int64_t runs = task.weight.columns / kRun;
+    const int64_t stride = task.padded_columns;
+    const float* x = task.x + first_token * stride;
+    for (int first_row = 0; first_row < task.rows; first_row += kRows) {
+      Row<kFormat> rows[kRows];
+      for (int r = 0; r < kRows; ++r) rows[r] = Row<kFormat>::of(task, first_row + r);
+      Vector sums[kRows][kTokens] = {};
+      Vector weights[kRunVectors];
+      for (int64_t run = 0; run < runs; ++run) {
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; ++r) {
+          rows[r].decode(task, run, weights);
+          add_run(weights, x + run * kRun, stride, sums[r]);
+        }
+      }
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) {
+        if (runs * kRun < stride) {
+          rows[r].decode_half(task, runs, weights);
+          add_run(weights, x + runs * kRun, stride, sums[r]);
+        }
+#pragma GCC unroll 4
+        for (int t = 0; t < kTokens; ++t) task.sums[first_row + r][first_token + t] = add_lanes(sums[r][t]);
+      }
+    }
+  }
+
+  BS_INLINE static float add_lanes(Vector vector) {
+    float lanes[Isa::kLanes];
+    store_vector(lanes, vector);
+    float sum = 0;
+    for (const float lane : lanes) sum += lane;
+    return sum;
+  }
+
+  template <Format kFormat>
+  static void rows_of(const Task& task) {
+    int token = 0;
+    for (; token + 4 <= task.tokens; token += 4) dot_rows<kFormat, 4>(task, token);
+    if (task.tokens - token == 3) dot_rows<kFormat, 3>(task, token);
+    if (task.tokens - token == 2) dot_rows<kFormat, 2>(task, token);
+    if (task.tokens - token == 1) dot_rows<kFormat, 1>(task, token);
+  }
+
+  static void rows(const Task& task) {
+    task.weight.format == Format::kNvfp4 ? rows_of<Format::kNvfp4>(task) : rows_of<Format::kMxfp4>(task);
+  }
+
+  using PanelRow = float[kPanelColumns + 16];  // the 16 spread the rows over the cache's sets
+
+  template <Format kFormat>
+  static void decode_panel(const Task& task, int64_t first_column, int columns, PanelRow* panel) {
+    for (int r = 0; r < round_up(task.rows, Isa::kPanelRows); ++r) {
+      const auto row = Row<kFormat>::of(task, r);
+      __builtin_prefetch(row.codes + smaller(first_column + kPanelColumns * 2, task.weight.columns) / 2);
+      for (int column = 0; column < columns; column += kRun) {
+        const int64_t run = (first_column + column) / kRun;
+        Vector weights[kRunVectors];
+        if (run < task.weight.columns / kRun) {
+          row.decode(task, run, weights);
+        } else {
+          row.decode_half(task, run, weights);
+        }
+        std::memcpy(&panel[r][column], weights, sizeof weights);
+      }
+    }
+  }
+
+  // Adds kPanelRows rows times one group of tokens to `sums`. `next` is read soon after.
+  BS_INLINE static void multiply_group(const PanelRow* panel, const float* x, int columns,
+                                       const float* next, float (*sums)[kTaskTokens], int token) {
+    Vector left[Isa::kPanelRows] = {};
+    Vector right[Isa::kPanelRows] = {};
+    for (int first = 0; first < columns; first += 4, next += 16) {
+      __builtin_prefetch(next, 0, 2);
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i, x += kGroupTokens) {
+        const Vector x_left = load_vector(x);
+        const Vector x_right = load_vector(x + Isa::kLanes);
+#pragma GCC unroll 16
+        for (int r = 0; r < Isa::kPanelRows; ++r) {
+          const Vector weight = panel[r][first + i] - Vector{};  // a broadcast
+          left[r] = Isa::multiply_add(weight, x_left, left[r]);
+          right[r] = Isa::multiply_add(weight, x_right, right[r]);
+        }
+      }
+    }
+#pragma GCC unroll 16
+    for (int r = 0; r < Isa::kPanelRows; ++r) {
+      float* out = &sums[r][token];
+      store_vector(out, load_vector(out) + left[r]);
+      store_vector(out + Isa::kLanes, load_vector(out + Isa::kLanes) + right[r]);
+    }
+  }
+
+  static void panels(const Task& task) {
+    alignas(64) PanelRow panel[kTaskRows];
+    for (int r = 0; r < kTaskRows; ++r) {
+      std::memset(task.sums[r], 0, round_up(task.tokens, kGroupTokens) * sizeof(float));
+    }
+    for (int64_t first = 0; first < task.padded_columns; first += kPanelColumns) {
+      const auto columns = static_cast<int>(smaller<int64_t>(kPanelColumns, task.padded_columns - first));
+      const auto decode = task.weight.format == Format::kNvfp4 ? decode_panel<Format::kNvfp4> : decode_panel<Format::kMxfp4>;
+      decode(task, first, columns, panel);
+      for (int token = 0; token < task.tokens; token += kGroupTokens) {
+        const float* x = task.x + token * task.padded_columns + first * kGroupTokens;
+        const float* next = token + kGroupTokens < task.tokens ? x + kGroupTokens * task.padded_columns : x;
+        for (int r = 0; r < task.rows; r += Isa::kPanelRows) {
+          // Each pass fetches a further piece of the next group.
+          const int piece = r / Isa::kPanelRows % (kGroupTokens / 4) * columns * 4;
+          multiply_group(&panel[r], x, columns, next + piece, &task.sums[r], token);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace blockscale::cpu

@@ -1,0 +1,110 @@
+// The Hopper instructions that cuda::ptx lacks.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/base.h"
+
+namespace blockscale::gpu {
+
+// wgmma_bf16(sums, a, b_descriptor, accumulate), for every N: A in registers, B in shared memory.
+#include "wgmma_shapes.cuh"
+
+__device__ __forceinline__ void wgmma_fence() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kPending>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving uses of these registers across a wgmma fence or wait.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&values)[kCount]) {
+  BS_UNROLL
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kCount>
+__device__ __forceinline__ void pin(uint32_t (&values)[kCount]) {
+  BS_UNROLL
+  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+__device__ __forceinline__ void named_barrier(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// True in exactly one lane of a converged warp.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Reads the same place in the shared memory of the cluster's block `rank`.
+__device__ __forceinline__ float4 load_from_rank(const float* local, int rank) {
+  float4 value;
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
+      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+      : "r"(shared_address(local)), "r"(rank)
+      : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box_to_l2(const CUtensorMap& map, const int (&corner)[3]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(corner[0]), "r"(corner[1]), "r"(corner[2])
+               : "memory");
+}
+
+enum class Eviction : uint8_t { kNormal, kFirst };
+
+__device__ __forceinline__ uint64_t l2_policy(Eviction eviction) {
+  uint64_t policy;
+  if (eviction == Eviction::kFirst) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+__device__ __forceinline__ void load_box(void* destination, const CUtensorMap& map,
+                                         const int (&corner)[3], uint64_t* barrier,
+                                         uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(shared_address(barrier)),
+      "l"(policy)
+      : "memory");
+}
+
+}  // namespace blockscale::gpu

@@ -1,0 +1,46 @@
+#include "cuda/runtime/launch.h"
+
+namespace blockscale::gpu {
+namespace {
+
+cudaLaunchAttribute cluster_attribute(const Grid& grid) {
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeClusterDimension;
+  attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  return attribute;
+}
+
+cudaLaunchConfig_t launch_config(const Grid& grid, cudaLaunchAttribute* attributes) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = grid.blocks;
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.attrs = attributes;
+  return config;
+}
+
+}  // namespace
+
+void launch_untyped(const Stream& stream, const void* kernel, const Grid& grid, void** arguments) {
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config = launch_config(grid, attributes.data());
+  config.stream = stream.handle();
+  if (stream.info().compute_capability >= 90) {
+    cudaLaunchAttribute& overlap = attributes.at(config.numAttrs++);
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) attributes.at(config.numAttrs++) = cluster_attribute(grid);
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+
+int resident_clusters(const void* kernel, const Grid& grid) {
+  cudaLaunchAttribute attribute = cluster_attribute(grid);
+  cudaLaunchConfig_t config = launch_config(grid, &attribute);
+  config.numAttrs = 1;
+  int clusters = 0;
+  check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "counting clusters");
+  return clusters;
+}
+
+}  // namespace blockscale::gpu

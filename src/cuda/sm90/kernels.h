@@ -1,0 +1,38 @@
+// The compiled Hopper kernels. Each format has a source file, so that they compile side by side.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <cstddef>
+
+#include "core/epilogue.h"
+#include "plan/schedule.h"
+#include "plan/tiles.h"
+
+namespace blockscale::gpu::sm90 {
+
+struct GemmParams {
+  CUtensorMap x;        // [tokens, K]
+  CUtensorMap weights;  // [slabs, units, a unit's 8-byte words]
+  CUtensorMap out;      // [tokens, rows], if `staged`
+  Epilogue epilogue;
+  plan::Schedule schedule;
+  bool staged;  // which of the two epilogues runs
+  int prefetch_stages;
+  int trigger;
+  int evict;
+};
+
+struct Kernel {
+  const void* function;  // takes a GemmParams
+  int threads;
+  std::size_t shared_bytes;
+};
+
+using KernelTable = std::array<Kernel, plan::kTiles.size()>;
+
+const KernelTable& nvfp4_kernels();
+const KernelTable& mxfp4_kernels();
+
+}  // namespace blockscale::gpu::sm90

@@ -1,0 +1,24 @@
+// The GPU backend of a build without CUDA.
+#include <stdexcept>
+
+#include "cuda/backend.h"
+
+namespace blockscale::gpu {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw std::runtime_error(
+      "blockscale: this build has no CUDA kernels; rebuild with -DBLOCKSCALE_CUDA=ON");
+}
+
+}  // namespace
+
+bool is_built() { return false; }
+
+void quantize(const Context&, const QuantizeProblem&) { refuse(); }
+std::optional<int64_t> find_unpackable_scale(const Context&, const QuantizedView&) { refuse(); }
+void pack(const Context&, const QuantizedView&, const MutablePackedView&) { refuse(); }
+void unpack(const Context&, const PackedView&, const MutableQuantizedView&) { refuse(); }
+void linear(const Context&, const Options&, const LinearProblem&) { refuse(); }
+
+}  // namespace blockscale::gpu

@@ -1,0 +1,64 @@
+#include "blockscale/pack.h"
+
+#include "core/packable.h"
+#include "core/slab_layout.h"
+#include "cpu/backend.h"
+#include "cpu/layout.h"
+#include "cuda/backend.h"
+#include "ops/checks.h"
+
+namespace blockscale {
+namespace {
+
+bool on_gpu(const Context& context) { return context.device_type == DeviceType::kCuda; }
+
+}  // namespace
+
+int64_t packed_bytes(DeviceType device_type, Format format, int64_t rows, int64_t columns) {
+  Checks("pack", {}).shape("w", format, rows, columns);
+  return device_type == DeviceType::kCuda ? slab::Layout(format, rows, columns).bytes()
+                                          : cpu::Layout(format, rows, columns).bytes;
+}
+
+void check_packable(const Context& context, const QuantizedView& weight) {
+  const Checks checks("pack", context);
+  checks.view("w", weight);
+  if (weight.rows == 0) return;
+  const std::optional<int64_t> found =
+      (on_gpu(context) ? gpu::find_unpackable_scale : cpu::find_unpackable_scale)(context, weight);
+  if (!found) return;
+  const int64_t row = *found / scales_per_row(weight);
+  const int64_t block = *found % scales_per_row(weight);
+  checks.require(block < scales_per_row(weight) - 1, "w must have a finite global scale, but row ", row,
+                 " has NaN or infinity");
+  checks.require(false,
+                 weight.format == Format::kNvfp4 ? "w must have finite scales, but has NaN"
+                                                 : "w must have scale bytes up to 252, but has NaN or a larger one",
+                 " in row ", row, ", block ", block);
+}
+
+void pack(const Context& context, const QuantizedView& weight, const MutablePackedView& out) {
+  const Checks checks("pack", context);
+  checks.view("w", weight);
+  checks.view("out", read_only(out));
+  checks.has_format("out", out.format, weight.format);
+  checks.has_shape("out", out, weight.rows, weight.columns);
+  checks.require(!overlaps(extent(read_only(out), context.device_type), weight), "out must not overlap w");
+  check_packable(context, weight);
+  if (weight.rows > 0) (on_gpu(context) ? gpu::pack : cpu::pack)(context, weight, out);
+}
+
+void unpack(const Context& context, const PackedView& weight, const MutableQuantizedView& out) {
+  const Checks checks("unpack", context);
+  checks.view("w", weight);
+  checks.view("out", out);
+  checks.has_format("out", out.format, weight.format);
+  checks.has_shape("out", out, weight.rows, weight.columns);
+  if (weight.rows == 0) return;
+  checks.require(out.global_scale.data != nullptr && (out.rows == 1 || out.global_scale.stride > 0),
+                 "out must have room for a global scale a row");
+  checks.require(!overlaps(extent(weight, context.device_type), read_only(out)), "out must not overlap w");
+  (on_gpu(context) ? gpu::unpack : cpu::unpack)(context, weight, out);
+}
+
+}  // namespace blockscale

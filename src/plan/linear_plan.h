@@ -1,0 +1,50 @@
+// Chooses the Hopper kernel's tile, split and grid for a problem.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "plan/schedule.h"
+#include "plan/tiles.h"
+
+namespace blockscale::plan {
+
+struct DeviceFacts {
+  // clusters[b - 1][s - 1] clusters of s blocks run at once if an SM holds b blocks. A cluster
+  // stays within one GPC, so this is less than b * SMs / s.
+  std::array<std::array<int, kMaxSplit>, 2> clusters;
+
+  bool operator==(const DeviceFacts&) const = default;
+};
+
+struct LinearShape {
+  int64_t tokens;
+  int64_t rows;
+  int64_t columns;
+  bool can_stage;  // the output is 16-bit, with rows aligned to 16 bytes
+  bool batch_invariant;
+  int max_blocks;  // 0 for no limit
+
+  bool operator==(const LinearShape&) const = default;
+};
+
+struct LinearPlan {
+  int tile;  // in kTiles
+  Schedule schedule;
+  bool staged;
+  int prefetch_bytes = 0;
+  int trigger = 0;
+  int evict = 0;
+};
+
+// The plan with this tile and split, if there is one.
+std::optional<LinearPlan> make_plan(const LinearShape& shape, const DeviceFacts& device, int tile,
+                                    int split);
+
+// Every plan that can run, the most promising first.
+std::vector<LinearPlan> ranked_plans(const LinearShape& shape, const DeviceFacts& device);
+
+LinearPlan plan_linear(const LinearShape& shape, const DeviceFacts& device);
+
+}  // namespace blockscale::plan

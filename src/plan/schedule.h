@@ -1,0 +1,45 @@
+// Which block computes what. A cluster of `split` blocks shares an output tile, each block taking
+// a run of K; cluster c takes tiles c, c + clusters, and so on.
+#pragma once
+
+#include "core/base.h"
+
+namespace blockscale::plan {
+
+struct TileIndex {
+  int row;
+  int token;
+};
+
+struct StageRange {
+  int begin;
+  int end;
+};
+
+struct Schedule {
+  // Tiles are ordered in bands of this many row tiles, so that those in flight together form a
+  // rough square and share their operands in the L2.
+  static constexpr int kBand = 16;
+
+  int row_tiles;
+  int token_tiles;
+  int stages;  // that cover K
+  int split;
+  int clusters;
+
+  BS_INLINE constexpr int tiles() const { return row_tiles * token_tiles; }
+
+  BS_INLINE constexpr TileIndex tile(int index) const {
+    if (token_tiles == 1) return {index, 0};
+    const int first_row = index / token_tiles / kBand * kBand;
+    const int height = smaller(kBand, row_tiles - first_row);
+    const int within = index - first_row * token_tiles;
+    return {first_row + within % height, within / height};
+  }
+
+  BS_INLINE constexpr StageRange stage_range(int rank) const {
+    return {stages * rank / split, stages * (rank + 1) / split};
+  }
+};
+
+}  // namespace blockscale::plan
