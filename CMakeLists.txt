@@ -1,11 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
-project(blockscale VERSION 0.1.0 LANGUAGES CXX)
+project(blockscale LANGUAGES CXX)
 
 include(CheckLanguage)
 set(BLOCKSCALE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if there is an nvcc")
 option(BLOCKSCALE_TORCH "Build the PyTorch operators" OFF)
 option(BLOCKSCALE_TESTS "Build the C++ tests" OFF)
-option(BLOCKSCALE_TOOLS "Build the tuning tool" OFF)
+option(BLOCKSCALE_TOOLS "Build the tuning tools" OFF)
 option(BLOCKSCALE_WERROR "Treat warnings as errors" OFF)
 option(BLOCKSCALE_SANITIZE "Build with ASan and UBSan" OFF)
 
@@ -44,6 +44,7 @@ add_library(
   src/ops/options.cpp
   src/ops/pack.cpp
   src/ops/quantize.cpp
+  src/plan/cost_model.cpp
   src/plan/linear_plan.cpp)
 add_library(blockscale::blockscale ALIAS blockscale)
 target_include_directories(blockscale PUBLIC include)
@@ -70,6 +71,10 @@ else()
   target_sources(blockscale PRIVATE src/cuda/unavailable.cpp)
 endif()
 
+if(BLOCKSCALE_TOOLS)
+  add_executable(fit_cost_model tools/fit_cost_model.cpp)
+  target_link_libraries(fit_cost_model PRIVATE blockscale blockscale_settings)
+endif()
 if(BLOCKSCALE_TORCH)
   add_subdirectory(bindings)
 endif()

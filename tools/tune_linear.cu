@@ -1,4 +1,4 @@
-// Times the Hopper GEMM under many plans, for tools/fit_cost_model.py.
+// Times the Hopper GEMM under many plans, for fit_cost_model.
 //
 // Reads lines of "nvfp4|mxfp4 M N K CANDIDATES" and times the CANDIDATES plans that the present
 // cost model likes best, by the method of docs/benchmarks.md. Each is first compared with the
@@ -8,12 +8,14 @@
 #include <iostream>
 #include <sstream>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "blockscale/blockscale.h"
 #include "cuda/common/elementwise.cuh"
 #include "cuda/sm80/linear.h"
 #include "cuda/sm90/linear.h"
+#include "plan/cost_model.h"
 
 namespace blockscale::gpu {
 namespace {
@@ -61,13 +63,19 @@ class Tuner {
   void prepare(Format format, const plan::LinearShape& shape) {
     shape_ = shape;
     format_ = format;
-    weight_bytes_ = round_up(packed_bytes(DeviceType::kCuda, format, shape.rows, shape.columns), 256);
+    weight_bytes_ =
+        round_up(packed_bytes(DeviceType::kCuda, format, shape.rows, shape.columns), 256);
     const int64_t bytes = weight_bytes_ + shape.tokens * shape.columns * 2;
     copies_ = static_cast<int>(std::clamp<int64_t>(ceil_div(kRotatedBytes, bytes), 2, 256));
     const MatrixView source{random_, DType::kBFloat16, shape.rows, shape.columns, shape.columns};
     auto* codes = reinterpret_cast<uint8_t*>(out_);
-    const MutableQuantizedView plain{format, shape.rows, shape.columns, codes, shape.columns / 2,
-                                     codes + shape.rows * shape.columns / 2, shape.columns / block_size(format)};
+    const MutableQuantizedView plain{format,
+                                     shape.rows,
+                                     shape.columns,
+                                     codes,
+                                     shape.columns / 2,
+                                     codes + shape.rows * shape.columns / 2,
+                                     shape.columns / block_size(format)};
     if (format == Format::kNvfp4) {
       quantize_nvfp4(context_, source, plain, GlobalScale::kGiven);
     } else {
@@ -75,7 +83,8 @@ class Tuner {
     }
     pack(context_, read_only(plain), {format, shape.rows, shape.columns, weights_});
     for (int copy = 1; copy < copies_; ++copy) {
-      must(cudaMemcpyAsync(weights_ + copy * weight_bytes_, weights_, weight_bytes_, cudaMemcpyDefault, stream_.handle()));
+      must(cudaMemcpyAsync(weights_ + copy * weight_bytes_, weights_, weight_bytes_,
+                           cudaMemcpyDefault, stream_.handle()));
     }
     sm80::linear(stream_, x(0), weight(0), epilogue(0, expected_), 0);
   }
@@ -84,8 +93,8 @@ class Tuner {
     must(cudaMemsetAsync(out_, 0xFF, shape_.tokens * shape_.rows * 2, stream_.handle()));
     must(cudaMemsetAsync(errors_, 0, sizeof(int), stream_.handle()));
     sm90::linear(stream_, x(0), weight(0), epilogue(0, out_), plan);
-    launch(stream_, count_differences, flat_grid(shape_.tokens * shape_.rows), read_only(epilogue(0, out_).out),
-           read_only(epilogue(0, expected_).out), 0.02F, errors_);
+    launch(stream_, count_differences, flat_grid(shape_.tokens * shape_.rows),
+           read_only(epilogue(0, out_).out), read_only(epilogue(0, expected_).out), 0.02F, errors_);
     int errors = 0;
     must(cudaMemcpyAsync(&errors, errors_, sizeof errors, cudaMemcpyDefault, stream_.handle()));
     must(cudaStreamSynchronize(stream_.handle()));
@@ -101,7 +110,10 @@ class Tuner {
     }
     must(cudaStreamEndCapture(stream_.handle(), &graph));
     must(cudaGraphInstantiate(&executable, graph));
-    std::array<float, 3> times{};
+    // A rest lets the clock recover, which otherwise sinks by 15% over a run of large products.
+    std::this_thread::sleep_for(std::chrono::microseconds(shape_.tokens * shape_.rows *
+                                                          shape_.columns * copies_ / 150'000'000));
+    std::array<float, 2> times{};
     for (float& time : times) {
       must(cudaEventRecord(start_, stream_.handle()));
       must(cudaGraphLaunch(executable, stream_.handle()));
@@ -111,7 +123,7 @@ class Tuner {
     }
     must(cudaGraphExecDestroy(executable));
     must(cudaGraphDestroy(graph));
-    return std::min(times[1], times[2]) * 1000 / static_cast<float>(copies_);
+    return times[1] * 1000 / static_cast<float>(copies_);
   }
 
   const plan::DeviceFacts& facts() const { return sm90::device_facts(stream_); }
@@ -120,9 +132,12 @@ class Tuner {
   static constexpr int64_t kArena = int64_t{2} << 30;
 
   MatrixView x(int copy) const {
-    return {random_ + copy * shape_.tokens * shape_.columns, DType::kBFloat16, shape_.tokens, shape_.columns, shape_.columns};
+    return {random_ + copy * shape_.tokens * shape_.columns, DType::kBFloat16, shape_.tokens,
+            shape_.columns, shape_.columns};
   }
-  PackedView weight(int copy) const { return {format_, shape_.rows, shape_.columns, weights_ + copy * weight_bytes_}; }
+  PackedView weight(int copy) const {
+    return {format_, shape_.rows, shape_.columns, weights_ + copy * weight_bytes_};
+  }
   Epilogue epilogue(int copy, uint16_t* out) const {
     Epilogue result;
     result.out = {out, DType::kBFloat16, shape_.tokens, shape_.rows, shape_.rows};
@@ -152,19 +167,18 @@ void tune(Tuner& tuner, const std::string& line) {
   std::size_t count = 0;
   fields >> format >> shape.tokens >> shape.rows >> shape.columns >> count;
   tuner.prepare(format == "nvfp4" ? Format::kNvfp4 : Format::kMxfp4, shape);
-  std::vector<plan::LinearPlan> plans = plan::ranked_plans(shape, tuner.facts());
+  std::vector<plan::LinearPlan> plans = plan::all_plans(shape, tuner.facts());
+  std::ranges::sort(plans, {}, [&](const plan::LinearPlan& plan) {
+    return plan::CostModel{}.nanoseconds(shape, tuner.facts(), plan);
+  });
   plans.resize(std::min(count, plans.size()));
-  int knobs[4] = {65536, 65536, -1, 0};
-  for (int& knob : knobs) { int v; if (fields >> v) knob = v; }
-  for (plan::LinearPlan& plan : plans) {
-    plan.prefetch_bytes = knobs[0]; plan.trigger = knobs[1];
-    plan.evict = knobs[2] < 0 ? plan.schedule.token_tiles == 1 : knobs[2];
-    if (knobs[3]) plan.schedule.clusters = std::min(plan.schedule.clusters, tuner.facts().clusters[0][plan.schedule.split - 1]);
+  for (const plan::LinearPlan& plan : plans) {
     const plan::Tile& tile = plan::kTiles.at(plan.tile);
     const int errors = tuner.count_errors(plan);
-    std::printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%d,%d,%.2f,%d,%d,%d,%d\n", format.c_str(), shape.tokens, shape.rows,
-                shape.columns, tile.tokens, tile.groups, tile.slabs, tile.stage_k, tile.blocks_per_sm,
-                plan.schedule.split, plan.schedule.clusters, errors, tuner.microseconds(plan), knobs[0], knobs[1], knobs[2], knobs[3]);
+    std::printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%d,%d,%.2f\n", format.c_str(), shape.tokens,
+                shape.rows, shape.columns, tile.tokens, tile.groups, tile.slabs, tile.stage_k,
+                tile.blocks_per_sm, plan.schedule.split, plan.schedule.clusters, errors,
+                tuner.microseconds(plan));
   }
   std::fflush(stdout);
 }
@@ -177,7 +191,6 @@ int main() {
   cudaStream_t stream = nullptr;
   gpu::must(cudaStreamCreate(&stream));
   gpu::Tuner tuner({.device_type = DeviceType::kCuda, .stream = stream});
-  for (auto& row : tuner.facts().clusters) { for (int c : row) std::fprintf(stderr, "%d ", c); std::fprintf(stderr, "\n"); }
-  std::puts("format,m,n,k,tokens,groups,slabs,stage_k,blocks_per_sm,split,clusters,errors,us,prefetch,trigger,evict,single");
+  std::puts("format,m,n,k,tokens,groups,slabs,stage_k,blocks_per_sm,split,clusters,errors,us");
   for (std::string line; std::getline(std::cin, line);) gpu::tune(tuner, line);
 }

@@ -17,7 +17,8 @@ struct Options {
   int num_sms = 0;               // the most SMs that a matrix product occupies; 0 for all
 };
 
-// Until the first set_options, BLOCKSCALE_BACKEND and BLOCKSCALE_BATCH_INVARIANT give the values.
+// What BLOCKSCALE_BACKEND and BLOCKSCALE_BATCH_INVARIANT say. It holds until set_options().
+Options default_options();
 Options get_options();
 void set_options(const Options& options);
 

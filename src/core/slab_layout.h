@@ -1,7 +1,7 @@
 // The packed layout of FP4 weights on GPUs.
 //
 // A weight is cut into slabs of 64 rows, and a slab into units of 32 columns; both are padded with
-// zeros. Memory holds Unit[slabs][units], then a float32 global scale for each padded row.
+// zeros. Memory holds Unit[slabs][units], a float32 global scale for each padded row, and a Footer.
 //
 // A unit is two k16 steps of one warpgroup's A operand, which wgmma and mma.sync lay out alike.
 // Thread t owns rows 2 * (t / 4) and the next. Tensor cores see those as rows g and g + 8 of a
@@ -43,8 +43,8 @@ BS_INLINE void spread(uint32_t word, uint32_t (&pairs)[4]) {
 }
 
 BS_INLINE uint32_t gather(const uint32_t (&pairs)[4]) {
-  const uint32_t rest = (pairs[3] >> 7 & 0x00030003) | (pairs[3] >> 12 & 0x00080008) |
-                        (pairs[3] >> 2 & 0x00100010);
+  const uint32_t rest =
+      (pairs[3] >> 7 & 0x00030003) | (pairs[3] >> 12 & 0x00080008) | (pairs[3] >> 2 & 0x00100010);
   return pairs[0] | pairs[1] >> 3 | rotate_left(pairs[2] | rest, 32 - 6);
 }
 
@@ -61,15 +61,33 @@ BS_INLINE constexpr uint8_t pair_to_byte(uint32_t pair) {
 
 // A Codec stores a row pair's scales for one unit. multipliers() gives them for one step as a
 // bfloat16 pair, the first row's in the low half, such that exactly
-//   weight = spread code * kPrescale * multiplier * kDecodeFactor.
+//   weight = spread code * multiplier * decode_factor(false).
+// No bfloat16 takes 2^-126 to all of E8M0's range. An MXFP4 weight with scales far beyond those of
+// real models is therefore "wide", and takes a second multiplication:
+//   weight = spread code * kWidePrescale * multiplier * decode_factor(true).
+inline constexpr float kWidePrescale = 0x1p125F;
+
+BS_INLINE constexpr float decode_factor(bool is_wide) { return is_wide ? 1 : 128; }
+
+// Whether this block makes its weight wide.
+BS_INLINE bool is_wide_block(const QuantizedView& weight, int64_t row, int64_t block) {
+  if (weight.format != Format::kMxfp4) return false;
+  const uint8_t byte = scale_byte(weight, row, block);
+  if (byte >= 9) return byte > 135;
+  uint32_t codes = 0;
+  for (int pair = 0; pair < 16; ++pair) codes |= code_byte(weight, row, block * 16 + pair);
+  return (codes & 0x77) != 0;
+}
+
+struct alignas(16) Footer {
+  uint32_t is_wide;
+};
 
 // Scales are stored as unsigned E5M3, in which E4M3's subnormals are normal, so one logic
 // operation makes a multiplier. A zero or negative scale is applied to the codes instead.
 template <>
 struct Codec<Format::kNvfp4> {
   using ScaleWord = uint32_t;
-  static constexpr float kPrescale = 1;
-  static constexpr float kDecodeFactor = 128;
   static constexpr uint32_t kScaleBits = 0x0FF00FF0;
   static constexpr uint32_t kExponentBias = (224 - 119) << 3;
 
@@ -77,13 +95,13 @@ struct Codec<Format::kNvfp4> {
     return mask_and_set(step == 0 ? word : rotate_left(word, 8), kScaleBits, 0x70007000);
   }
 
-  BS_INLINE static ScaleWord encode(uint8_t byte, int row, int step) {
+  BS_INLINE static ScaleWord encode(uint8_t byte, int row, int step, bool /*is_wide*/) {
     const uint32_t scale = magnitude_bits(e4m3_to_float(byte)) >> 20;
     const uint32_t bits = (scale == 0 ? 0 : scale - kExponentBias) << (4 + 16 * row);
     return step == 0 ? bits : rotate_left(bits, 32 - 8);
   }
 
-  BS_INLINE static uint8_t decode(ScaleWord word, int row, int step) {
+  BS_INLINE static uint8_t decode(ScaleWord word, int row, int step, bool /*is_wide*/) {
     const uint32_t stored = multipliers(word, step) >> (4 + 16 * row) & 0xFF;
     return stored == 0 ? 0 : float_to_e4m3(bits_float((stored + kExponentBias) << 20));
   }
@@ -94,24 +112,23 @@ struct Codec<Format::kNvfp4> {
   }
 };
 
-// No single bfloat16 takes 2^-126 to all of E8M0's range, so decoding multiplies twice. Scale
-// bytes are stored plus one, which keeps the smallest multiplier normal.
+// Scales are stored as the exponent fields of their multipliers.
 template <>
 struct Codec<Format::kMxfp4> {
   using ScaleWord = uint16_t;
-  static constexpr float kPrescale = 0x1p125F;
-  static constexpr float kDecodeFactor = 1;
+
+  BS_INLINE static constexpr int bias(bool is_wide) { return is_wide ? 1 : 119; }
 
   BS_INLINE static constexpr uint32_t multipliers(ScaleWord word, int /*step*/) {
     return (uint32_t{word} << 7 | uint32_t{word} << 15) & 0x7F807F80;
   }
 
-  BS_INLINE static ScaleWord encode(uint8_t byte, int row, int /*step*/) {
-    return static_cast<ScaleWord>((byte + 1) << 8 * row);
+  BS_INLINE static ScaleWord encode(uint8_t byte, int row, int /*step*/, bool is_wide) {
+    return static_cast<ScaleWord>((byte + bias(is_wide)) << 8 * row);
   }
 
-  BS_INLINE static uint8_t decode(ScaleWord word, int row, int /*step*/) {
-    return static_cast<uint8_t>((word >> 8 * row) - 1);
+  BS_INLINE static uint8_t decode(ScaleWord word, int row, int /*step*/, bool is_wide) {
+    return static_cast<uint8_t>((word >> 8 * row) - bias(is_wide));
   }
 
   BS_INLINE static constexpr uint32_t adjust_codes(uint32_t codes, uint8_t /*scale*/) {
@@ -131,7 +148,10 @@ struct Layout {
                                             : sizeof(Unit<Format::kMxfp4>)) {}
 
   BS_INLINE constexpr int64_t global_scale_offset() const { return slabs * units * unit_bytes; }
-  BS_INLINE constexpr int64_t bytes() const { return global_scale_offset() + slabs * kRows * 4; }
+  BS_INLINE constexpr int64_t footer_offset() const {
+    return global_scale_offset() + slabs * kRows * 4;
+  }
+  BS_INLINE constexpr int64_t bytes() const { return footer_offset() + int64_t{sizeof(Footer)}; }
 };
 
 struct Position {
@@ -148,7 +168,7 @@ BS_INLINE constexpr Position locate(int64_t slab, int64_t unit, int thread, int 
 // Writes one thread's share of a unit.
 template <Format kFormat>
 BS_INLINE void pack_thread(const QuantizedView& weight, int64_t slab, int64_t unit, int thread,
-                           Unit<kFormat>& out) {
+                           bool is_wide, Unit<kFormat>& out) {
   using C = Codec<kFormat>;
   typename C::ScaleWord scales = 0;
   for (int step = 0; step < 2; ++step) {
@@ -158,7 +178,7 @@ BS_INLINE void pack_thread(const QuantizedView& weight, int64_t slab, int64_t un
       if (row >= weight.rows || column >= weight.columns) continue;
       const uint8_t scale = scale_byte(weight, row, column / block_size(kFormat));
       pairs[reg] = byte_to_pair(C::adjust_codes(code_byte(weight, row, column / 2), scale));
-      scales |= C::encode(scale, reg % 2, step);
+      scales |= C::encode(scale, reg % 2, step, is_wide);
     }
     out.codes[thread][step] = gather(pairs);
   }
@@ -167,7 +187,7 @@ BS_INLINE void pack_thread(const QuantizedView& weight, int64_t slab, int64_t un
 
 template <Format kFormat>
 BS_INLINE void unpack_thread(const Unit<kFormat>& packed, int64_t slab, int64_t unit, int thread,
-                             const MutableQuantizedView& out) {
+                             bool is_wide, const MutableQuantizedView& out) {
   for (int step = 0; step < 2; ++step) {
     uint32_t pairs[4] = {};
     spread(packed.codes[thread][step], pairs);
@@ -177,7 +197,7 @@ BS_INLINE void unpack_thread(const Unit<kFormat>& packed, int64_t slab, int64_t 
       code_byte(out, row, column / 2) = pair_to_byte(pairs[reg]);
       if (column % block_size(kFormat) != 0) continue;
       scale_byte(out, row, column / block_size(kFormat)) =
-          Codec<kFormat>::decode(packed.scales[thread / 4], reg % 2, step);
+          Codec<kFormat>::decode(packed.scales[thread / 4], reg % 2, step, is_wide);
     }
   }
 }
@@ -186,6 +206,12 @@ template <Access kAccess>
 BS_INLINE BasicRowScales<kAccess> global_scales(const BasicPackedView<kAccess>& weight) {
   const int64_t offset = Layout(weight.format, weight.rows, weight.columns).global_scale_offset();
   return {reinterpret_cast<Pointer<kAccess, float>>(weight.bytes + offset), 1};
+}
+
+template <Access kAccess>
+BS_INLINE Pointer<kAccess, Footer> footer(const BasicPackedView<kAccess>& weight) {
+  const int64_t offset = Layout(weight.format, weight.rows, weight.columns).footer_offset();
+  return reinterpret_cast<Pointer<kAccess, Footer>>(weight.bytes + offset);
 }
 
 }  // namespace blockscale::slab

@@ -22,4 +22,10 @@ void unpack(const Context& context, const PackedView& weight, const MutableQuant
 
 void linear(const Context& context, const Options& options, const LinearProblem& problem);
 
+// The same with a chosen instruction set.
+struct Kernels;
+void quantize_with(const Kernels& isa, const Context& context, const QuantizeProblem& problem);
+void linear_with(const Kernels& isa, const Context& context, bool batch_invariant,
+                 const LinearProblem& problem);
+
 }  // namespace blockscale::cpu

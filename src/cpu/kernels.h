@@ -1,6 +1,8 @@
 // The inner loops, which are compiled once for each instruction set.
 #pragma once
 
+#include <span>
+
 #include "blockscale/options.h"
 #include "core/quantizer.h"
 #include "cpu/tables.h"
@@ -45,6 +47,9 @@ struct Kernels {
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
+
+// Those that this CPU can run, from the portable ones to the fastest.
+std::span<const Kernels* const> supported_kernels();
 
 const Kernels& kernels(Backend backend);
 

@@ -20,15 +20,17 @@ struct Layout {
 template <Access kAccess>
 BasicQuantizedView<kAccess> plain_view(const BasicPackedView<kAccess>& weight) {
   const Layout layout(weight.format, weight.rows, weight.columns);
-  return {.format = weight.format,
-          .rows = weight.rows,
-          .columns = weight.columns,
-          .codes = weight.bytes,
-          .code_row_stride = weight.columns / 2,
-          .scales = weight.bytes + layout.scale_offset,
-          .scale_row_stride = block_of(weight.format, weight.columns),
-          .scale_column_stride = 1,
-          .global_scale = {reinterpret_cast<Pointer<kAccess, float>>(weight.bytes + layout.global_scale_offset), 1}};
+  return {
+      .format = weight.format,
+      .rows = weight.rows,
+      .columns = weight.columns,
+      .codes = weight.bytes,
+      .code_row_stride = weight.columns / 2,
+      .scales = weight.bytes + layout.scale_offset,
+      .scale_row_stride = block_of(weight.format, weight.columns),
+      .scale_column_stride = 1,
+      .global_scale = {
+          reinterpret_cast<Pointer<kAccess, float>>(weight.bytes + layout.global_scale_offset), 1}};
 }
 
 }  // namespace blockscale::cpu

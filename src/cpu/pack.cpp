@@ -13,8 +13,10 @@ void copy(const Context& context, const QuantizedView& from, const MutableQuanti
   const int64_t blocks = block_of(from.format, from.columns);
   parallel_for(context, from.rows, row_grain(from.columns), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      if (blocks > 0) std::copy_n(&code_byte(from, row, 0), from.columns / 2, &code_byte(to, row, 0));
-      for (int64_t block = 0; block < blocks; ++block) scale_byte(to, row, block) = scale_byte(from, row, block);
+      if (blocks > 0)
+        std::copy_n(&code_byte(from, row, 0), from.columns / 2, &code_byte(to, row, 0));
+      for (int64_t block = 0; block < blocks; ++block)
+        scale_byte(to, row, block) = scale_byte(from, row, block);
       to.global_scale.data[row * to.global_scale.stride] = load(from.global_scale, row);
     }
   });
@@ -43,8 +45,9 @@ std::optional<int64_t> find_unpackable_scale(const Context& context, const Quant
 void pack(const Context& context, const QuantizedView& weight, const MutablePackedView& out) {
   // The gaps are zeroed, so that equal weights pack to equal bytes.
   const Layout layout(out.format, out.rows, out.columns);
-  std::fill(out.bytes + layout.global_scale_offset - smaller<int64_t>(layout.global_scale_offset, 4),
-            out.bytes + layout.bytes, 0);
+  std::fill(
+      out.bytes + layout.global_scale_offset - smaller<int64_t>(layout.global_scale_offset, 4),
+      out.bytes + layout.bytes, 0);
   copy(context, weight, plain_view(out));
 }
 

@@ -20,6 +20,8 @@ void parallel_for(const Context& context, int64_t count, int64_t grain, const Bo
 }
 
 // As many rows as are worth a thread's while.
-inline int64_t row_grain(int64_t columns) { return ceil_div(int64_t{1} << 15, larger<int64_t>(columns, 1)); }
+inline int64_t row_grain(int64_t columns) {
+  return ceil_div(int64_t{1} << 15, larger<int64_t>(columns, 1));
+}
 
 }  // namespace blockscale::cpu

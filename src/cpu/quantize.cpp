@@ -23,7 +23,10 @@ uint32_t tensor_amax(const Context& context, const Kernels& isa, const MatrixVie
 }  // namespace
 
 void quantize(const Context& context, const QuantizeProblem& problem) {
-  const Kernels& isa = kernels(get_options().backend);
+  quantize_with(kernels(get_options().backend), context, problem);
+}
+
+void quantize_with(const Kernels& isa, const Context& context, const QuantizeProblem& problem) {
   const MatrixView& x = problem.x;
   const auto& scales = problem.out.global_scale;
   if (problem.rule == QuantizerRule::kNvfp4Tensor) {
@@ -32,7 +35,8 @@ void quantize(const Context& context, const QuantizeProblem& problem) {
   parallel_for(context, x.rows, row_grain(x.columns), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       if (problem.rule == QuantizerRule::kNvfp4Row) {
-        scales.data[row * scales.stride] = nvfp4_global_scale(isa.row_amax(x, row), problem.divisor);
+        scales.data[row * scales.stride] =
+            nvfp4_global_scale(isa.row_amax(x, row), problem.divisor);
       }
       isa.quantize_row(problem, row, load(scales, row));
     }

@@ -15,7 +15,8 @@ template <Access kAccess>
 bool suits_tma(const BasicMatrixView<kAccess>& matrix) {
   constexpr int64_t kMaxStride = int64_t{1} << 38;
   return element_bytes(matrix.dtype) == 2 && rows_are_aligned(matrix, 16) &&
-         (matrix.rows == 1 || (matrix.row_stride >= matrix.columns && matrix.row_stride < kMaxStride));
+         (matrix.rows == 1 ||
+          (matrix.row_stride >= matrix.columns && matrix.row_stride < kMaxStride));
 }
 
 void multiply(const Stream& stream, const Options& options, const MatrixView& x,
@@ -27,16 +28,18 @@ void multiply(const Stream& stream, const Options& options, const MatrixView& x,
 void multiply(const Stream& stream, const Options& options, const MatrixView& x,
               const PackedView& weight, Epilogue epilogue) {
   epilogue.weight_scales = slab::global_scales(weight);
-  if (options.backend == Backend::kPortable || stream.info().compute_capability != 90 || x.columns == 0) {
+  if (options.backend == Backend::kPortable || stream.info().compute_capability != 90 ||
+      x.columns == 0) {
     sm80::linear(stream, x, weight, epilogue, options.num_sms);
     return;
   }
-  const plan::LinearShape shape{.tokens = x.rows,
-                                .rows = weight.rows,
-                                .columns = x.columns,
-                                .can_stage = suits_tma(epilogue.out) && weight.rows % 8 == 0,
-                                .batch_invariant = options.batch_invariant,
-                                .max_blocks = options.num_sms < stream.info().sms ? options.num_sms : 0};
+  const plan::LinearShape shape{
+      .tokens = x.rows,
+      .rows = weight.rows,
+      .columns = x.columns,
+      .can_stage = suits_tma(epilogue.out) && weight.rows % 8 == 0,
+      .batch_invariant = options.batch_invariant,
+      .max_blocks = options.num_sms < stream.info().sms ? options.num_sms : 0};
   sm90::linear(stream, x, weight, epilogue, plan::plan_linear(shape, sm90::device_facts(stream)));
 }
 
@@ -47,8 +50,8 @@ bool is_built() { return true; }
 void linear(const Context& context, const Options& options, const LinearProblem& problem) {
   const Stream stream(context);
   const auto* floats = std::get_if<MatrixView>(&problem.x);
-  const bool is_ready = floats != nullptr && floats->dtype == DType::kBFloat16 && suits_tma(*floats) &&
-                        !problem.out_overlaps_x;
+  const bool is_ready = floats != nullptr && floats->dtype == DType::kBFloat16 &&
+                        suits_tma(*floats) && !problem.out_overlaps_x;
   const Scratch scratch(context, stream, is_ready ? 0 : problem.tokens * problem.columns * 2);
   const MatrixView x = is_ready ? *floats
                                 : MatrixView{scratch.as<void>(), DType::kBFloat16, problem.tokens,

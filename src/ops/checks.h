@@ -45,7 +45,8 @@ class Checks {
   void view(const char* name, const MutableQuantizedView& view) const;
 
   template <class View>
-  void has_shape(const char* name, const View& view, std::int64_t rows, std::int64_t columns) const {
+  void has_shape(const char* name, const View& view, std::int64_t rows,
+                 std::int64_t columns) const {
     require(view.rows == rows && view.columns == columns, name, " must have shape [", rows, ", ",
             columns, "], got [", view.rows, ", ", view.columns, "]");
   }

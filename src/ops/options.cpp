@@ -16,6 +16,11 @@ std::string_view environment(const char* name, std::string_view fallback) {
   return value == nullptr || *value == '\0' ? fallback : value;
 }
 
+std::mutex mutex;
+std::optional<Options> current;
+
+}  // namespace
+
 Options default_options() {
   const Checks checks("options", {});
   const std::string_view backend = environment("BLOCKSCALE_BACKEND", "auto");
@@ -28,11 +33,6 @@ Options default_options() {
   return {backend == "auto" ? Backend::kAuto : Backend::kPortable, is_on};
 }
 
-std::mutex mutex;
-std::optional<Options> current;
-
-}  // namespace
-
 Options get_options() {
   const std::lock_guard lock(mutex);
   if (!current) current = default_options();
@@ -40,7 +40,8 @@ Options get_options() {
 }
 
 void set_options(const Options& options) {
-  Checks("set_options", {}).require(options.num_sms >= 0, "num_sms must not be negative, got ", options.num_sms);
+  Checks("set_options", {})
+      .require(options.num_sms >= 0, "num_sms must not be negative, got ", options.num_sms);
   const std::lock_guard lock(mutex);
   current = options;
 }

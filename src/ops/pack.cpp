@@ -29,11 +29,12 @@ void check_packable(const Context& context, const QuantizedView& weight) {
   if (!found) return;
   const int64_t row = *found / scales_per_row(weight);
   const int64_t block = *found % scales_per_row(weight);
-  checks.require(block < scales_per_row(weight) - 1, "w must have a finite global scale, but row ", row,
-                 " has NaN or infinity");
+  checks.require(block < scales_per_row(weight) - 1,
+                 "global scales must be finite, got NaN or infinity in row ", row);
   checks.require(false,
-                 weight.format == Format::kNvfp4 ? "w must have finite scales, but has NaN"
-                                                 : "w must have scale bytes up to 252, but has NaN or a larger one",
+                 weight.format == Format::kNvfp4
+                     ? "scales must be finite, got NaN"
+                     : "MXFP4 scale bytes must be at most 252, got a larger one or NaN",
                  " in row ", row, ", block ", block);
 }
 
@@ -43,7 +44,8 @@ void pack(const Context& context, const QuantizedView& weight, const MutablePack
   checks.view("out", read_only(out));
   checks.has_format("out", out.format, weight.format);
   checks.has_shape("out", out, weight.rows, weight.columns);
-  checks.require(!overlaps(extent(read_only(out), context.device_type), weight), "out must not overlap w");
+  checks.require(!overlaps(extent(read_only(out), context.device_type), weight),
+                 "out must not overlap w");
   check_packable(context, weight);
   if (weight.rows > 0) (on_gpu(context) ? gpu::pack : cpu::pack)(context, weight, out);
 }
@@ -57,7 +59,8 @@ void unpack(const Context& context, const PackedView& weight, const MutableQuant
   if (weight.rows == 0) return;
   checks.require(out.global_scale.data != nullptr && (out.rows == 1 || out.global_scale.stride > 0),
                  "out must have room for a global scale a row");
-  checks.require(!overlaps(extent(weight, context.device_type), read_only(out)), "out must not overlap w");
+  checks.require(!overlaps(extent(weight, context.device_type), read_only(out)),
+                 "out must not overlap w");
   (on_gpu(context) ? gpu::unpack : cpu::unpack)(context, weight, out);
 }
 

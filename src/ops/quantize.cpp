@@ -7,7 +7,8 @@
 namespace blockscale {
 namespace {
 
-void run(const Checks& checks, const Context& context, Format format, const QuantizeProblem& problem) {
+void run(const Checks& checks, const Context& context, Format format,
+         const QuantizeProblem& problem) {
   const MatrixView& x = problem.x;
   checks.view("x", x);
   checks.shape("x", format, x.rows, x.columns);
@@ -26,13 +27,15 @@ void quantize_mxfp4(const Context& context, const MatrixView& x, const MutableQu
   const Checks checks("quantize_mxfp4", context);
   checks.require(out.global_scale.data == nullptr, "out must have no global scale");
   run(checks, context, Format::kMxfp4,
-      {x, out, rounding == ScaleRounding::kCeil ? QuantizerRule::kMxfp4Ceil : QuantizerRule::kMxfp4Floor});
+      {x, out,
+       rounding == ScaleRounding::kCeil ? QuantizerRule::kMxfp4Ceil : QuantizerRule::kMxfp4Floor});
 }
 
 void quantize_nvfp4(const Context& context, const MatrixView& x, const MutableQuantizedView& out,
                     GlobalScale global_scale, float divisor) {
   const Checks checks("quantize_nvfp4", context);
-  checks.require(is_finite(divisor) && divisor > 0, "divisor must be positive and finite, got ", divisor);
+  checks.require(is_finite(divisor) && divisor > 0, "divisor must be positive and finite, got ",
+                 divisor);
   const auto& scales = out.global_scale;
   QuantizerRule rule = QuantizerRule::kNvfp4Given;
   if (global_scale == GlobalScale::kTensor) {

@@ -2,48 +2,69 @@
 
 #include <algorithm>
 
+#include "plan/cost_model.h"
+
 namespace blockscale::plan {
 
 std::optional<LinearPlan> make_plan(const LinearShape& shape, const DeviceFacts& device, int tile,
                                     int split) {
   const Tile& size = kTiles.at(tile);
-  Schedule schedule{.row_tiles = static_cast<int>(ceil_div(shape.rows, size.rows())),
-                    .token_tiles = static_cast<int>(ceil_div(shape.tokens, size.tokens)),
+  const int64_t row_tiles = ceil_div(shape.rows, size.rows());
+  const int64_t token_tiles = ceil_div(shape.tokens, size.tokens);
+  if (row_tiles * token_tiles > kMaxDimension) return std::nullopt;
+  Schedule schedule{.row_tiles = static_cast<int>(row_tiles),
+                    .token_tiles = static_cast<int>(token_tiles),
+                    .tile_tokens = static_cast<int>(ceil_div(shape.tokens, token_tiles)),
                     .stages = static_cast<int>(ceil_div(shape.columns, size.stage_k)),
                     .split = split,
                     .clusters = device.clusters.at(size.blocks_per_sm - 1).at(split - 1)};
-  if (shape.max_blocks > 0) schedule.clusters = std::min(schedule.clusters, shape.max_blocks / split);
+  if (shape.max_blocks > 0)
+    schedule.clusters = std::min(schedule.clusters, shape.max_blocks / split);
   schedule.clusters = std::min(schedule.clusters, schedule.tiles());
   if (schedule.clusters == 0 || split > schedule.stages) return std::nullopt;
-  return LinearPlan{tile, schedule, shape.can_stage && split == 1};
+  if (split > 1 &&
+      (schedule.clusters < schedule.tiles() ||
+       Exchange{size.warps(), split}.slots_of(0) * size.warp_sum_bytes() > size.inbox_bytes())) {
+    return std::nullopt;
+  }
+  // A block that has an SM to itself starts too late to prefetch. For the others, this much keeps
+  // memory busy between two kernels; more delays their first loads.
+  constexpr int kPrefetchBytes = 4608 << 10;
+  const int stage_bytes = size.rows() * size.stage_k / 2;
+  const int prefetch = size.blocks_per_sm == 1
+                           ? 0
+                           : ceil_div(kPrefetchBytes / (schedule.clusters * split), stage_bytes);
+  return LinearPlan{tile, schedule, shape.can_stage && size.can_stage() && split == 1, prefetch};
 }
 
-static double cost(const LinearShape& shape, const DeviceFacts& device, const LinearPlan& plan) {
-  const Tile& t = kTiles.at(plan.tile);
-  const Schedule& s = plan.schedule;
-  const double per_sm = ceil_div(s.tiles(), device.clusters[0][s.split - 1]);
-  const double k = ceil_div(s.stages, s.split) * t.stage_k;
-  const double rounds = ceil_div(s.tiles(), s.clusters);
-  double main = per_sm * k / 16 * t.rows() / 64 * std::max(t.tokens / 2.0 + 4, 26.0) / 1600;
-  if (t.groups == 1 && per_sm == 1) main *= 1.4;
-  const double memory = shape.rows * shape.columns * 0.56 / 3e6;
-  const double tail = plan.staged ? 0.3 + t.rows() * t.tokens / 40000.0 : 1.0 + t.rows() * t.tokens / 16000.0;
-  return std::max(main, memory) + 0.1 * main + rounds * tail + 1.5;
-}
-
-std::vector<LinearPlan> ranked_plans(const LinearShape& shape, const DeviceFacts& device) {
+std::vector<LinearPlan> all_plans(const LinearShape& shape, const DeviceFacts& device) {
+  // A token's sums are the same in every tile, but not under every split.
+  const int max_split = shape.batch_invariant ? 1 : kMaxSplit;
   std::vector<LinearPlan> plans;
   for (int tile = 0; tile < static_cast<int>(kTiles.size()); ++tile) {
-    for (int split = 1; split <= (shape.batch_invariant ? 1 : kMaxSplit); ++split) {
+    for (int split = 1; split <= max_split; ++split) {
       if (const auto plan = make_plan(shape, device, tile, split)) plans.push_back(*plan);
     }
   }
-  std::ranges::stable_sort(plans, {}, [&](const LinearPlan& plan) { return cost(shape, device, plan); });
   return plans;
 }
 
 LinearPlan plan_linear(const LinearShape& shape, const DeviceFacts& device) {
-  return ranked_plans(shape, device).front();
+  // Ranking takes longer than a launch, and a model repeats a few shapes.
+  struct Entry {
+    LinearShape shape;
+    DeviceFacts device;
+    LinearPlan plan;
+  };
+  thread_local std::array<Entry, 61> recent{};
+  Entry& entry = recent.at((shape.tokens * 1021 + shape.rows * 37 + shape.columns) % recent.size());
+  if (entry.shape != shape || entry.device != device) {
+    entry = {shape, device,
+             std::ranges::min(all_plans(shape, device), {}, [&](const LinearPlan& plan) {
+               return CostModel{}.nanoseconds(shape, device, plan);
+             })};
+  }
+  return entry.plan;
 }
 
 }  // namespace blockscale::plan

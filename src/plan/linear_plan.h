@@ -18,6 +18,10 @@ struct DeviceFacts {
   bool operator==(const DeviceFacts&) const = default;
 };
 
+// As an H100 SXM reports them; for tests and tools that run without a GPU.
+inline constexpr DeviceFacts kH100 = {
+    {{{132, 66, 39, 30, 22, 17, 15, 15}, {264, 132, 79, 62, 47, 39, 32, 30}}}};
+
 struct LinearShape {
   int64_t tokens;
   int64_t rows;
@@ -33,18 +37,16 @@ struct LinearPlan {
   int tile;  // in kTiles
   Schedule schedule;
   bool staged;
-  int prefetch_bytes = 0;
-  int trigger = 0;
-  int evict = 0;
+  int prefetch_stages;  // of weights, into the L2, while the prior kernel ends
 };
 
 // The plan with this tile and split, if there is one.
 std::optional<LinearPlan> make_plan(const LinearShape& shape, const DeviceFacts& device, int tile,
                                     int split);
 
-// Every plan that can run, the most promising first.
-std::vector<LinearPlan> ranked_plans(const LinearShape& shape, const DeviceFacts& device);
+std::vector<LinearPlan> all_plans(const LinearShape& shape, const DeviceFacts& device);
 
+// The plan that the cost model likes best. No dimension is zero.
 LinearPlan plan_linear(const LinearShape& shape, const DeviceFacts& device);
 
 }  // namespace blockscale::plan

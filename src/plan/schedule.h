@@ -1,5 +1,5 @@
 // Which block computes what. A cluster of `split` blocks shares an output tile, each block taking
-// a run of K; cluster c takes tiles c, c + clusters, and so on.
+// a run of K; cluster c takes tiles c, c + clusters, and so on. Under a split, it takes only one.
 #pragma once
 
 #include "core/base.h"
@@ -23,7 +23,8 @@ struct Schedule {
 
   int row_tiles;
   int token_tiles;
-  int stages;  // that cover K
+  int tile_tokens;  // an even share, which may be less than the kernel multiplies
+  int stages;       // that cover K
   int split;
   int clusters;
 
@@ -39,6 +40,25 @@ struct Schedule {
 
   BS_INLINE constexpr StageRange stage_range(int rank) const {
     return {stages * rank / split, stages * (rank + 1) / split};
+  }
+};
+
+// How the blocks that share a tile add up their sums. Each warp's piece of the tile has an owner;
+// the same warp of every other block sends its sums to a slot in the owner's inbox.
+struct Exchange {
+  int warps;
+  int split;
+
+  BS_INLINE constexpr int owner(int warp) const { return warp % split; }
+  BS_INLINE constexpr int first_slot(int warp) const { return warp / split * (split - 1); }
+
+  BS_INLINE constexpr int slot(int warp, int sender) const {
+    return first_slot(warp) + (sender < owner(warp) ? sender : sender - 1);
+  }
+
+  // Rank 0 has the most.
+  BS_INLINE constexpr int slots_of(int rank) const {
+    return (warps + split - 1 - rank) / split * (split - 1);
   }
 };
 

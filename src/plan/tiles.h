@@ -14,36 +14,30 @@ struct Tile {
   int stage_k;        // columns in one stage of the ring
   int blocks_per_sm;  // 2 lets the next kernel start while this one ends
 
+  bool operator==(const Tile&) const = default;
+
   constexpr int rows() const { return groups * slabs * slab::kRows; }
+  constexpr int warps() const { return groups * 4; }
+
+  // Whether results may pass through shared memory. A few are stored sooner without.
+  constexpr bool can_stage() const { return tokens > 16; }
+
+  constexpr int warp_sum_bytes() const { return rows() / warps() * tokens * 4; }
+
+  // The shared memory that is sure to be there for the sums of other blocks.
+  constexpr int inbox_bytes() const { return 176 * 1024 / blocks_per_sm; }
 };
 
 inline constexpr std::array kTiles = {
-    Tile{8, 2, 1, 256, 2},
-    Tile{16, 1, 1, 256, 2},
-    Tile{16, 2, 1, 128, 2},
-    Tile{8, 2, 1, 128, 2},
-    Tile{16, 4, 1, 128, 1},
-    Tile{16, 2, 1, 128, 1},
-    Tile{32, 1, 1, 128, 2},
-    Tile{32, 2, 1, 128, 2},
-    Tile{32, 4, 1, 128, 1},
-    Tile{48, 2, 1, 128, 2},
-    Tile{64, 1, 1, 128, 2},
-    Tile{64, 2, 1, 128, 2},
-    Tile{64, 2, 1, 128, 1},
-    Tile{64, 4, 1, 128, 1},
-    Tile{64, 2, 2, 128, 1},
-    Tile{80, 2, 2, 64, 1},
-    Tile{96, 2, 1, 128, 1},
-    Tile{96, 2, 2, 64, 1},
-    Tile{128, 2, 1, 128, 1},
-    Tile{128, 3, 1, 64, 1},
-    Tile{128, 2, 2, 64, 1},
-    Tile{144, 2, 2, 64, 1},
-    Tile{160, 2, 1, 64, 1},
-    Tile{160, 3, 1, 64, 1},
-    Tile{192, 2, 1, 64, 1},
-    Tile{224, 2, 1, 64, 1},
+    Tile{8, 1, 1, 256, 2},   Tile{8, 2, 1, 128, 2},   Tile{16, 1, 1, 256, 2},
+    Tile{16, 2, 1, 128, 2},  Tile{24, 2, 1, 128, 2},  Tile{32, 1, 1, 128, 2},
+    Tile{32, 2, 1, 128, 2},  Tile{48, 1, 1, 128, 2},  Tile{48, 2, 1, 128, 2},
+    Tile{64, 1, 1, 128, 2},  Tile{64, 2, 1, 128, 1},  Tile{72, 1, 1, 128, 1},
+    Tile{72, 2, 1, 128, 1},  Tile{88, 1, 1, 128, 1},  Tile{88, 2, 1, 128, 1},
+    Tile{104, 2, 1, 128, 1}, Tile{128, 1, 1, 128, 1}, Tile{128, 2, 1, 128, 1},
+    Tile{128, 3, 1, 64, 1},  Tile{128, 2, 2, 64, 1},  Tile{136, 1, 1, 128, 1},
+    Tile{136, 2, 1, 128, 1}, Tile{136, 2, 2, 64, 1},  Tile{152, 2, 1, 128, 1},
+    Tile{176, 2, 1, 64, 1},  Tile{192, 2, 1, 64, 1},  Tile{208, 2, 1, 64, 1},
     Tile{256, 2, 1, 64, 1},
 };
 

@@ -18,15 +18,17 @@ struct Avx2 {
 
   BS_INLINE static __m256i look_up(const uint8_t (&table)[256][16], uint8_t first_scale,
                                    uint8_t second_scale, __m256i codes) {
-    return _mm256_shuffle_epi8(_mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(table[second_scale]),
-                                                   reinterpret_cast<const __m128i*>(table[first_scale])),
-                               codes);
+    return _mm256_shuffle_epi8(
+        _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(table[second_scale]),
+                            reinterpret_cast<const __m128i*>(table[first_scale])),
+        codes);
   }
 
   // Each half of a register takes one block's codes, a byte each, through that block's table.
   BS_INLINE static void decode(const ValueTables& tables, const uint8_t* codes, uint8_t first_scale,
                                uint8_t second_scale, Vector (&out)[4]) {
-    const __m256i words = _mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes)));
+    const __m256i words =
+        _mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes)));
     const __m256i apart = (words | _mm256_slli_epi16(words, 4)) & _mm256_set1_epi8(15);
     const __m256i low = look_up(tables.low_bytes, first_scale, second_scale, apart);
     const __m256i high = look_up(tables.high_bytes, first_scale, second_scale, apart);
@@ -39,7 +41,9 @@ struct Avx2 {
     out[3] = _mm256_castsi256_ps(back & upper);
   }
 
-  BS_INLINE static Vector multiply_add(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
+  BS_INLINE static Vector multiply_add(Vector a, Vector b, Vector c) {
+    return _mm256_fmadd_ps(a, b, c);
+  }
 };
 
 }  // namespace

@@ -10,7 +10,9 @@ struct Avx512 {
   static constexpr int kLanes = 16;
   static constexpr int kPanelRows = 12;
 
-  static constexpr int column(int position) { return position / 16 * 16 + position % 2 * 8 + position % 16 / 2; }
+  static constexpr int column(int position) {
+    return position / 16 * 16 + position % 2 * 8 + position % 16 / 2;
+  }
 
   // A permutation reads only the low four bits of its indices.
   BS_INLINE static Vector decode_block(const float* table, const uint8_t* codes) {
@@ -19,7 +21,8 @@ struct Avx512 {
     std::memcpy(&sixteen, codes, sizeof sixteen);
     const Words shifts = {0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28};
     const Words indices = reinterpret_cast<Words>(_mm512_set1_epi64(sixteen)) >> shifts;
-    return _mm512_maskz_permutexvar_ps(0xFFFF, reinterpret_cast<__m512i>(indices), _mm512_load_ps(table));
+    return _mm512_maskz_permutexvar_ps(0xFFFF, reinterpret_cast<__m512i>(indices),
+                                       _mm512_load_ps(table));
   }
 
   BS_INLINE static void decode(const ValueTables& tables, const uint8_t* codes, uint8_t first_scale,
@@ -28,7 +31,9 @@ struct Avx512 {
     out[1] = decode_block(tables.floats[second_scale], codes + 8);
   }
 
-  BS_INLINE static Vector multiply_add(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
+  BS_INLINE static Vector multiply_add(Vector a, Vector b, Vector c) {
+    return _mm512_fmadd_ps(a, b, c);
+  }
 };
 
 }  // namespace

@@ -15,7 +15,8 @@ constexpr Kernels make_kernels(const char* name) {
                   .group_tokens = Multiply<Isa>::kGroupTokens,
                   .row_amax = Quantize<Isa>::row_amax,
                   .quantize_row = Quantize<Isa>::row};
-  for (int position = 0; position < kRun; ++position) kernels.column_order[position] = Isa::column(position);
+  for (int position = 0; position < kRun; ++position)
+    kernels.column_order[position] = Isa::column(position);
   return kernels;
 }
 

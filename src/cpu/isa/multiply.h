@@ -30,7 +30,9 @@ struct Multiply {
     return vector;
   }
 
-  BS_INLINE static void store_vector(float* values, Vector vector) { std::memcpy(values, &vector, sizeof vector); }
+  BS_INLINE static void store_vector(float* values, Vector vector) {
+    std::memcpy(values, &vector, sizeof vector);
+  }
 
   // One row of the weight. Rows beyond the task repeat its last, and their sums are ignored.
   template <Format kFormat>
@@ -47,7 +49,8 @@ struct Multiply {
       constexpr int kBlocks = kRun / block_size(kFormat);
       const int64_t stride = task.weight.scale_column_stride;
       const uint8_t* first = scales + run * kBlocks * stride;
-      Isa::decode(*task.tables, codes + run * (kRun / 2), *first, first[(kBlocks - 1) * stride], out);
+      Isa::decode(*task.tables, codes + run * (kRun / 2), *first, first[(kBlocks - 1) * stride],
+                  out);
     }
 
     // An NVFP4 row may end half way through its last run.
@@ -59,13 +62,14 @@ struct Multiply {
   };
 
   template <int kTokens>
-  BS_INLINE static void add_run(const Vector (&weights)[kRunVectors], const float* x, int64_t stride,
-                                Vector (&sums)[kTokens]) {
+  BS_INLINE static void add_run(const Vector (&weights)[kRunVectors], const float* x,
+                                int64_t stride, Vector (&sums)[kTokens]) {
 #pragma GCC unroll 32
     for (int i = 0; i < kRunVectors * kTokens; ++i) {
       const int64_t v = i / kTokens;
       const int t = i % kTokens;
-      sums[t] = Isa::multiply_add(weights[v], load_vector(x + t * stride + v * Isa::kLanes), sums[t]);
+      sums[t] =
+          Isa::multiply_add(weights[v], load_vector(x + t * stride + v * Isa::kLanes), sums[t]);
     }
   }
 
@@ -94,7 +98,8 @@ struct Multiply {
           add_run(weights, x + runs * kRun, stride, sums[r]);
         }
 #pragma GCC unroll 4
-        for (int t = 0; t < kTokens; ++t) task.sums[first_row + r][first_token + t] = add_lanes(sums[r][t]);
+        for (int t = 0; t < kTokens; ++t)
+          task.sums[first_row + r][first_token + t] = add_lanes(sums[r][t]);
       }
     }
   }
@@ -117,7 +122,8 @@ struct Multiply {
   }
 
   static void rows(const Task& task) {
-    task.weight.format == Format::kNvfp4 ? rows_of<Format::kNvfp4>(task) : rows_of<Format::kMxfp4>(task);
+    task.weight.format == Format::kNvfp4 ? rows_of<Format::kNvfp4>(task)
+                                         : rows_of<Format::kMxfp4>(task);
   }
 
   using PanelRow = float[kPanelColumns + 16];  // the 16 spread the rows over the cache's sets
@@ -126,7 +132,8 @@ struct Multiply {
   static void decode_panel(const Task& task, int64_t first_column, int columns, PanelRow* panel) {
     for (int r = 0; r < round_up(task.rows, Isa::kPanelRows); ++r) {
       const auto row = Row<kFormat>::of(task, r);
-      __builtin_prefetch(row.codes + smaller(first_column + kPanelColumns * 2, task.weight.columns) / 2);
+      __builtin_prefetch(row.codes +
+                         smaller(first_column + kPanelColumns * 2, task.weight.columns) / 2);
       for (int column = 0; column < columns; column += kRun) {
         const int64_t run = (first_column + column) / kRun;
         Vector weights[kRunVectors];
@@ -173,12 +180,15 @@ struct Multiply {
       std::memset(task.sums[r], 0, round_up(task.tokens, kGroupTokens) * sizeof(float));
     }
     for (int64_t first = 0; first < task.padded_columns; first += kPanelColumns) {
-      const auto columns = static_cast<int>(smaller<int64_t>(kPanelColumns, task.padded_columns - first));
-      const auto decode = task.weight.format == Format::kNvfp4 ? decode_panel<Format::kNvfp4> : decode_panel<Format::kMxfp4>;
+      const auto columns =
+          static_cast<int>(smaller<int64_t>(kPanelColumns, task.padded_columns - first));
+      const auto decode = task.weight.format == Format::kNvfp4 ? decode_panel<Format::kNvfp4>
+                                                               : decode_panel<Format::kMxfp4>;
       decode(task, first, columns, panel);
       for (int token = 0; token < task.tokens; token += kGroupTokens) {
         const float* x = task.x + token * task.padded_columns + first * kGroupTokens;
-        const float* next = token + kGroupTokens < task.tokens ? x + kGroupTokens * task.padded_columns : x;
+        const float* next =
+            token + kGroupTokens < task.tokens ? x + kGroupTokens * task.padded_columns : x;
         for (int r = 0; r < task.rows; r += Isa::kPanelRows) {
           // Each pass fetches a further piece of the next group.
           const int piece = r / Isa::kPanelRows % (kGroupTokens / 4) * columns * 4;

@@ -16,7 +16,8 @@ struct Portable {
 #pragma GCC unroll 8
     for (int v = 0; v < 8; ++v, codes += 2) {
       const float* table = tables.floats[v < 4 ? first_scale : second_scale];
-      out[v] = Vector{table[codes[0] & 15], table[codes[0] >> 4], table[codes[1] & 15], table[codes[1] >> 4]};
+      out[v] = Vector{table[codes[0] & 15], table[codes[0] >> 4], table[codes[1] & 15],
+                      table[codes[1] >> 4]};
     }
   }
 

@@ -11,7 +11,8 @@ struct Quantize {
   static constexpr int kPiece = 512;
 
   template <DType kType>
-  BS_INLINE static void load_as(MatrixView x, int64_t row, int64_t column, int count, float* values) {
+  BS_INLINE static void load_as(MatrixView x, int64_t row, int64_t column, int count,
+                                float* values) {
     x.dtype = kType;
     for (int i = 0; i < count; ++i) values[i] = load(x, row, column + i);
   }
@@ -49,7 +50,8 @@ struct Quantize {
         scale_byte(problem.out, row, (column + first) / kBlock) = scale.byte;
         const uint32_t mask = scale.has_codes ? 15 : 0;
 #pragma omp simd
-        for (int i = first; i < first + kBlock; ++i) codes[i] = encode(values[i], scale.multiplier) & mask;
+        for (int i = first; i < first + kBlock; ++i)
+          codes[i] = encode(values[i], scale.multiplier) & mask;
       }
       uint8_t* out = &code_byte(problem.out, row, column / 2);
       for (int64_t i = 0; i < count / 2; ++i) out[i] = codes[2 * i] | codes[2 * i + 1] << 4;

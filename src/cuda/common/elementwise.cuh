@@ -44,19 +44,22 @@ __device__ __forceinline__ void load_values(const MatrixView& x, int64_t row, in
   } else if (x.dtype == DType::kFloat32) {
     BS_UNROLL
     for (int i = 0; i < kCount; i += 4) {
-      const auto four = *reinterpret_cast<const float4*>(static_cast<const float*>(x.data) + index + i);
+      const auto four =
+          *reinterpret_cast<const float4*>(static_cast<const float*>(x.data) + index + i);
       values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
     }
   } else {
     uint32_t words[kCount / 2];
     BS_UNROLL
     for (int i = 0; i < kCount / 2; i += 4) {
-      const auto four = *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(x.data) + index + 2 * i);
+      const auto four =
+          *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(x.data) + index + 2 * i);
       words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
     }
     const auto convert = [&](DType dtype) {
       BS_UNROLL
-      for (int i = 0; i < kCount; ++i) values[i] = element_to_float(dtype, words[i / 2] >> i % 2 * 16);
+      for (int i = 0; i < kCount; ++i)
+        values[i] = element_to_float(dtype, words[i / 2] >> i % 2 * 16);
     };
     x.dtype == DType::kBFloat16 ? convert(DType::kBFloat16) : convert(DType::kFloat16);
   }

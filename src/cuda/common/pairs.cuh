@@ -19,15 +19,14 @@ __device__ __forceinline__ uint32_t fp16_pair(float first, float second) {
 }
 
 // One packed word to the A operand of a k16 step.
-template <Format kFormat>
-__device__ __forceinline__ void decode_word(uint32_t word, uint32_t multipliers, uint32_t (&a)[4]) {
-  constexpr float kPrescale = slab::Codec<kFormat>::kPrescale;
+__device__ __forceinline__ void decode_word(uint32_t word, uint32_t multipliers, bool is_wide,
+                                            uint32_t (&a)[4]) {
   const auto scales = reinterpret_cast<const __nv_bfloat162&>(multipliers);
   slab::spread(word, a);
   BS_UNROLL
   for (int reg = 0; reg < 4; ++reg) {
     auto& pair = reinterpret_cast<__nv_bfloat162&>(a[reg]);
-    if constexpr (kPrescale != 1) pair = __hmul2(pair, __float2bfloat162_rn(kPrescale));
+    if (is_wide) pair = __hmul2(pair, __float2bfloat162_rn(slab::kWidePrescale));
     pair = __hmul2(pair, reg % 2 == 0 ? __low2bfloat162(scales) : __high2bfloat162(scales));
   }
 }

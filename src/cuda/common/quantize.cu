@@ -30,7 +30,8 @@ __device__ __forceinline__ void quantize_chunk(const QuantizeProblem& problem, i
   const BlockScale scale = block_scale(problem.rule, amax, global_scale);
   scale_byte(problem.out, row, is_shared ? chunk / 2 : chunk) = scale.byte;
 
-  const uint64_t codes = encode_eight(values, scale) | uint64_t{encode_eight(values + 8, scale)} << 32;
+  const uint64_t codes = encode_eight(values, scale) | uint64_t{encode_eight(values + 8, scale)}
+                                                           << 32;
   uint8_t* out = &code_byte(problem.out, row, chunk * kChunk / 2);
   if (is_aligned(out, 8)) {
     *reinterpret_cast<uint64_t*>(out) = codes;
@@ -67,8 +68,9 @@ __global__ void __launch_bounds__(kFlatThreads) quantize_rows(const QuantizeProb
 __global__ void __launch_bounds__(kFlatThreads) find_amax(const MatrixView x, uint32_t* partials) {
   begin_kernel();
   uint32_t amax = 0;
-  for_each_item(x.rows, x.columns / kChunk,
-                [&](int64_t row, int64_t chunk) { amax = larger(amax, chunk_amax(x, row, chunk)); });
+  for_each_item(x.rows, x.columns / kChunk, [&](int64_t row, int64_t chunk) {
+    amax = larger(amax, chunk_amax(x, row, chunk));
+  });
   amax = block_max(amax);
   if (threadIdx.x == 0) partials[blockIdx.x] = amax;
 }

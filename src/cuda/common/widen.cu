@@ -30,12 +30,15 @@ __global__ void __launch_bounds__(kFlatThreads) widen_kernel(const View x, uint4
 
 template <class View>
 void launch_widen(const Stream& stream, const View& x, void* out) {
-  launch(stream, widen_kernel<View>, flat_grid(x.rows * x.columns / 8), x, static_cast<uint4*>(out));
+  launch(stream, widen_kernel<View>, flat_grid(x.rows * x.columns / 8), x,
+         static_cast<uint4*>(out));
 }
 
 }  // namespace
 
 void widen(const Stream& stream, const MatrixView& x, void* out) { launch_widen(stream, x, out); }
-void widen(const Stream& stream, const QuantizedView& x, void* out) { launch_widen(stream, x, out); }
+void widen(const Stream& stream, const QuantizedView& x, void* out) {
+  launch_widen(stream, x, out);
+}
 
 }  // namespace blockscale::gpu

@@ -62,16 +62,26 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Reads the same place in the shared memory of the cluster's block `rank`.
-__device__ __forceinline__ float4 load_from_rank(const float* local, int rank) {
-  float4 value;
+// The same place in the shared memory of the cluster's block `rank`.
+__device__ __forceinline__ uint32_t address_in_rank(const void* local, int rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(local)), "r"(rank));
+  return address;
+}
+
+// Both addresses come from address_in_rank(). The barrier counts the bytes.
+__device__ __forceinline__ void store_to_rank(uint32_t address, float4 value, uint32_t barrier) {
   asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;"
-      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
-      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-      : "r"(shared_address(local)), "r"(rank)
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(barrier)
       : "memory");
-  return value;
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {

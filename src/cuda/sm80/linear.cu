@@ -22,7 +22,6 @@ constexpr int kStepChunks = kStepK / 8;  // of 16 bytes of x
 template <Format kFormat>
 struct PackedSource {
   using Codec = slab::Codec<kFormat>;
-  static constexpr float kDecodeFactor = Codec::kDecodeFactor;
   struct Share {
     uint2 codes;
     typename Codec::ScaleWord scales;
@@ -30,6 +29,11 @@ struct PackedSource {
 
   const slab::Unit<kFormat>* units;
   int64_t units_per_slab;
+  const slab::Footer* footer;
+  bool is_wide = false;
+
+  __device__ void open() { is_wide = kFormat == Format::kMxfp4 && footer->is_wide != 0; }
+  __device__ float decode_factor() const { return slab::decode_factor(is_wide); }
 
   __device__ Share fetch(int64_t slab, int64_t index) const {
     if (index >= units_per_slab) return {};
@@ -38,19 +42,21 @@ struct PackedSource {
   }
 
   __device__ void decode(const Share& share, int half, uint32_t (&a)[4]) const {
-    decode_word<kFormat>(half == 0 ? share.codes.x : share.codes.y,
-                         Codec::multipliers(share.scales, half), a);
+    decode_word(half == 0 ? share.codes.x : share.codes.y, Codec::multipliers(share.scales, half),
+                is_wide, a);
   }
 };
 
 struct PlainSource {
-  static constexpr float kDecodeFactor = 1;
   struct Share {
     uint8_t codes[2][4];
     uint8_t scales[2][2];
   };
 
   QuantizedView weight;
+
+  __device__ void open() {}
+  __device__ float decode_factor() const { return 1; }
 
   __device__ Share fetch(int64_t slab, int64_t index) const {
     Share share{};
@@ -61,7 +67,8 @@ struct PlainSource {
       const auto [row, column] = slab::locate(slab, index, threadIdx.x, half, reg);
       if (row >= weight.rows || column >= weight.columns) continue;
       share.codes[half][reg] = code_byte(weight, row, column / 2);
-      if (reg < 2) share.scales[half][reg] = scale_byte(weight, row, block_of(weight.format, column));
+      if (reg < 2)
+        share.scales[half][reg] = scale_byte(weight, row, block_of(weight.format, column));
     }
     return share;
   }
@@ -96,7 +103,8 @@ __device__ __forceinline__ void fetch_step(const MatrixView& x, const Source& so
     const int64_t token = first_token + step.token(i);
     const int64_t column = index * kStepK + step.chunk() * 8;
     const auto* values = static_cast<const uint16_t*>(x.data) + token * x.row_stride + column;
-    step.x[i] = token < x.rows && column < x.columns ? *reinterpret_cast<const uint4*>(values) : uint4{};
+    step.x[i] =
+        token < x.rows && column < x.columns ? *reinterpret_cast<const uint4*>(values) : uint4{};
   }
   BS_UNROLL
   for (int u = 0; u < kStepUnits; ++u) step.weights[u] = source.fetch(slab, index * kStepUnits + u);
@@ -104,12 +112,14 @@ __device__ __forceinline__ void fetch_step(const MatrixView& x, const Source& so
 
 // Each step's sums start from zero, because tensor cores truncate what they add to.
 template <class Source, int kTokens>
-__device__ __forceinline__ void multiply_step(const Source& source, const Step<Source, kTokens>& step,
+__device__ __forceinline__ void multiply_step(const Source& source,
+                                              const Step<Source, kTokens>& step,
                                               const uint4 (&x)[kTokens][kStepChunks + 1],
                                               float (&sums)[kTokens / 8][4]) {
   uint32_t a[kStepUnits][2][4];
   BS_UNROLL
-  for (int i = 0; i < kStepUnits * 2; ++i) source.decode(step.weights[i / 2], i % 2, a[i / 2][i % 2]);
+  for (int i = 0; i < kStepUnits * 2; ++i)
+    source.decode(step.weights[i / 2], i % 2, a[i / 2][i % 2]);
   const unsigned lane = threadIdx.x % 32;
   BS_UNROLL
   for (int j = 0; j < kTokens / 8; ++j) {
@@ -127,8 +137,9 @@ __device__ __forceinline__ void multiply_step(const Source& source, const Step<S
 }
 
 template <int kGroups>
-__device__ __forceinline__ void store_sums(const Epilogue& epilogue, int64_t slab, int64_t first_token,
-                                           float decode_factor, const float (&sums)[kGroups][4]) {
+__device__ __forceinline__ void store_sums(const Epilogue& epilogue, int64_t slab,
+                                           int64_t first_token, float decode_factor,
+                                           const float (&sums)[kGroups][4]) {
   BS_UNROLL
   for (int r = 0; r < 2; ++r) {
     const int64_t row = slab::locate(slab, 0, threadIdx.x, 0, r).row;
@@ -146,9 +157,10 @@ __device__ __forceinline__ void store_sums(const Epilogue& epilogue, int64_t sla
 
 template <class Source, int kTokens>
 __global__ void __launch_bounds__(kThreads)
-    portable_gemm_kernel(const MatrixView x, const Source source, const Epilogue epilogue) {
+    portable_gemm_kernel(const MatrixView x, Source source, const Epilogue epilogue) {
   __shared__ uint4 shared_x[kTokens][kStepChunks + 1];  // the 1 spreads tokens over the banks
   wait_for_prior_kernel();
+  source.open();
   const int64_t slabs = ceil_div(epilogue.out.columns, slab::kRows);
   for (int64_t tile = blockIdx.x; tile < slabs * ceil_div(x.rows, kTokens); tile += gridDim.x) {
     const int64_t slab = tile % slabs;
@@ -165,7 +177,7 @@ __global__ void __launch_bounds__(kThreads)
       fetch_step(x, source, slab, first_token, index + 1, next);
       multiply_step(source, step, shared_x, sums);
     }
-    store_sums(epilogue, slab, first_token, Source::kDecodeFactor, sums);
+    store_sums(epilogue, slab, first_token, source.decode_factor(), sums);
   }
 }
 
@@ -182,7 +194,7 @@ void launch_gemm(const Stream& stream, const MatrixView& x, const Source& source
 template <Format kFormat>
 PackedSource<kFormat> packed_source(const PackedView& weight) {
   return {reinterpret_cast<const slab::Unit<kFormat>*>(weight.bytes),
-          slab::Layout(kFormat, weight.rows, weight.columns).units};
+          slab::Layout(kFormat, weight.rows, weight.columns).units, slab::footer(weight)};
 }
 
 }  // namespace

@@ -24,10 +24,11 @@ struct Config {
   static constexpr int kStageBoxes = kStageK / swizzle::kColumns;
 
   // Large tiles take registers from the producer, which therefore has to be a whole warpgroup.
-  static constexpr bool kMovesRegisters = kTokens * kSlabs >= 128;
+  static constexpr bool kMovesRegisters = kTokens * kSlabs >= 128 && kGroups > 1;
   static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
-  static constexpr int kConsumerThreads = kGroups * kGroupThreads;
+  static constexpr int kWarps = plan::kTiles[kTileIndex].warps();
+  static constexpr int kConsumerThreads = kWarps * kWarpThreads;
   static constexpr int kThreads =
       kConsumerThreads + (kMovesRegisters ? kGroupThreads : kWarpThreads);
   // Each quarter of an SM has 512 registers a lane. Under launch bounds, ptxas may aim lower than
@@ -37,7 +38,8 @@ struct Config {
 
   // A batch is the units of a slab that are decoded and multiplied together. Two are in flight,
   // at 8 registers a unit, beside the sums and some 48 registers for everything else.
-  static constexpr int kSpareRegisters = (kMovesRegisters ? kConsumerRegisters : kRegisters) - kSlabs * kTokens / 2 - 48;
+  static constexpr int kSpareRegisters =
+      (kMovesRegisters ? kConsumerRegisters : kRegisters) - kSlabs * kTokens / 2 - 48;
   static constexpr int kBatchUnits = kStageK >= 128 && kSpareRegisters >= 32 * kSlabs ? 2 : 1;
   static constexpr int kStageBatches = kStageUnits / kBatchUnits;
   static_assert(kStageBatches % 2 == 0);
@@ -47,28 +49,30 @@ struct Config {
   using Box = uint8_t[kTokens * swizzle::kRowBytes];  // 64 columns of x, or of the output
   using StageX = Box[kStageBoxes];
   using StageWeights = Unit[kGroups * kSlabs][kStageUnits];
-  using Staging = Box[kGroups][kSlabs];
   static constexpr uint32_t kStageBytes = sizeof(StageX) + sizeof(StageWeights);
+
+  static constexpr bool kCanStage = plan::kTiles[kTileIndex].can_stage();
+  static constexpr int kWarpSumBytes = plan::kTiles[kTileIndex].warp_sum_bytes();
+
+  // Tiles too small to stage still keep room there, as an inbox for a split K.
+  using Staging = Box[kGroups][kCanStage ? kSlabs : 4];
 
   // An SM has 228 KiB, of which CUDA takes one a block. One more is left for the barriers.
   static constexpr int kSharedBudget = (228 / kBlocksPerSm - 2) * 1024;
   static constexpr int kStages = (kSharedBudget - sizeof(Staging)) / kStageBytes;
   static_assert(kStages >= 3);
+  static_assert(sizeof(Staging) + kStages * kStageBytes >= plan::kTiles[kTileIndex].inbox_bytes());
 };
 
+// Under a split K, everything before the barriers may serve as the inbox.
 template <class C>
 struct alignas(swizzle::kAlignment) SharedStorage {
-  struct Pipeline {
-    typename C::Staging staging;
-    typename C::StageX x[C::kStages];
-    typename C::StageWeights weights[C::kStages];
-  };
-  union {
-    Pipeline pipeline;
-    float partial[C::kTokens][C::kRows + 4];  // the 4 spread a warp's tokens over the banks
-  };
+  typename C::Staging staging;
+  typename C::StageX x[C::kStages];
+  typename C::StageWeights weights[C::kStages];
   uint64_t full[C::kStages];
   uint64_t empty[C::kStages];
+  uint64_t received;
 };
 
 }  // namespace blockscale::gpu::sm90

@@ -3,9 +3,7 @@
 // Staged: each warpgroup writes 16-bit results to its own boxes of shared memory, and TMA stores
 // them while the next tile runs. It needs 16-byte aligned output rows and an unsplit K.
 //
-// Reduced: each block of a cluster lays its float32 sums over its ring. After a cluster barrier the
-// blocks share out the tile, add the parts in rank order and store them, to any type and alignment.
-// A second cluster barrier frees the rings.
+// Direct: each thread stores its own results, to any type and alignment.
 #pragma once
 
 #include <cuda/ptx>
@@ -19,8 +17,9 @@ namespace blockscale::gpu::sm90 {
 // A consumer thread's sums[s][4 * j + 2 * r + t] is for row(s) + r and token(j) + t of the tile.
 template <class C>
 struct Consumer {
+  int warp;  // of the block
   int group;
-  int thread;
+  int thread;  // of the warpgroup
 
   __device__ int row_in_slab() const { return thread / 4 * 2; }
   __device__ int first_row(int s) const { return (group * C::kSlabs + s) * slab::kRows; }
@@ -38,29 +37,40 @@ template <class C>
 __device__ __forceinline__ RawRowTerms fetch_terms(const Epilogue& epilogue, Consumer<C> me,
                                                    Corner corner) {
   static_assert(C::kSlabs <= 2);
-  const int row = me.first_row(me.thread / 16 % C::kSlabs) + me.thread / kWarpThreads * 16 + me.thread % 16;
-  return fetch_row_terms(epilogue, smaller(corner.row + row, static_cast<int>(epilogue.out.columns) - 1));
+  const int row =
+      me.first_row(me.thread / 16 % C::kSlabs) + me.thread / kWarpThreads * 16 + me.thread % 16;
+  return fetch_row_terms(epilogue,
+                         smaller(corner.row + row, static_cast<int>(epilogue.out.columns) - 1));
 }
 
-// Only rank 0 adds the bias.
 template <class C>
-__device__ __forceinline__ void finish_sums(const Epilogue& epilogue, Consumer<C> me, Corner corner,
-                                            int rank, const RawRowTerms& raw, typename C::Sums& sums) {
-  if (epilogue.token_scales.data != nullptr) {
-    const int last_token = static_cast<int>(epilogue.out.rows) - 1;
+__device__ __forceinline__ void scale_tokens(const Epilogue& epilogue, Consumer<C> me,
+                                             Corner corner, typename C::Sums& sums) {
+  const int last_token = static_cast<int>(epilogue.out.rows) - 1;
+  float scales[ceil_div(C::kTokens, kWarpThreads)];  // a lane fetches every 32nd token's
+  BS_UNROLL
+  for (int token = 0; token < C::kTokens; token += kWarpThreads) {
+    scales[token / kWarpThreads] =
+        load(epilogue.token_scales,
+             smaller(corner.token + token + me.thread % kWarpThreads, last_token));
+  }
+  BS_UNROLL
+  for (int i = 0; i < C::kTokens / 4; ++i) {
+    const float scale = __shfl_sync(~0U, scales[i / 8], me.token(i / 2 % 4) + i % 2);
     BS_UNROLL
-    for (int i = 0; i < C::kTokens / 4; ++i) {
-      const int token = smaller(corner.token + me.token(i / 2) + i % 2, last_token);
-      const float scale = load(epilogue.token_scales, token);
-      BS_UNROLL
-      for (auto& slab_sums : sums) {
-        slab_sums[i / 2 * 4 + i % 2] *= scale;
-        slab_sums[i / 2 * 4 + i % 2 + 2] *= scale;
-      }
+    for (auto& slab_sums : sums) {
+      slab_sums[i / 2 * 4 + i % 2] *= scale;
+      slab_sums[i / 2 * 4 + i % 2 + 2] *= scale;
     }
   }
-  RowTerms mine = row_terms(epilogue, raw, slab::Codec<C::kFormat>::kDecodeFactor);
-  if (rank != 0) mine.bias = 0;
+}
+
+template <class C>
+__device__ __forceinline__ void finish_sums(const Epilogue& epilogue, Consumer<C> me, Corner corner,
+                                            const RawRowTerms& raw, bool is_wide,
+                                            typename C::Sums& sums) {
+  if (epilogue.token_scales.data != nullptr) scale_tokens(epilogue, me, corner, sums);
+  const RowTerms mine = row_terms(epilogue, raw, slab::decode_factor(is_wide));
   BS_UNROLL
   for (int s = 0; s < C::kSlabs; ++s) {
     RowTerms rows[2];
@@ -96,7 +106,7 @@ template <class C>
 __device__ __forceinline__ void store_staged(const GemmParams& params, SharedStorage<C>& shared,
                                              Consumer<C> me, Corner corner,
                                              const typename C::Sums& sums) {
-  auto& boxes = shared.pipeline.staging[me.group];
+  auto& boxes = shared.staging[me.group];
   const auto stage_as = [&](auto make_pair) {
     for_each_row_pair(me, sums, [&](int s, int token, float first, float second) {
       const int offset = swizzle::byte_offset(token % 8, me.row_in_slab() * 2);
@@ -104,7 +114,7 @@ __device__ __forceinline__ void store_staged(const GemmParams& params, SharedSto
           make_pair(first, second);
     });
   };
-  const int barrier = 2 + me.group;
+  const int barrier = 1 + me.group;
   if (me.thread == 0) wait_for_staged_stores();
   named_barrier(barrier, kGroupThreads);
   if (params.epilogue.out.dtype == DType::kBFloat16) {
@@ -124,79 +134,46 @@ __device__ __forceinline__ void store_staged(const GemmParams& params, SharedSto
   cuda::ptx::cp_async_bulk_commit_group();
 }
 
-// Stores up to four neighbours of an output row.
-__device__ __forceinline__ void store_four(const MutableMatrixView& out, bool aligned, int token,
-                                           int row, float4 values) {
-  const int64_t index = token * out.row_stride + row;
-  if (!aligned || row + 4 > out.columns) {
-    const float each[4] = {values.x, values.y, values.z, values.w};
-    BS_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if (row + i < out.columns) store(out, token, row + i, each[i]);
+// Calls write(address, the first row's sum, the second row's, whether the second row exists).
+template <class Element, class C, class Write>
+__device__ __forceinline__ void for_each_output(const GemmParams& params, Consumer<C> me,
+                                                Corner corner, const typename C::Sums& sums,
+                                                Write write) {
+  const MutableMatrixView& out = params.epilogue.out;
+  const int tokens =
+      smaller(static_cast<int>(out.rows) - corner.token, params.schedule.tile_tokens);
+  const int rows = static_cast<int>(out.columns) - corner.row;
+  Element* origin = static_cast<Element*>(out.data) + corner.token * out.row_stride + corner.row;
+  for_each_row_pair(me, sums, [&](int s, int token, float first, float second) {
+    if (token < tokens && me.row(s) < rows) {
+      write(origin + token * out.row_stride + me.row(s), first, second, me.row(s) + 1 < rows);
     }
-  } else if (out.dtype == DType::kFloat32) {
-    *reinterpret_cast<float4*>(static_cast<float*>(out.data) + index) = values;
-  } else {
-    *reinterpret_cast<uint2*>(static_cast<uint16_t*>(out.data) + index) =
-        out.dtype == DType::kBFloat16
-            ? uint2{bf16_pair(values.x, values.y), bf16_pair(values.z, values.w)}
-            : uint2{fp16_pair(values.x, values.y), fp16_pair(values.z, values.w)};
-  }
-}
-
-// All loads are issued before the first sum, since each takes some 200 cycles.
-__device__ __forceinline__ float4 sum_over_ranks(const float* partial, int split) {
-  float4 parts[plan::kMaxSplit];
-  BS_UNROLL
-  for (int rank = 0; rank < plan::kMaxSplit; ++rank) {
-    parts[rank] = rank < split ? load_from_rank(partial, rank) : float4{};
-  }
-  float4 sum = parts[0];
-  BS_UNROLL
-  for (int rank = 1; rank < plan::kMaxSplit; ++rank) {
-    if (rank >= split) break;
-    sum = {sum.x + parts[rank].x, sum.y + parts[rank].y, sum.z + parts[rank].z,
-           sum.w + parts[rank].w};
-  }
-  return sum;
+  });
 }
 
 template <class C>
-__device__ __forceinline__ void store_reduced(const GemmParams& params, SharedStorage<C>& shared,
-                                              Consumer<C> me, Corner corner, int rank,
-                                              const typename C::Sums& sums) {
-  named_barrier(1, C::kConsumerThreads);  // no warpgroup still reads the ring
-  for_each_row_pair(me, sums, [&](int s, int token, float first, float second) {
-    *reinterpret_cast<float2*>(&shared.partial[token][me.row(s)]) = {first, second};
-  });
-  cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_release);
-
-  constexpr int kRowThreads = C::kRows / 4;
-  constexpr int kTokensAtOnce = C::kConsumerThreads / kRowThreads;
+__device__ __forceinline__ void store_direct(const GemmParams& params, Consumer<C> me,
+                                             Corner corner, const typename C::Sums& sums) {
   const MutableMatrixView& out = params.epilogue.out;
-  const bool aligned = rows_are_aligned(out, 4 * element_bytes(out.dtype));
-  const int split = params.schedule.split;
-  const int tokens = smaller(C::kTokens, static_cast<int>(out.rows) - corner.token);
-  const int row = threadIdx.x % kRowThreads * 4;
-  cuda::ptx::barrier_cluster_wait(cuda::ptx::sem_acquire);
-  for (int token = threadIdx.x / kRowThreads * split + rank; token < tokens;
-       token += kTokensAtOnce * split) {
-    store_four(out, aligned, corner.token + token, corner.row + row,
-               sum_over_ranks(&shared.partial[token][row], split));
-  }
-  // Every value that this thread loaded has arrived, since it was stored. So the barrier need
-  // not release, which would wait for those stores too.
-  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
-  cuda::ptx::barrier_cluster_wait();
-}
-
-// The producer's part in store_reduced(): it leaves the ring alone until both barriers are passed.
-__device__ __forceinline__ void wait_out_reduction() {
-  BS_UNROLL
-  for (int barrier = 0; barrier < 2; ++barrier) {
-    cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
-    cuda::ptx::barrier_cluster_wait();
+  const bool is_bf16 = out.dtype == DType::kBFloat16;
+  if (out.dtype == DType::kFloat32) {
+    for_each_output<float>(params, me, corner, sums,
+                           [](float* at, float first, float second, bool both) {
+                             at[0] = first;
+                             if (both) at[1] = second;
+                           });
+  } else if (is_bf16 && rows_are_aligned(out, 4) && out.columns % 2 == 0) {
+    for_each_output<uint16_t>(params, me, corner, sums,
+                              [](uint16_t* at, float first, float second, bool) {
+                                *reinterpret_cast<uint32_t*>(at) = bf16_pair(first, second);
+                              });
+  } else {
+    for_each_output<uint16_t>(
+        params, me, corner, sums, [&](uint16_t* at, float first, float second, bool both) {
+          const uint32_t pair = is_bf16 ? bf16_pair(first, second) : fp16_pair(first, second);
+          at[0] = static_cast<uint16_t>(pair);
+          if (both) at[1] = static_cast<uint16_t>(pair >> 16);
+        });
   }
 }
 

@@ -16,12 +16,11 @@ struct GemmParams {
   CUtensorMap x;        // [tokens, K]
   CUtensorMap weights;  // [slabs, units, a unit's 8-byte words]
   CUtensorMap out;      // [tokens, rows], if `staged`
+  const slab::Footer* footer;
   Epilogue epilogue;
   plan::Schedule schedule;
   bool staged;  // which of the two epilogues runs
   int prefetch_stages;
-  int trigger;
-  int evict;
 };
 
 struct Kernel {

@@ -55,15 +55,15 @@ void linear(const Stream& stream, const MatrixView& x, const PackedView& weight,
             const Epilogue& epilogue, const plan::LinearPlan& plan) {
   const plan::Tile& tile = plan::kTiles.at(plan.tile);
   GemmParams params{
-      .x = matrix_map(x, tile.tokens),
+      .x = matrix_map(x, plan.schedule.tile_tokens),
       .weights = slab_map(weight, tile.rows() / slab::kRows, tile.stage_k / slab::kUnitK),
-      .out = plan.staged ? matrix_map(read_only(epilogue.out), tile.tokens) : CUtensorMap{},
+      .out = plan.staged ? matrix_map(read_only(epilogue.out), plan.schedule.tile_tokens)
+                         : CUtensorMap{},
+      .footer = slab::footer(weight),
       .epilogue = epilogue,
       .schedule = plan.schedule,
       .staged = plan.staged,
-      .prefetch_stages = plan.prefetch_bytes / (tile.rows() * tile.stage_k / 2),
-      .trigger = plan.trigger / (tile.rows() * tile.stage_k / 2),
-      .evict = plan.evict};
+      .prefetch_stages = plan.prefetch_stages};
   const Kernel& kernel = prepared_kernel(stream, weight.format, plan.tile);
   void* argument = &params;
   launch_untyped(stream, kernel.function,

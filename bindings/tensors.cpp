@@ -1,0 +1,141 @@
+#include "tensors.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace blockscale::bindings {
+namespace {
+
+using std::int64_t;
+using torch::headeronly::ScalarType;
+
+// Looked up at run time, so that the library also loads under a PyTorch without CUDA.
+void* current_stream(int device) {
+  using Function = AOTITorchError(std::int32_t, void**);
+  static Function* const function = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+    return reinterpret_cast<Function*>(dlsym(library, "aoti_torch_get_current_cuda_stream"));
+  }();
+  void* stream = nullptr;
+  if (function == nullptr || function(device, &stream) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("blockscale: PyTorch did not give its current CUDA stream");
+  }
+  return stream;
+}
+
+std::string list(torch::headeronly::IntHeaderOnlyArrayRef numbers) {
+  std::string text;
+  for (const int64_t number : numbers) text += (text.empty() ? "" : ", ") + std::to_string(number);
+  return "[" + text + "]";
+}
+
+bool has_contiguous_rows(const Tensor& tensor) {
+  const int64_t last = tensor.dim() - 1;
+  return tensor.stride(last) == 1 || tensor.size(last) == 1 || tensor.numel() == 0;
+}
+
+}  // namespace
+
+Format to_format(int64_t number) {
+  if (number < 0 || number > static_cast<int>(Format::kMxfp4)) {
+    throw std::invalid_argument("blockscale: there is no format " + std::to_string(number));
+  }
+  return static_cast<Format>(number);
+}
+
+Call::Call(const char* operation, const Tensor& anchor) : operation_(operation) {
+  if (!anchor.is_cuda()) {
+    context_.threads = static_cast<int>(torch::stable::get_num_threads());
+    return;
+  }
+  context_.device_type = DeviceType::kCuda;
+  context_.device_index = anchor.get_device_index();
+  context_.stream = current_stream(context_.device_index);
+  context_.allocate_scratch = [this, &anchor](std::size_t bytes) {
+    return scratch_
+        .emplace(torch::stable::new_empty(anchor, {static_cast<int64_t>(bytes)}, ScalarType::Byte))
+        .data_ptr();
+  };
+}
+
+void Call::require(bool condition, const char* name, const char* rule, const Tensor& tensor) const {
+  if (condition) return;
+  throw std::invalid_argument(std::string(operation_) + ": " + name + " must " + rule +
+                              ", got shape " + list(tensor.sizes()) + " and strides " +
+                              list(tensor.strides()));
+}
+
+void* Call::data(const char* name, const Tensor& tensor, int dimensions) const {
+  const bool is_here = context_.device_type == DeviceType::kCuda
+                           ? tensor.is_cuda() && tensor.get_device_index() == context_.device_index
+                           : tensor.is_cpu();
+  require(is_here, name, "be on the device of the other tensors", tensor);
+  require(tensor.dim() == dimensions, name, dimensions == 1 ? "be a vector" : "be a matrix",
+          tensor);
+  return tensor.data_ptr();
+}
+
+std::uint8_t* Call::bytes(const char* name, const Tensor& tensor, int dimensions) const {
+  require(tensor.scalar_type() == ScalarType::Byte, name, "be uint8", tensor);
+  return static_cast<std::uint8_t*>(data(name, tensor, dimensions));
+}
+
+DType Call::float_type(const char* name, const Tensor& tensor) const {
+  require(has_contiguous_rows(tensor), name, "have contiguous rows", tensor);
+  const ScalarType type = tensor.scalar_type();
+  if (type == ScalarType::BFloat16) return DType::kBFloat16;
+  if (type == ScalarType::Half) return DType::kFloat16;
+  require(type == ScalarType::Float, name, "be bfloat16, float16 or float32", tensor);
+  return DType::kFloat32;
+}
+
+MutableMatrixView Call::matrix(const char* name, const Tensor& tensor) const {
+  return {data(name, tensor, 2), float_type(name, tensor), tensor.size(0), tensor.size(1),
+          tensor.stride(0)};
+}
+
+MutableMatrixView Call::row(const char* name, const OptionalTensor& tensor) const {
+  if (!tensor) return {};
+  return {data(name, *tensor, 1), float_type(name, *tensor), 1, tensor->size(0), 0};
+}
+
+BasicRowScales<Access::kWrite> Call::row_scales(const char* name, const OptionalTensor& tensor,
+                                                int64_t rows) const {
+  if (!tensor) return {};
+  auto* values = static_cast<float*>(data(name, *tensor, 1));
+  const int64_t count = tensor->size(0);
+  require(tensor->scalar_type() == ScalarType::Float && (count == 1 || count == rows), name,
+          "have one float32 multiplier, or one a row", *tensor);
+  return {values, count == 1 ? 0 : tensor->stride(0)};
+}
+
+MutableQuantizedView Call::quantized(const char* name, Format format, const Tensor& codes,
+                                     const Tensor& scales,
+                                     const OptionalTensor& global_scale) const {
+  MutableQuantizedView view{
+      .format = format, .codes = bytes(name, codes, 2), .scales = bytes(name, scales, 2)};
+  view.rows = codes.size(0);
+  view.columns = codes.size(1) * 2;
+  require(has_contiguous_rows(codes), name, "have contiguous rows", codes);
+  require(scales.size(0) == view.rows && scales.size(1) * block_size(format) == view.columns, name,
+          "have a scale for each block", scales);
+  view.code_row_stride = codes.stride(0);
+  view.scale_row_stride = scales.stride(0);
+  view.scale_column_stride = scales.stride(1);
+  view.global_scale = row_scales(name, global_scale, view.rows);
+  return view;
+}
+
+MutablePackedView Call::packed(const char* name, Format format, const Tensor& tensor, int64_t rows,
+                               int64_t columns) const {
+  const MutablePackedView view{format, rows, columns, bytes(name, tensor, 1)};
+  require(tensor.size(0) == packed_bytes(context_.device_type, format, rows, columns) &&
+              has_contiguous_rows(tensor),
+          name, "hold the contiguous bytes that pack made for its spec", tensor);
+  return view;
+}
+
+}  // namespace blockscale::bindings

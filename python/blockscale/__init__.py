@@ -1,0 +1,28 @@
+"""Block-scaled low-precision inference kernels for Hopper GPUs and CPUs."""
+
+from blockscale import reference
+from blockscale._linear import linear
+from blockscale._module import Linear
+from blockscale._options import BuildInfo, Options, build_info, get_options, options, set_options
+from blockscale._pack import PackedWeight, pack
+from blockscale._qtensor import QTensor
+from blockscale._quantize import quantize_mxfp4, quantize_nvfp4
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BuildInfo",
+    "Linear",
+    "Options",
+    "PackedWeight",
+    "QTensor",
+    "build_info",
+    "get_options",
+    "linear",
+    "options",
+    "pack",
+    "quantize_mxfp4",
+    "quantize_nvfp4",
+    "reference",
+    "set_options",
+]

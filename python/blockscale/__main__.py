@@ -1,0 +1,3 @@
+from blockscale.cli import app
+
+app(prog_name="blockscale")

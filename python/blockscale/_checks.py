@@ -1,0 +1,71 @@
+"""Argument checks. A message names the operation, the rule and the value received."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+FLOAT32_MAX = torch.finfo(torch.float32).max
+FLOAT32_TINY = 2.0**-149
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} of shape {list(value.shape)}"
+    if value is None or isinstance(value, str | int | float | tuple | torch.dtype):
+        return repr(value)
+    return type(value).__name__
+
+
+def bad(operation: str, name: str, rule: str, value: object) -> ValueError:
+    return ValueError(f"{operation}: {name} must {rule}, got {describe(value)}")
+
+
+def check_choice(operation: str, name: str, value: object, choices: Collection[object]) -> None:
+    if isinstance(value, Tensor) or value not in tuple(choices):
+        raise bad(operation, name, f"be one of {', '.join(map(repr, choices))}", value)
+
+
+def check_tensor(operation: str, name: str, value: object, dtypes: Collection[torch.dtype]) -> None:
+    if not isinstance(value, Tensor) or value.dtype not in dtypes:
+        names = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise bad(operation, name, f"be a tensor of {names}", value)
+    if value.layout != torch.strided or value.is_nested:
+        raise ValueError(f"{operation}: {name} must be a dense tensor, got a sparse or nested one")
+
+
+def check_floats(operation: str, name: str, value: Tensor) -> None:
+    """`value` is [..., K] in one of the three float types."""
+    check_tensor(operation, name, value, FLOAT_TYPES)
+    if value.dim() == 0:
+        raise bad(operation, name, "have a dimension", value)
+
+
+def check_device(operation: str, name: str, value: Tensor, device: torch.device) -> None:
+    if value.device != device:
+        raise ValueError(
+            f"{operation}: {name} must be on {device} like the rest, got {value.device}"
+        )
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def check_positive(operation: str, name: str, value: float) -> None:
+    if not is_number(value) or not FLOAT32_TINY <= value <= FLOAT32_MAX:
+        raise bad(operation, name, "be positive and finite as a float32", value)
+
+
+def check_global_scale(
+    operation: str, scale: Tensor, leading: torch.Size, device: torch.device
+) -> Tensor:
+    """Returns `scale` shaped as a prefix of `leading`. Checkpoints may store one value as [1]."""
+    check_tensor(operation, "global_scale", scale, (torch.float32,))
+    check_device(operation, "global_scale", scale, device)
+    if scale.shape == leading[: scale.dim()]:
+        return scale
+    if scale.numel() == 1:
+        return scale.view(())
+    raise bad(operation, "global_scale", f"have a prefix of {list(leading)} as its shape", scale)

@@ -1,0 +1,158 @@
+"""The linear layer as a module."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from blockscale._checks import bad
+from blockscale._linear import check_bias, linear
+from blockscale._pack import PackedWeight, allocate, pack
+from blockscale._qtensor import QTensor, expand_prefix
+
+_WEIGHT_KEYS = ("weight_data", "weight_scales", "weight_global_scale")
+
+
+class Linear(torch.nn.Module):
+    """`linear` with a packed weight and an optional bias.
+
+    Casts leave both as they are, and a move to another type of device packs the weight anew. The
+    state dict holds the plain layout, with scales as bytes and a global scale for each row.
+    """
+
+    packed: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        w: QTensor | PackedWeight,
+        bias: Tensor | None = None,
+        *,
+        input_format: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(w, QTensor | PackedWeight):
+            raise bad("Linear", "w", "be a QTensor or a PackedWeight", w)
+        if len(w.shape) != 2:
+            raise ValueError(f"Linear: w must have shape [N, K], got shape {list(w.shape)}")
+        self.out_features, self.in_features = w.shape
+        if bias is not None:
+            check_bias("Linear", bias, self.out_features, w.device)
+        if isinstance(w, PackedWeight) and (
+            w.spec.gate_up or input_format not in (None, w.input_format)
+        ):
+            input_format = input_format or w.input_format
+            w = w.unpack()
+        self.register_buffer("packed", None, persistent=False)
+        self.register_buffer("bias", None if bias is None else bias.detach().clone())
+        self._hold(pack(w, input_format=input_format) if isinstance(w, QTensor) else w)
+
+    def _hold(self, w: PackedWeight) -> None:
+        self._spec = w.spec
+        self.packed = w.tensors["bytes"]
+
+    @property
+    def weight(self) -> PackedWeight:
+        return PackedWeight(self._spec, {"bytes": self.packed})
+
+    def forward(self, x: Tensor | QTensor) -> Tensor:
+        return linear(x, self.weight, bias=self.bias)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, format={self._spec.format}, "
+            f"input_format={self._spec.input_format}"
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        device = fn(self.packed.new_empty(1)).device
+        if device.type == self._spec.device_type:
+            self.packed = _without_cast(fn, self.packed)
+        elif self.packed.is_meta:
+            self._hold(allocate(self._spec, (), device))
+        else:
+            self._hold(self.weight.to(device))
+        if self.bias is not None:
+            self.bias = _without_cast(fn, self.bias)
+        return self
+
+    def _plain_weight(self) -> dict[str, Tensor]:
+        w = self.weight.unpack()
+        scale = (
+            w.data.new_ones((), dtype=torch.float32) if w.global_scale is None else w.global_scale
+        )
+        tensors = (
+            w.data,
+            w.scales.view(torch.uint8),
+            expand_prefix(scale, (self.out_features,)).contiguous(),
+        )
+        return dict(zip(_WEIGHT_KEYS, tensors, strict=True))
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        destination.update({prefix + key: value for key, value in self._plain_weight().items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = [prefix + key for key in _WEIGHT_KEYS]
+        absent = [key for key in keys if key not in state_dict]
+        missing_keys += absent
+        try:
+            if self.bias is not None and prefix + "bias" in state_dict:
+                bias = state_dict[prefix + "bias"]
+                check_bias("Linear", bias, self.out_features, bias.device)
+            if not absent:
+                w = QTensor(self._spec.format, *(state_dict[key] for key in keys))
+                self._load_weight(w, assign=local_metadata.get("assign_to_params_buffers", False))
+            elif absent != keys:
+                raise ValueError(f"a weight is loaded whole, but {absent} are missing")
+        except ValueError as error:
+            error_msgs.append(f"While loading {prefix or 'the module'}: {error}")
+            return
+        rest = {key: value for key, value in state_dict.items() if key not in keys}
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _load_weight(self, w: QTensor, *, assign: bool) -> None:
+        if w.shape != self.weight.shape:
+            raise ValueError(
+                f"the weight must have shape {list(self.weight.shape)}, got {list(w.shape)}"
+            )
+        if assign:
+            self._hold(pack(w, input_format=self._spec.input_format))
+        elif self.packed.is_meta:
+            raise ValueError("the module is on the meta device; call to_empty, or pass assign=True")
+        else:
+            pack(w.to(self.packed.device), out=self.weight)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickles hold the plain layout too, so that later releases can open them."""
+        state: dict[str, Any] = super().__getstate__()
+        state["_buffers"] = {**state["_buffers"], "packed": None}
+        state["_spec"] = (self._spec.format, self._spec.input_format, self._plain_weight())
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        format, input_format, plain = state["_spec"]
+        self._hold(
+            pack(QTensor(format, *(plain[key] for key in _WEIGHT_KEYS)), input_format=input_format)
+        )
+
+
+def _without_cast(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    probe = fn(tensor.new_empty(1))
+    return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)

@@ -1,0 +1,21 @@
+"""Loads the native library.
+
+Its operators take matrices and write into tensors that the caller allocates, so tracing them needs
+no shape rules. Codes and one-byte scales travel as uint8: the stable ABI lacks their types.
+"""
+
+from pathlib import Path
+
+import torch
+
+_LIBRARY = Path(__file__).with_name("libblockscale_torch.so")
+if not _LIBRARY.exists():
+    raise ImportError(f"{_LIBRARY} is missing: run ./dev build, or install the package with pip")
+torch.ops.load_library(str(_LIBRARY))
+
+ops = torch.ops.blockscale
+
+FORMAT_NUMBERS = {"nvfp4": 0, "mxfp4": 1}
+
+for _name in ("check_packable", "pack", "unpack", "linear", "quantize_mxfp4", "quantize_nvfp4"):
+    torch.library.register_fake(f"blockscale::{_name}", lambda *_: None)

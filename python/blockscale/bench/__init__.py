@@ -1,0 +1,1 @@
+"""The benchmark behind `blockscale bench`. Its Python names are private."""

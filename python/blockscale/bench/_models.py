@@ -1,0 +1,43 @@
+"""The shapes of DeepSeek-V4's quantized linear layers on one GPU."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    hidden: int
+    layers: dict[str, tuple[int, int]]  # (N, K)
+
+
+MODELS = {
+    "v4-flash": Model(
+        4096,
+        {
+            "wq_a": (1024, 4096),
+            "wkv": (512, 4096),
+            "wq_a + wkv": (1536, 4096),
+            "wq_b": (32768, 1024),
+            "wo_a": (8192, 4096),
+            "wo_b": (4096, 8192),
+            "indexer wq_b": (8192, 1024),
+            "gate": (2048, 4096),
+            "gate + up": (4096, 4096),
+            "down": (4096, 2048),
+        },
+    ),
+    "v4-pro": Model(
+        7168,
+        {
+            "wq_a": (1536, 7168),
+            "wkv": (512, 7168),
+            "wq_a + wkv": (2048, 7168),
+            "wq_b": (65536, 1536),
+            "wo_a": (16384, 4096),
+            "wo_b": (7168, 16384),
+            "indexer wq_b": (8192, 1536),
+            "gate": (3072, 7168),
+            "gate + up": (6144, 7168),
+            "down": (7168, 3072),
+        },
+    ),
+}

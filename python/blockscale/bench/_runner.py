@@ -1,0 +1,67 @@
+"""Selects cases, checks them and times them."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from blockscale.bench import _linear, _quantize
+from blockscale.bench._case import Case, Result
+from blockscale.bench._models import MODELS
+from blockscale.bench._timing import microseconds
+
+OPERATIONS = {
+    "linear": _linear.square,
+    "linear-layers": _linear.layers,
+    "linear-sweep": _linear.sweep,
+    "quantize": _quantize.quantize,
+}
+DEFAULT_OPERATIONS = [name for name in OPERATIONS if name != "linear-sweep"]
+
+# A kernel that only reads takes this many microseconds, plus its bytes at this many TB/s.
+_FLOORS = {"NVIDIA H100 80GB HBM3": (1.9, 3.17)}
+
+
+def select(operations: Iterable[str], model: str, device: torch.device) -> list[Case]:
+    return [
+        case
+        for name in operations
+        for case in OPERATIONS[name](MODELS[model], device.type == "cuda")
+    ]
+
+
+def _floor_us(moved_bytes: int, device: torch.device) -> float | None:
+    floor = _FLOORS.get(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return None if floor is None else floor[0] + moved_bytes / floor[1] / 1e6
+
+
+def _measure(case: Case, device: torch.device) -> Result:
+    work = case.prepare(device)
+    error = work.error(work.ours.function(*work.ours.inputs))
+    us, *peer_us = microseconds([work.ours, *work.peers.values()], device)
+    floor = _floor_us(work.moved_bytes, device)
+    return Result(
+        case.operation,
+        case.variant,
+        case.shape,
+        error,
+        passed=error <= work.tolerance,
+        us=us,
+        tb_per_s=work.moved_bytes / us / 1e6,
+        tflop_per_s=work.flops / us / 1e6,
+        floor_share=None if floor is None else floor / us,
+        peer_us=dict(zip(work.peers, peer_us, strict=True)),
+    )
+
+
+def run(cases: Iterable[Case], device: torch.device) -> Iterator[Result]:
+    torch.manual_seed(0)
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+        for case in cases:
+            yield _measure(case, device)
+            # Each graph leaves a pool of its own behind.
+            if device.type == "cuda" and torch.cuda.memory_reserved() > 8 << 30:
+                torch.cuda.empty_cache()

@@ -1,0 +1,71 @@
+"""Times calls side by side. docs/benchmarks.md gives the method."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+from blockscale.bench._case import Call
+
+_ROUNDS = 9
+_ROTATED_BYTES = 400 << 20
+_MAX_COPIES = 256
+_CPU_SECONDS = 1.0  # a slow call gets fewer rounds
+
+
+def nbytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in _pytree.tree_leaves(tree))
+
+
+def _copies(call: Call) -> list[tuple[Any, ...]]:
+    """Enough copies of the inputs that none is in a cache when its turn comes again."""
+    count = min(max(math.ceil(_ROTATED_BYTES / nbytes(call.inputs)), 2), _MAX_COPIES)
+    return [call.inputs, *(_pytree.tree_map(torch.clone, call.inputs) for _ in range(count - 1))]
+
+
+def _graph_timer(call: Call) -> Callable[[], float]:
+    copies = _copies(call)
+    graph = torch.cuda.CUDAGraph()
+    call.function(*call.inputs)
+    graph.capture_begin()
+    for inputs in copies:
+        call.function(*inputs)
+    graph.capture_end()
+    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def replay() -> float:
+        start.record()
+        graph.replay()
+        stop.record()
+        stop.synchronize()
+        return float(start.elapsed_time(stop)) * 1e3 / len(copies)
+
+    replay()
+    return replay
+
+
+def _time_on_gpu(calls: list[Call]) -> list[float]:
+    """The calls take turns, so that a sinking clock slows all alike."""
+    timers = [_graph_timer(call) for call in calls]
+    rounds = [[timer() for timer in timers] for _ in range(_ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _time_on_cpu(call: Call) -> float:
+    copies = _copies(call)
+    times: list[float] = []
+    while len(times) <= 3 * _ROUNDS and sum(times) < _CPU_SECONDS:
+        inputs = copies[len(times) % len(copies)]
+        start = time.perf_counter()
+        call.function(*inputs)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:] or times) * 1e6
+
+
+def microseconds(calls: list[Call], device: torch.device) -> list[float]:
+    """On a GPU, the current stream must not be the default one, which cannot be captured."""
+    return _time_on_gpu(calls) if device.type == "cuda" else [_time_on_cpu(call) for call in calls]

@@ -1,0 +1,108 @@
+"""`blockscale bench`."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import track
+
+import blockscale as bs
+from blockscale.bench import _report, _runner
+from blockscale.bench._models import MODELS
+from blockscale.cli._info import describe_device
+
+
+def _check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise typer.BadParameter(f"{value!r} is not one of {', '.join(choices)}", param_hint=name)
+
+
+def _check_writable(name: str, path: Path | None) -> None:
+    if path is not None and not (
+        path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
+    ):
+        raise typer.BadParameter(f"cannot write to {path}", param_hint=name)
+
+
+def _choose_device(name: str | None) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    name = name or ("cuda" if gpus else "cpu")
+    _check_choice("--device", name, ["cpu", "cuda", *gpus] if gpus else ["cpu"])
+    if name != "cpu" and not bs.build_info().has_cuda:
+        raise typer.BadParameter(
+            "this build has no CUDA kernels; pass --device cpu", param_hint="--device"
+        )
+    return torch.device("cuda:0" if name == "cuda" else name)
+
+
+def bench(
+    operations: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[OPERATION]...",
+            help=f"Any of {', '.join(_runner.OPERATIONS)}. By default, all but linear-sweep.",
+        ),
+    ] = None,
+    model: Annotated[str, typer.Option(help=f"Whose shapes: {' or '.join(MODELS)}.")] = "v4-pro",
+    device: Annotated[
+        str | None, typer.Option(help="cpu or cuda:N. By default, a GPU if there is one.")
+    ] = None,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", dir_okay=False, help="Write the results here.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Draw them here: .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Check operations against the reference, and time them beside their peers."""
+    for name in operations or []:
+        _check_choice("OPERATION", name, _runner.OPERATIONS)
+    _check_choice("--model", model, MODELS)
+    _check_writable("--json", json_path)
+    _check_writable("--plot", plot)
+    if plot is not None:
+        _check_choice("--plot", plot.suffix, (".png", ".svg", ".pdf"))
+        if importlib.util.find_spec("matplotlib") is None:
+            raise typer.BadParameter(
+                "it needs matplotlib: pip install matplotlib", param_hint="--plot"
+            )
+    target = _choose_device(device)
+
+    description = describe_device(target)
+    console = Console(highlight=False)
+    console.width = max(console.width, 100)
+    console.print(
+        description + (". These sizes are smaller than a GPU's." if target.type == "cpu" else "")
+    )
+    cases = _runner.select(dict.fromkeys(operations or _runner.DEFAULT_OPERATIONS), model, target)
+    progress = track(
+        cases,
+        "Checking and timing",
+        auto_refresh=False,
+        console=Console(stderr=True),
+        transient=True,
+    )
+    results = list(_runner.run(progress, target))
+    for table in _report.tables(results):
+        console.print(table)
+    if json_path is not None:
+        about = {
+            "blockscale": bs.__version__,
+            "torch": torch.__version__,
+            "device": description,
+            "model": model,
+        }
+        rows = [dataclasses.asdict(result) for result in results]
+        json_path.write_text(json.dumps({**about, "results": rows}, indent=1) + "\n")
+    if plot is not None:
+        _report.plot(results, description, plot)
+    if wrong := sum(not result.passed for result in results):
+        console.print(f"[red]{wrong} of {len(results)} results differ from the reference")
+        raise typer.Exit(1)

@@ -1,0 +1,82 @@
+"""Quantizers and their inverse."""
+
+import torch
+from torch import Tensor
+
+from blockscale._checks import FLOAT32_MAX, bad, check_choice, check_floats
+from blockscale._qtensor import QTensor, expand_prefix
+from blockscale.reference._numbers import (
+    E2M1,
+    E4M3,
+    E8M0,
+    ceil_log2,
+    decode,
+    divide,
+    encode,
+    floor_log2,
+)
+
+
+def dequantize(q: QTensor) -> Tensor:
+    """The values of `q`, in float64."""
+    if q.format == "fp8":
+        values = decode(q.data.view(torch.uint8), E4M3)
+    else:
+        values = decode(torch.stack([q.data & 15, q.data >> 4], -1).flatten(-2), E2M1)
+    if q.scales.dtype == torch.float32:
+        scales = q.scales.double()
+    else:
+        scales = decode(q.scales.view(torch.uint8), E4M3 if q.format == "nvfp4" else E8M0)
+    if q.block[0] > 1:
+        scales = scales.repeat_interleave(q.block[0], -2)[..., : q.shape[-2], :]
+    values *= scales.repeat_interleave(q.block[1], -1)[..., : q.shape[-1]]
+    if q.global_scale is not None:
+        values *= expand_prefix(q.global_scale.double(), q.shape)
+    return values
+
+
+def _blocks(operation: str, x: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """[..., K / size, size] in float32, and each block's largest magnitude."""
+    check_floats(operation, "x", x)
+    if x.shape[-1] % size != 0:
+        raise bad(operation, "x", f"have K a multiple of {size}", x)
+    blocks = x.detach().float().unflatten(-1, (x.shape[-1] // size, size))
+    return blocks, blocks.abs().amax(-1)
+
+
+def _fp4_bytes(scaled: Tensor, has_codes: Tensor) -> Tensor:
+    codes = (encode(scaled, E2M1) * has_codes[..., None]).flatten(-2)
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def quantize_mxfp4(x: Tensor, *, scale_rounding: str = "ceil") -> QTensor:
+    check_choice("quantize_mxfp4", "scale_rounding", scale_rounding, ("ceil", "floor"))
+    blocks, amax = _blocks("quantize_mxfp4", x, 32)
+    if scale_rounding == "ceil":
+        exponent = ceil_log2(divide(amax, 6).clamp(min=2.0**-127))
+    else:
+        exponent = floor_log2(amax.clamp(min=2.0**-125)) - 2
+    scales = torch.where(amax.isfinite(), exponent + 127, 255).to(torch.uint8)
+    scaled = (blocks.double() / decode(scales, E8M0)[..., None]).float()
+    return QTensor("mxfp4", _fp4_bytes(scaled, amax.isfinite()), scales)
+
+
+def _global_scale(x: Tensor, rule: str | float | Tensor, divisor: float) -> Tensor:
+    if not isinstance(rule, str):
+        return torch.as_tensor(rule, dtype=torch.float32, device=x.device)
+    check_choice("quantize_nvfp4", "global_scale", rule, ("tensor", "row"))
+    sizes = x.detach().float().abs().nan_to_num(0, 0)
+    sizes = torch.nn.functional.pad(sizes if rule == "row" else sizes.flatten(), (0, 1), value=1e-8)
+    return divide(sizes.amax(-1), divisor)
+
+
+def quantize_nvfp4(
+    x: Tensor, *, global_scale: str | float | Tensor = "tensor", divisor: float = 6 * 448
+) -> QTensor:
+    blocks, amax = _blocks("quantize_nvfp4", x, 16)
+    chosen = _global_scale(x, global_scale, divisor)
+    g = expand_prefix(chosen, amax.shape)
+    scales = torch.where(amax.isfinite(), encode(amax / (6 * g), E4M3), 0x7F)
+    s = decode(scales, E4M3).float()
+    multiplier = (s * g).reciprocal().clamp(max=FLOAT32_MAX)
+    return QTensor("nvfp4", _fp4_bytes(blocks * multiplier[..., None], s > 0), scales, chosen)

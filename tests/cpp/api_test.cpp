@@ -1,0 +1,111 @@
+// The C++ API as a program without PyTorch uses it.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <stdexcept>
+
+#include "matrices.h"
+
+namespace blockscale {
+namespace {
+
+using namespace blockscale::testing;
+
+template <class Action>
+std::string refusal(Action action) {
+  try {
+    action();
+  } catch (const std::invalid_argument& error) {
+    return error.what();
+  }
+  return "accepted";
+}
+
+struct Packed {
+  explicit Packed(const Quantized& like)
+      : bytes(packed_bytes(DeviceType::kCpu, like.format, like.rows, like.columns), 0xAB),
+        view{like.format, like.rows, like.columns, bytes.data()} {}
+
+  std::vector<uint8_t> bytes;
+  MutablePackedView view;
+};
+
+TEST(Api, QuantizePackAndMultiply) {
+  Floats ones{5, 64, std::vector<float>(320, 1)};
+  Quantized weight{Format::kNvfp4, 5, 64};
+  quantize_nvfp4({}, read_only(ones.view()), weight.view(), GlobalScale::kRow, 6 * 256);
+  Packed packed(weight);
+  pack({}, read_only(weight.view()), packed.view);
+  Floats bias{1, 5, {0, 1, 2, 3, 4}};
+  Floats out{5, 5};
+  linear({}, {.x = read_only(ones.view()),
+              .weight = read_only(packed.view),
+              .out = out.view(),
+              .bias = read_only(bias.view()),
+              .alpha = 0.5F});
+  for (int i = 0; i < 25; ++i) EXPECT_FLOAT_EQ(out.values[i], 32 + i % 5);
+}
+
+TEST(Api, UnpackInvertsPack) {
+  for (const Format format : {Format::kNvfp4, Format::kMxfp4}) {
+    Quantized weight = random_weight(format, 7, 96);
+    Packed packed(weight);
+    pack({}, read_only(weight.view()), packed.view);
+    Quantized unpacked{format, 7, 96};
+    unpack({}, read_only(packed.view), unpacked.view());
+    EXPECT_EQ(unpacked.codes, weight.codes);
+    EXPECT_EQ(unpacked.scales, weight.scales);
+    EXPECT_EQ(unpacked.global_scales, weight.global_scales);
+  }
+}
+
+TEST(Api, ARefusedWeightLeavesThePackedOneAlone) {
+  Quantized weight = random_weight(Format::kNvfp4, 7, 96);
+  weight.scales[6 * 3 + 2] = 0xFF;
+  Packed packed(weight);
+  const std::vector<uint8_t> before = packed.bytes;
+  EXPECT_EQ(refusal([&] { pack({}, read_only(weight.view()), packed.view); }),
+            "pack: scales must be finite, got NaN in row 3, block 2");
+  EXPECT_EQ(packed.bytes, before);
+}
+
+TEST(Api, LinearNamesWhatIsWrong) {
+  Floats x{8, 32};
+  Floats out{8, 4};
+  Quantized weight = random_weight(Format::kMxfp4, 4, 32);
+  const auto changed = [&](auto change) {
+    LinearArguments arguments{read_only(x.view()), read_only(weight.view()), out.view()};
+    change(arguments);
+    return refusal([&] { linear({}, arguments); });
+  };
+  EXPECT_EQ(changed([](auto&) {}), "accepted");
+  EXPECT_EQ(changed([](auto& a) { std::get<MatrixView>(a.x).columns = 16; }),
+            "linear: x must have K = 32 like w, got shape [8, 16]");
+  EXPECT_EQ(changed([](auto& a) { a.out.rows = 7; }),
+            "linear: out must have shape [8, 4], got [7, 4]");
+  EXPECT_EQ(changed([](auto& a) { a.out.data = nullptr; }), "linear: out has no data");
+  EXPECT_EQ(changed([](auto& a) { a.out.row_stride = 3; }),
+            "linear: out must not have overlapping rows, got a stride of 3 for 4 columns");
+  EXPECT_EQ(changed([](auto& a) {
+              a.bias = {a.out.data, DType::kFloat32, 1, 4, 0};
+            }),
+            "linear: out must not overlap bias");
+}
+
+TEST(Api, QuantizersRefuseOutputsThatDoNotFit) {
+  Floats x{2, 32};
+  Quantized out{Format::kNvfp4, 2, 32};
+  EXPECT_EQ(refusal([&] { quantize_nvfp4({}, read_only(x.view()), out.view()); }),
+            "quantize_nvfp4: out must have room for one global scale, with stride 0");
+  MutableQuantizedView view = out.view();
+  view.scale_row_stride = 1;
+  EXPECT_EQ(
+      refusal([&] { quantize_nvfp4({}, read_only(x.view()), view, GlobalScale::kRow); }),
+      "quantize_nvfp4: out must not have overlapping scales, got strides [1, 1] for shape [2, 2]");
+  view.global_scale = {};
+  EXPECT_EQ(refusal([&] { quantize_mxfp4({}, read_only(x.view()), view); }),
+            "quantize_mxfp4: out must be mxfp4, got nvfp4");
+}
+
+}  // namespace
+}  // namespace blockscale

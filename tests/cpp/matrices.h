@@ -1,0 +1,72 @@
+// Owning matrices for tests. Each buffer has its exact size, so that ASan sees any overrun.
+#pragma once
+
+#include <random>
+#include <vector>
+
+#include "blockscale/blockscale.h"
+#include "core/access.h"
+
+namespace blockscale::testing {
+
+struct Floats {
+  int64_t rows;
+  int64_t columns;
+  std::vector<float> values = std::vector<float>(rows * columns);
+
+  MutableMatrixView view() { return {values.data(), DType::kFloat32, rows, columns, columns}; }
+};
+
+struct Quantized {
+  Format format;
+  int64_t rows;
+  int64_t columns;
+  std::vector<uint8_t> codes = std::vector<uint8_t>(rows * columns / 2);
+  std::vector<uint8_t> scales = std::vector<uint8_t>(rows * block_of(format, columns));
+  std::vector<float> global_scales = std::vector<float>(rows, 1);
+
+  MutableQuantizedView view() {
+    return {format,
+            rows,
+            columns,
+            codes.data(),
+            columns / 2,
+            scales.data(),
+            block_of(format, columns),
+            1,
+            {global_scales.data(), 1}};
+  }
+};
+
+// Small whole numbers, whose products with random_weight()'s values add up exactly in float32.
+inline Floats random_integers(int64_t rows, int64_t columns) {
+  std::mt19937 random(rows);
+  Floats matrix{rows, columns};
+  for (float& value : matrix.values) value = static_cast<float>(random() % 9) - 4;
+  return matrix;
+}
+
+inline Quantized random_weight(Format format, int64_t rows, int64_t columns) {
+  std::mt19937 random(columns);
+  Quantized weight{format, rows, columns};
+  for (uint8_t& byte : weight.codes) byte = random();
+  for (uint8_t& byte : weight.scales)
+    byte = format == Format::kNvfp4 ? 0x30 + random() % 16 : 125 + random() % 4;
+  for (float& scale : weight.global_scales) scale = static_cast<float>(1U << random() % 3);
+  return weight;
+}
+
+inline std::vector<float> product(Floats& x, Quantized& weight) {
+  std::vector<float> result;
+  for (int64_t token = 0; token < x.rows; ++token) {
+    for (int64_t row = 0; row < weight.rows; ++row) {
+      float sum = 0;
+      for (int64_t k = 0; k < x.columns; ++k)
+        sum += x.values[token * x.columns + k] * load(read_only(weight.view()), row, k);
+      result.push_back(sum * weight.global_scales[row]);
+    }
+  }
+  return result;
+}
+
+}  // namespace blockscale::testing

@@ -1,0 +1,61 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import blockscale as bs
+
+settings.register_profile(
+    "blockscale",
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[
+        HealthCheck.function_scoped_fixture,
+        HealthCheck.too_slow,
+        HealthCheck.differing_executors,
+    ],
+)
+settings.load_profile("blockscale")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail tests that need a missing GPU"
+    )
+
+
+def use_backend(request, name):
+    device, _, backend = name.partition("-")
+    if device == "cuda" and not torch.cuda.is_available():
+        (pytest.fail if request.config.getoption("--require-gpu") else pytest.skip)("no CUDA GPU")
+    with bs.options(backend=backend or "auto", batch_invariant=False, num_sms=None):
+        yield device
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+@pytest.fixture(params=["cpu", "cpu-portable", "cuda", "cuda-portable"])
+def device(request):
+    """Runs a test on every backend."""
+    yield from use_backend(request, request.param)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def auto_device(request):
+    """Runs a test on the default backend of each device."""
+    yield from use_backend(request, request.param)
+
+
+@pytest.fixture(params=["cuda", "cuda-portable"])
+def gpu(request):
+    yield from use_backend(request, request.param)
+
+
+@pytest.fixture(params=["nvfp4", "mxfp4"])
+def format(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

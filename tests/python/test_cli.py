@@ -1,0 +1,65 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+import blockscale as bs
+from blockscale.bench import _models, _runner, _timing
+from blockscale.cli import app
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    """`blockscale bench` on a tiny model."""
+    monkeypatch.setitem(_models.MODELS, "v4-pro", _models.Model(256, {"only": (128, 256)}))
+    monkeypatch.setattr(_timing, "_MAX_COPIES", 2)
+    return lambda *arguments: CliRunner().invoke(app, ["bench", *map(str, arguments)])
+
+
+def test_info_names_the_kernels():
+    result = CliRunner().invoke(app, ["info"])
+    assert result.exit_code == 0
+    assert f"{bs.build_info().cpu_instruction_set} kernels" in result.output
+
+
+def test_bench_prints_saves_and_plots(auto_device, bench, tmp_path):
+    operations = [name for name in _runner.DEFAULT_OPERATIONS if name != "linear"]
+    result = bench(
+        *operations,
+        "--device",
+        auto_device,
+        "--json",
+        tmp_path / "r.json",
+        "--plot",
+        tmp_path / "r.png",
+    )
+    assert result.exit_code == 0, result.output
+    rows = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert {row["operation"] for row in rows} == set(operations)
+    assert all(row["passed"] and row["peer_us"] for row in rows)
+    assert "1 x 256" in result.output
+    assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_fails_on_a_wrong_result(auto_device, bench, monkeypatch):
+    right = bs.linear
+    monkeypatch.setattr(bs, "linear", lambda x, w: right(x, w, alpha=1.01))
+    result = bench("linear-layers", "--device", auto_device)
+    assert result.exit_code == 1
+    assert "WRONG" in result.output
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["conv"],
+        ["--model", "v5"],
+        ["--device", "tpu"],
+        ["--json", "/missing/r.json"],
+        ["--plot", "r.txt"],
+    ],
+)
+def test_bench_refuses_a_bad_argument_before_it_runs(bench, arguments):
+    result = bench(*arguments)
+    assert result.exit_code == 2
+    assert "Invalid value" in result.output

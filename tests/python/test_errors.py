@@ -1,0 +1,93 @@
+"""A bad argument raises a ValueError that names it."""
+
+import re
+
+import pytest
+import torch
+
+import blockscale as bs
+from helpers import NAN, unit_fp4
+
+W = unit_fp4("nvfp4", 8, 64, "cpu")
+X = torch.ones(2, 64)
+EXPERTS = W[None]
+
+CASES = {
+    "linear: x must have K = 64 like w, got shape [8, 32]": lambda: bs.linear(torch.ones(8, 32), W),
+    "linear: x must be a tensor of bfloat16 or float16 or float32": lambda: bs.linear(
+        X.double(), W
+    ),
+    "linear: x must have a dimension": lambda: bs.linear(X[0, 0], W),
+    "linear: x must be a dense tensor": lambda: bs.linear(X.to_sparse(), W),
+    "linear: w must be a PackedWeight or a QTensor, got torch.float32": lambda: bs.linear(X, X),
+    "linear: w must have shape [N, K], got shape [1, 8, 64]": lambda: bs.linear(
+        X, bs.pack(EXPERTS)
+    ),
+    "linear: w must keep its row order": lambda: bs.linear(X, bs.pack(W, gate_up="halves")),
+    "linear: w must hold the contiguous bytes": lambda: bs.linear(
+        X, bs.PackedWeight(bs.pack(W).spec, bs.pack(W[:4]).tensors)
+    ),
+    "linear: bias must have shape [8]": lambda: bs.linear(X, W, bias=torch.ones(7)),
+    "linear: alpha must be a float": lambda: bs.linear(X, W, alpha=torch.ones(2)),
+    "linear: out_dtype must be one of": lambda: bs.linear(X, W, out_dtype=torch.int32),
+    "linear: out must have shape [2, 8]": lambda: bs.linear(X, W, out=torch.ones(8, 2)),
+    "linear: out must be a tensor of float16": lambda: bs.linear(
+        X, W, out=torch.ones(2, 8), out_dtype=torch.half
+    ),
+    "linear: out must have contiguous, evenly spaced rows, got strides [1, 2]": lambda: bs.linear(
+        X, W, out=torch.ones(8, 2).T
+    ),
+    "evenly spaced rows, got strides [24, 8, 1]": lambda: bs.linear(
+        X.expand(2, 2, 64), W, out=torch.ones(2, 3, 8)[:, :2]
+    ),
+    "linear: out must not have overlapping rows": lambda: bs.linear(
+        X, W, out=torch.ones(8).expand(2, 8)
+    ),
+    "linear: out must not overlap w": lambda: bs.linear(X, W, out=W.data.view(torch.float32)[:2]),
+    "linear: out must not require a gradient": lambda: bs.linear(
+        X, W, out=torch.ones(2, 8, requires_grad=True)
+    ),
+    "quantize_mxfp4: x must have K a multiple of 32": lambda: bs.quantize_mxfp4(X[:, :48]),
+    "quantize_mxfp4: scale_rounding must be one of": lambda: bs.quantize_mxfp4(
+        X, scale_rounding="up"
+    ),
+    "quantize_nvfp4: x must be a tensor": lambda: bs.quantize_nvfp4([1.0] * 16),
+    "quantize_nvfp4: global_scale must be one of": lambda: bs.quantize_nvfp4(
+        X, global_scale="block"
+    ),
+    "quantize_nvfp4: global_scale must be positive": lambda: bs.quantize_nvfp4(X, global_scale=0.0),
+    "quantize_nvfp4: global_scale must have a prefix of [2]": lambda: bs.quantize_nvfp4(
+        X, global_scale=X[0]
+    ),
+    "quantize_nvfp4: divisor must be positive": lambda: bs.quantize_nvfp4(X, divisor=NAN),
+    "QTensor: format must be one of": lambda: bs.QTensor("int4", W.data, W.scales),
+    "QTensor: nvfp4 data must be a tensor of uint8": lambda: bs.QTensor("nvfp4", X, W.scales),
+    "QTensor: mxfp4 scales must be a tensor of": lambda: bs.QTensor("mxfp4", W.data, W.scales),
+    "QTensor: scales must have shape [8, 4]": lambda: bs.QTensor("nvfp4", W.data, W.scales.T),
+    "QTensor: nvfp4 must have K a multiple of 16": lambda: bs.QTensor(
+        "nvfp4", W.data[:, :30], W.scales
+    ),
+    "QTensor: nvfp4 block must be one of": lambda: bs.QTensor(
+        "nvfp4", W.data, W.scales, block=(1, 32)
+    ),
+    "QTensor: global_scale must have a prefix of [8]": lambda: bs.QTensor(
+        "nvfp4", W.data, W.scales, X
+    ),
+    "QTensor: only the dimensions before K": lambda: W[:, :32],
+    "QTensor.to: device must be a device": lambda: W.to(torch.float16),
+    "QTensor.cat: parts must differ only in their rows": lambda: bs.QTensor.cat([W, EXPERTS]),
+    "pack: w must be a QTensor": lambda: bs.pack(X),
+    "pack: w must have shape [N, K]": lambda: bs.pack(W[0]),
+    "pack: input_format must be one of": lambda: bs.pack(W, input_format="int8"),
+    "pack: a gate_up weight must have an even N": lambda: bs.pack(W[:7], gate_up="halves"),
+    "pack: out must have shape [8, 64]": lambda: bs.pack(W, out=bs.pack(W[:4])),
+    "Linear: w must have shape [N, K]": lambda: bs.Linear(EXPERTS),
+    "Linear: bias must have shape [8]": lambda: bs.Linear(W, X),
+}
+
+
+@pytest.mark.parametrize("message", CASES)
+def test_it_is_named_and_the_next_call_works(message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        CASES[message]()
+    assert (bs.linear(X, W) == 64).all()

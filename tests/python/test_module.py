@@ -1,0 +1,101 @@
+import copy
+import io
+
+import pytest
+import safetensors.torch
+import torch
+
+import blockscale as bs
+from helpers import assert_equal, assert_product, randn, random_fp4, scale_bytes
+
+
+def make_layer(format, device, **options):
+    w, bias = (
+        random_fp4(format, 72, 96, device=device),
+        randn(72, device=device, dtype=torch.float32),
+    )
+    return bs.Linear(w, bias, **options), w
+
+
+@pytest.mark.parametrize("input_format", ["bf16", "nvfp4"])
+def test_it_computes_linear(device, format, input_format):
+    layer, w = make_layer(format, device, input_format=input_format)
+    x = randn(5, 96, device=device).requires_grad_()
+    assert_product(layer(x), x, w, bias=layer.bias, input_format=input_format)
+    assert_equal(bs.Linear(bs.pack(w), layer.bias, input_format=input_format)(x), layer(x))
+
+
+def test_casts_do_no_harm(auto_device, format):
+    layer, x = make_layer(format, auto_device)[0], randn(5, 96, device=auto_device)
+    expected = layer(x)
+    model = torch.nn.Sequential(layer).half().to(torch.bfloat16).double().type(torch.float16)
+    assert_equal(model(x), expected)
+
+
+def test_it_moves_between_devices(auto_device, format):
+    layer, w = make_layer(format, "cpu")
+    for device in (auto_device, "cpu"):
+        x = randn(5, 96, device=device)
+        assert_product(layer.to(device, torch.float16)(x), x, w.to(device), bias=layer.bias)
+
+
+def test_the_state_dict_holds_the_plain_layout(auto_device, format):
+    layer, w = make_layer(format, auto_device)
+    state = layer.state_dict()
+    assert list(state) == ["weight_data", "weight_scales", "weight_global_scale", "bias"]
+    assert_equal(list(state.values()), [w.data, scale_bytes(w), w.global_scale, layer.bias])
+
+
+def test_loading_repacks_in_place(auto_device, format):
+    source, target = (torch.nn.Sequential(make_layer(format, auto_device)[0]) for _ in range(2))
+    held = target[0].weight
+    target.load_state_dict(safetensors.torch.load(safetensors.torch.save(source.state_dict())))
+    x = randn(5, 96, device=auto_device)
+    assert_equal(bs.linear(x, held, bias=target[0].bias), source(x))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_skeleton_on_the_meta_device_can_be_filled(auto_device, format, assign):
+    source, w = make_layer(format, auto_device)
+    layer = bs.Linear(w.to("meta"), source.bias.to("meta"))
+    assert layer(torch.empty(5, 96, device="meta")).shape == (5, 72)
+    if not assign:
+        layer.to_empty(device=auto_device)
+    layer.load_state_dict(source.state_dict(), assign=assign)
+    x = randn(5, 96, device=auto_device)
+    assert_equal(layer(x), source(x))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.pop("weight_scales"), "weight_scales"),
+        (lambda state: state["weight_scales"].fill_(0xFF), "NaN"),
+        (
+            lambda state: state.update({k: v[:8] for k, v in state.items() if k != "bias"}),
+            r"shape \[72, 96\]",
+        ),
+        (lambda state: state.update(bias=state["bias"][:8]), "bias"),
+    ],
+)
+def test_a_bad_state_dict_changes_nothing(auto_device, format, change, message):
+    layer, x = make_layer(format, auto_device)[0], randn(5, 96, device=auto_device)
+    expected = layer(x)
+    state = make_layer(format, auto_device)[0].state_dict()
+    change(state)
+    with pytest.raises(RuntimeError, match=message):
+        layer.load_state_dict(state, strict=False)
+    assert_equal(layer(x), expected)
+
+
+def test_pickles_hold_no_packed_bytes(auto_device, format):
+    layer, x = (
+        make_layer(format, auto_device, input_format="nvfp4")[0],
+        randn(5, 96, device=auto_device),
+    )
+    assert_equal(copy.deepcopy(layer)(x), layer(x))
+    file = io.BytesIO()
+    torch.save(layer, file)
+    assert bytes(layer.packed.tolist()) not in file.getvalue()
+    file.seek(0)
+    assert_equal(torch.load(file, "cpu", weights_only=False).to(auto_device)(x), layer(x))
