@@ -58,6 +58,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endfunction()
   blockscale_add_isa(src/cpu/isa/avx2.cpp -mavx2 -mfma)
   blockscale_add_isa(src/cpu/isa/avx512.cpp -mavx512bw -mavx512vl -mfma)
+  blockscale_add_isa(src/cpu/isa/amx.cpp -mavx512bw -mavx512vl -mamx-tile -mamx-bf16)
 endif()
 
 if(BLOCKSCALE_CUDA STREQUAL "AUTO")

@@ -4,7 +4,30 @@
 
 #include "cpu/backend.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace blockscale::cpu {
+namespace {
+
+#ifdef __x86_64__
+// Linux lets a process use the tile registers only once it has asked.
+bool enable_amx() {
+  constexpr unsigned kTilesAndBf16 = 1U << 24 | 1U << 22;
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  unsigned ignored = 0;
+  unsigned features = 0;
+  return __get_cpuid_count(7, 0, &ignored, &ignored, &ignored, &features) != 0 &&
+         (features & kTilesAndBf16) == kTilesAndBf16 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
+}  // namespace
 
 std::span<const Kernels* const> supported_kernels() {
   static const std::vector<const Kernels*> supported = [] {
@@ -14,6 +37,11 @@ std::span<const Kernels* const> supported_kernels() {
     found.push_back(&kAvx2Kernels);
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl")) return found;
     found.push_back(&kAvx512Kernels);
+    if (!enable_amx()) return found;
+    static Kernels amx = kAvx512Kernels;
+    amx.name = "amx";
+    amx.panels = kAmxPanels;
+    found.push_back(&amx);
 #endif
     return found;
   }();

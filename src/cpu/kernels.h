@@ -12,8 +12,9 @@ namespace blockscale::cpu {
 // Weights are decoded in runs of this many columns; x is padded with zeros to match.
 inline constexpr int kRun = 32;
 
-inline constexpr int kTaskRows = 48;
-inline constexpr int kTaskTokens = 512;
+inline constexpr int kMaxTaskRows = 96;
+inline constexpr int kMaxTaskTokens = 512;
+using SumRow = float[kMaxTaskTokens + 16];  // the 16 spread the rows over the cache's sets
 
 // One thread's piece of a matrix product.
 struct Task {
@@ -21,23 +22,27 @@ struct Task {
   const ValueTables* tables;
   int64_t first_row;
   int rows;
-  const float* x;  // at the task's first token, with each run in the kernels' column_order
+  const float* x;  // at the task's first token
   int tokens;
   int64_t padded_columns;
-  float (*sums)[kTaskTokens];  // [kTaskRows], to be overwritten
+  SumRow* sums;  // [kMaxTaskRows], to be overwritten
+};
+
+// A kernel for tasks, and how it wants them. x is [groups][padded_columns][group_tokens].
+struct Multiplier {
+  void (*multiply)(const Task& task);
+  uint8_t column_order[kRun];  // the column of a run that each position of x holds
+  int group_tokens;
+  bool x_in_pairs;  // two positions share a float's place, as bfloat16
+  int task_rows;
+  int task_tokens;
+  int least_tokens;  // for which it is the faster one
 };
 
 struct Kernels {
   const char* name;
-  uint8_t column_order[kRun];  // the column of a run that each decoded position holds
-
-  // Decodes in registers: for few tokens. x is [tokens][padded_columns]. A token's sums do not
-  // depend on the other tokens.
-  void (*multiply_rows)(const Task& task);
-
-  // Decodes a panel once for many tokens. x is [groups][padded_columns][group_tokens].
-  void (*multiply_panels)(const Task& task);
-  int group_tokens;
+  Multiplier rows;    // decodes in registers; a token's sums do not depend on the other tokens
+  Multiplier panels;  // decodes a panel once for many tokens
 
   // The largest finite_magnitude_bits() of a row.
   uint32_t (*row_amax)(const MatrixView& x, int64_t row);
@@ -47,6 +52,7 @@ struct Kernels {
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
+extern const Multiplier kAmxPanels;
 
 // Those that this CPU can run, from the portable ones to the fastest.
 std::span<const Kernels* const> supported_kernels();

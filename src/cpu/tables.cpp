@@ -11,6 +11,7 @@ ValueTables make_tables(Format format) {
     for (int code = 0; code < 16; ++code) {
       const float value = e2m1_to_float(code) * block_scale_to_float(format, byte);
       tables.floats[byte][code] = value;
+      tables.bf16[byte][code] = float_to_bf16(value);
       tables.low_bytes[byte][code] = float_to_bf16(value) & 0xFF;
       tables.high_bytes[byte][code] = float_to_bf16(value) >> 8;
     }

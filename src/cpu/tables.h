@@ -8,7 +8,8 @@ namespace blockscale::cpu {
 
 struct alignas(64) ValueTables {
   float floats[256][16];
-  uint8_t low_bytes[256][16];  // of the same values as bfloat16, which holds them exactly
+  uint16_t bf16[256][16];  // which holds them exactly
+  uint8_t low_bytes[256][16];
   uint8_t high_bytes[256][16];
 };
 

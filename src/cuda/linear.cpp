@@ -33,14 +33,21 @@ void multiply(const Stream& stream, const Options& options, const MatrixView& x,
     sm80::linear(stream, x, weight, epilogue, options.num_sms);
     return;
   }
-  const plan::LinearShape shape{
-      .tokens = x.rows,
-      .rows = weight.rows,
-      .columns = x.columns,
-      .can_stage = suits_tma(epilogue.out) && weight.rows % 8 == 0,
-      .batch_invariant = options.batch_invariant,
-      .max_blocks = options.num_sms < stream.info().sms ? options.num_sms : 0};
-  sm90::linear(stream, x, weight, epilogue, plan::plan_linear(shape, sm90::device_facts(stream)));
+  const int64_t part =
+      epilogue.out.dtype == DType::kFloat32 ? plan::float32_part_columns(x.columns) : x.columns;
+  for (int64_t first = 0; first < x.columns; first += part) {
+    const plan::LinearShape shape{
+        .tokens = x.rows,
+        .rows = weight.rows,
+        .columns = smaller(part, x.columns - first),
+        .can_stage = suits_tma(epilogue.out) && weight.rows % 8 == 0,
+        .batch_invariant = options.batch_invariant,
+        .max_blocks = options.num_sms < stream.info().sms ? options.num_sms : 0};
+    plan::LinearPlan plan = plan::plan_linear(shape, sm90::device_facts(stream));
+    plan.schedule.first_column = static_cast<int>(first);
+    sm90::linear(stream, x, weight, epilogue, plan);
+    epilogue.bias = {};
+  }
 }
 
 }  // namespace

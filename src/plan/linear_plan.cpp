@@ -15,6 +15,7 @@ std::optional<LinearPlan> make_plan(const LinearShape& shape, const DeviceFacts&
   Schedule schedule{.row_tiles = static_cast<int>(row_tiles),
                     .token_tiles = static_cast<int>(token_tiles),
                     .tile_tokens = static_cast<int>(ceil_div(shape.tokens, token_tiles)),
+                    .first_column = 0,
                     .stages = static_cast<int>(ceil_div(shape.columns, size.stage_k)),
                     .split = split,
                     .clusters = device.clusters.at(size.blocks_per_sm - 1).at(split - 1)};

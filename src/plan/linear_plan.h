@@ -44,6 +44,12 @@ struct LinearPlan {
 std::optional<LinearPlan> make_plan(const LinearShape& shape, const DeviceFacts& device, int tile,
                                     int split);
 
+// How many columns one launch may sum into a float32 result. Tensor cores truncate as they add,
+// which costs a sum of positive terms 2e-9 of its value for each column.
+constexpr int64_t float32_part_columns(int64_t columns) {
+  return round_up(ceil_div(columns, ceil_div(columns, 7168)), kLargestStageK);
+}
+
 std::vector<LinearPlan> all_plans(const LinearShape& shape, const DeviceFacts& device);
 
 // The plan that the cost model likes best. No dimension is zero.

@@ -23,8 +23,9 @@ struct Schedule {
 
   int row_tiles;
   int token_tiles;
-  int tile_tokens;  // an even share, which may be less than the kernel multiplies
-  int stages;       // that cover K
+  int tile_tokens;   // an even share, which may be less than the kernel multiplies
+  int first_column;  // of the part of K that this launch sums
+  int stages;        // that cover the part
   int split;
   int clusters;
 

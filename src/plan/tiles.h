@@ -41,6 +41,8 @@ inline constexpr std::array kTiles = {
     Tile{256, 2, 1, 64, 1},
 };
 
+inline constexpr int kLargestStageK = 256;  // a multiple of all the others
+
 // The largest cluster that every Hopper GPU supports.
 inline constexpr int kMaxSplit = 8;
 

@@ -37,7 +37,7 @@ TEST(CpuKernels, ProductsAreExactAtEveryEdge) {
           expect_exact_product(format, tokens, rows, blocks);
       }
     }
-    expect_exact_product(format, kTaskTokens + 3, 50, 3);
+    expect_exact_product(format, kMaxTaskTokens + 3, 50, 3);
   }
 }
 

@@ -139,6 +139,15 @@ def test_float32_results_are_within_2e_minus_5(device, format, k, positive):
         assert (bs.linear(x, packed, out_dtype=F32) - expected).norm() < 2e-5 * expected.norm()
 
 
+@pytest.mark.parametrize("m", [3, 300])
+def test_a_long_float32_sum_adds_its_bias_once(device, format, m):
+    x, w = randn(m, 15008, device=device), random_fp4(format, 67, 15008, device=device)
+    bias, out = randn(67, device=device), torch.full((m, 67), NAN, device=device)
+    assert_product(
+        bs.linear(x, bs.pack(w), bias=bias, alpha=0.5, out=out), x, w, bias=bias, alpha=0.5
+    )
+
+
 def test_zero_blocks_stay_zero(device, format):
     x = torch.zeros(2, 128, dtype=torch.bfloat16, device=device)
     w = bs.pack(unit_fp4(format, 8, 128, device))

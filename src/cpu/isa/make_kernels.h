@@ -8,16 +8,21 @@ namespace blockscale::cpu {
 
 template <class Isa>
 constexpr Kernels make_kernels(const char* name) {
-  Kernels kernels{.name = name,
+  using M = Multiply<Isa>;
+  Multiplier rows{.multiply = M::rows,
                   .column_order = {},
-                  .multiply_rows = Multiply<Isa>::rows,
-                  .multiply_panels = Multiply<Isa>::panels,
-                  .group_tokens = Multiply<Isa>::kGroupTokens,
-                  .row_amax = Quantize<Isa>::row_amax,
-                  .quantize_row = Quantize<Isa>::row};
+                  .group_tokens = 1,
+                  .x_in_pairs = false,
+                  .task_rows = M::kTaskRows,
+                  .task_tokens = kMaxTaskTokens,
+                  .least_tokens = 1};
   for (int position = 0; position < kRun; ++position)
-    kernels.column_order[position] = Isa::column(position);
-  return kernels;
+    rows.column_order[position] = Isa::column(position);
+  Multiplier panels = rows;
+  panels.multiply = M::panels;
+  panels.group_tokens = M::kGroupTokens;
+  panels.least_tokens = M::kGroupTokens * 3 / 4 + 1;
+  return {name, rows, panels, Quantize<Isa>::row_amax, Quantize<Isa>::row};
 }
 
 }  // namespace blockscale::cpu

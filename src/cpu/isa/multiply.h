@@ -21,8 +21,9 @@ struct Multiply {
   using Vector = typename Isa::Vector;
   static constexpr int kRunVectors = kRun / Isa::kLanes;
   static constexpr int kGroupTokens = 2 * Isa::kLanes;
+  static constexpr int kTaskRows = 48;
   static constexpr int kPanelColumns = 256;
-  static_assert(kTaskRows % Isa::kPanelRows == 0 && kTaskTokens % kGroupTokens == 0);
+  static_assert(kTaskRows % Isa::kPanelRows == 0 && kMaxTaskTokens % kGroupTokens == 0);
 
   BS_INLINE static Vector load_vector(const float* values) {
     Vector vector;
@@ -149,7 +150,7 @@ struct Multiply {
 
   // Adds kPanelRows rows times one group of tokens to `sums`. `next` is read soon after.
   BS_INLINE static void multiply_group(const PanelRow* panel, const float* x, int columns,
-                                       const float* next, float (*sums)[kTaskTokens], int token) {
+                                       const float* next, SumRow* sums, int token) {
     Vector left[Isa::kPanelRows] = {};
     Vector right[Isa::kPanelRows] = {};
     for (int first = 0; first < columns; first += 4, next += 16) {

@@ -3,7 +3,8 @@
 // Staged: each warpgroup writes 16-bit results to its own boxes of shared memory, and TMA stores
 // them while the next tile runs. It needs 16-byte aligned output rows and an unsplit K.
 //
-// Direct: each thread stores its own results, to any type and alignment.
+// Direct: each thread stores its own results, to any type and alignment. A launch for a later part
+// of K adds them to a float32 output.
 #pragma once
 
 #include <cuda/ptx>
@@ -156,7 +157,14 @@ __device__ __forceinline__ void store_direct(const GemmParams& params, Consumer<
                                              Corner corner, const typename C::Sums& sums) {
   const MutableMatrixView& out = params.epilogue.out;
   const bool is_bf16 = out.dtype == DType::kBFloat16;
-  if (out.dtype == DType::kFloat32) {
+  if (params.schedule.first_column > 0) {
+    // One addition an element and launch, so the order is fixed. Unlike a load, it does not wait.
+    for_each_output<float>(params, me, corner, sums,
+                           [](float* at, float first, float second, bool both) {
+                             atomicAdd(at, first);
+                             if (both) atomicAdd(at + 1, second);
+                           });
+  } else if (out.dtype == DType::kFloat32) {
     for_each_output<float>(params, me, corner, sums,
                            [](float* at, float first, float second, bool both) {
                              at[0] = first;

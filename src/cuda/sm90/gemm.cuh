@@ -65,11 +65,12 @@ __device__ __forceinline__ void load_stage(const GemmParams& params, SharedStora
   const uint32_t bytes =
       sizeof(typename C::StageWeights) + params.schedule.tile_tokens * C::kStageK * 2;
   ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full, bytes);
+  const int column = params.schedule.first_column + stage * C::kStageK;
   load_box(shared.weights[slot], params.weights,
-           {0, stage * C::kStageUnits, corner.row / slab::kRows}, full, policy);
+           {0, column / slab::kUnitK, corner.row / slab::kRows}, full, policy);
   BS_UNROLL
   for (int box = 0; box < C::kStageBoxes; ++box) {
-    const int box_corner[2] = {stage * C::kStageK + box * swizzle::kColumns, corner.token};
+    const int box_corner[2] = {column + box * swizzle::kColumns, corner.token};
     ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared.x[slot][box], &params.x,
                               box_corner, full);
   }
@@ -85,7 +86,8 @@ __device__ __forceinline__ void produce(const GemmParams& params, SharedStorage<
   const int first_slab = work.corner().row / slab::kRows;
   const int end = smaller(work.stages.end, work.stages.begin + params.prefetch_stages);
   for (int stage = work.stages.begin; stage < end; ++stage) {
-    prefetch_box_to_l2(params.weights, {0, stage * C::kStageUnits, first_slab});
+    const int column = params.schedule.first_column + stage * C::kStageK;
+    prefetch_box_to_l2(params.weights, {0, column / slab::kUnitK, first_slab});
   }
   if (params.staged) prefetch_tensor_map(params.out);
   // Weights that are read once should not push x and the model's other data out of the L2.
