@@ -45,7 +45,7 @@ BS_INLINE RowTerms row_terms(const Epilogue& epilogue, const RawRowTerms& raw,
 
 // `sum` already carries its token's scale.
 BS_INLINE float finish(float sum, const RowTerms& terms) {
-  return std::fma(sum, terms.factor, terms.bias);
+  return fmaf(sum, terms.factor, terms.bias);
 }
 
 }  // namespace blockscale

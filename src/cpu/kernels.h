@@ -4,6 +4,7 @@
 #include <span>
 
 #include "blockscale/options.h"
+#include "core/epilogue.h"
 #include "core/quantizer.h"
 #include "cpu/tables.h"
 
@@ -15,6 +16,13 @@ inline constexpr int kRun = 32;
 inline constexpr int kMaxTaskRows = 96;
 inline constexpr int kMaxTaskTokens = 512;
 using SumRow = float[kMaxTaskTokens + 16];  // the 16 spread the rows over the cache's sets
+
+// Into the L2. The address need not exist.
+BS_INLINE void prefetch(const void* base, int64_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave its array
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes),
+                     0, 2);
+}
 
 // One thread's piece of a matrix product.
 struct Task {
@@ -43,6 +51,8 @@ struct Kernels {
   const char* name;
   Multiplier rows;    // decodes in registers; a token's sums do not depend on the other tokens
   Multiplier panels;  // decodes a panel once for many tokens
+
+  void (*store_sums)(const Epilogue& epilogue, const Task& task, int64_t first_token);
 
   // The largest finite_magnitude_bits() of a row.
   uint32_t (*row_amax)(const MatrixView& x, int64_t row);

@@ -66,19 +66,6 @@ Floats arrange(const Context& context, const Multiplier& kernel, const View& x) 
   return arranged;
 }
 
-void store_sums(const Epilogue& epilogue, const Task& task, int64_t first_token) {
-  RowTerms terms[kMaxTaskRows];
-  for (int r = 0; r < task.rows; ++r)
-    terms[r] = row_terms(epilogue, fetch_row_terms(epilogue, task.first_row + r));
-  const MutableMatrixView out = epilogue.out;
-  for (int t = 0; t < task.tokens; ++t) {
-    const float scale = load(epilogue.token_scales, first_token + t);
-    for (int r = 0; r < task.rows; ++r) {
-      store(out, first_token + t, task.first_row + r, finish(task.sums[r][t] * scale, terms[r]));
-    }
-  }
-}
-
 }  // namespace
 
 void linear(const Context& context, const Options& options, const LinearProblem& problem) {
@@ -117,7 +104,7 @@ void linear_with(const Kernels& isa, const Context& context, bool batch_invarian
         .padded_columns = padded_columns,
         .sums = sums};
     kernel.multiply(task);
-    store_sums(epilogue, task, first_token);
+    isa.store_sums(epilogue, task, first_token);
   });
 }
 

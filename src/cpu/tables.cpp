@@ -8,6 +8,7 @@ namespace {
 ValueTables make_tables(Format format) {
   ValueTables tables{};
   for (int byte = 0; byte < 256; ++byte) {
+    tables.scales[byte] = block_scale_to_float(format, byte);
     for (int code = 0; code < 16; ++code) {
       const float value = e2m1_to_float(code) * block_scale_to_float(format, byte);
       tables.floats[byte][code] = value;

@@ -11,6 +11,7 @@ struct alignas(64) ValueTables {
   uint16_t bf16[256][16];  // which holds them exactly
   uint8_t low_bytes[256][16];
   uint8_t high_bytes[256][16];
+  float scales[256];
 };
 
 const ValueTables& value_tables(Format format);

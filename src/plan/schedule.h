@@ -49,9 +49,11 @@ struct Schedule {
 struct Exchange {
   int warps;
   int split;
+  int reciprocal = ceil_div(1024, split);  // a division would take a GPU 100 ns
 
-  BS_INLINE constexpr int owner(int warp) const { return warp % split; }
-  BS_INLINE constexpr int first_slot(int warp) const { return warp / split * (split - 1); }
+  BS_INLINE constexpr int over_split(int small) const { return small * reciprocal >> 10; }
+  BS_INLINE constexpr int owner(int warp) const { return warp - over_split(warp) * split; }
+  BS_INLINE constexpr int first_slot(int warp) const { return over_split(warp) * (split - 1); }
 
   BS_INLINE constexpr int slot(int warp, int sender) const {
     return first_slot(warp) + (sender < owner(warp) ? sender : sender - 1);
@@ -59,7 +61,7 @@ struct Exchange {
 
   // Rank 0 has the most.
   BS_INLINE constexpr int slots_of(int rank) const {
-    return (warps + split - 1 - rank) / split * (split - 1);
+    return over_split(warps + split - 1 - rank) * (split - 1);
   }
 };
 

@@ -50,6 +50,7 @@ TEST(Plan, EachSenderHasASlotOfItsOwn) {
       for (int i = 0; i < warps * split; ++i) {
         const int warp = i / split;
         const int owner = exchange.owner(warp);
+        ASSERT_EQ(owner, warp % split);
         if (i % split == owner) continue;
         const int slot = exchange.slot(warp, i % split);
         EXPECT_TRUE(slots[owner].insert(slot).second);

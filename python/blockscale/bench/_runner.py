@@ -1,6 +1,7 @@
 """Selects cases, checks them and times them."""
 
 import contextlib
+import time
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -20,6 +21,9 @@ DEFAULT_OPERATIONS = [name for name in OPERATIONS if name != "linear-sweep"]
 
 # A kernel that only reads takes this many microseconds, plus its bytes at this many TB/s.
 _FLOORS = {"NVIDIA H100 80GB HBM3": (1.9, 3.17)}
+
+# Large products lower the clock, which would slow the small ones that follow them.
+_REST_SECONDS = 0.5
 
 
 def select(operations: Iterable[str], model: str, device: torch.device) -> list[Case]:
@@ -60,7 +64,11 @@ def run(cases: Iterable[Case], device: torch.device) -> Iterator[Result]:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+        tokens = 0
         for case in cases:
+            if device.type == "cuda" and case.shape[0] < tokens:
+                time.sleep(_REST_SECONDS)
+            tokens = case.shape[0]
             yield _measure(case, device)
             # Each graph leaves a pool of its own behind.
             if device.type == "cuda" and torch.cuda.memory_reserved() > 8 << 30:

@@ -27,36 +27,54 @@ using Panel = __m512i[kPanelRuns][kMaxTaskRows];  // a run of bfloat16 each
 // The compiler does not know that tile loads and stores touch memory.
 BS_INLINE void order_memory() { asm volatile("" ::: "memory"); }
 
-BS_INLINE __m512i decode_run(const Task& task, int64_t row, int64_t run) {
+BS_INLINE __m512i decode_run(const ValueTables& tables, __m128i codes, uint8_t first_scale,
+                             uint8_t second_scale) {
   using Words = uint32_t __attribute__((vector_size(64)));
-  const QuantizedView& weight = task.weight;
-  const int64_t column = run * kRun;
-  const bool is_whole = column + kRun <= weight.columns;
-  const __m128i bytes =
-      _mm_maskz_loadu_epi8(is_whole ? 0xFFFF : 0xFF, &code_byte(weight, row, column / 2));
-  const auto table = [&](int64_t at) {
-    return _mm256_load_si256(reinterpret_cast<const __m256i*>(
-        task.tables->bf16[scale_byte(weight, row, block_of(weight.format, at))]));
-  };
-  const __m512i tables = _mm512_maskz_inserti64x4(0xFF, _mm512_castsi256_si512(table(column)),
-                                                  table(is_whole ? column + 16 : column), 1);
+  const __m512i first = _mm512_maskz_loadu_epi64(0x0F, tables.bf16[first_scale]);
+  const __m512i both = _mm512_mask_broadcast_i64x4(
+      first, 0xF0, _mm256_load_si256(reinterpret_cast<const __m256i*>(tables.bf16[second_scale])));
   constexpr uint32_t kNext = 0x00100010;  // the second half of a run reads the second table
   constexpr Words kHalves = {0,     0,     0,     0,     0,     0,     0,     0,
                              kNext, kNext, kNext, kNext, kNext, kNext, kNext, kNext};
-  const auto pairs = reinterpret_cast<Words>(_mm512_maskz_cvtepu8_epi32(0xFFFF, bytes));
+  const auto pairs = reinterpret_cast<Words>(_mm512_maskz_cvtepu8_epi32(0xFFFF, codes));
   return _mm512_permutexvar_epi16(
-      reinterpret_cast<__m512i>(((pairs | pairs << 12) & 0x000F000F) | kHalves), tables);
+      reinterpret_cast<__m512i>(((pairs | pairs << 12) & 0x000F000F) | kHalves), both);
 }
 
-// `x` is a group's first run of this panel.
-void multiply_block(const Panel& panel, int row, int runs, const float* x, SumRow* sums,
-                    int token) {
+void decode_row(const Task& task, int row, int64_t first_run, int runs, Panel& panel) {
+  const QuantizedView& weight = task.weight;
+  const ValueTables& tables = *task.tables;
+  const int64_t source = task.first_row + smaller(row, task.rows - 1);
+  const uint8_t* codes = &code_byte(weight, source, first_run * kRun / 2);
+  const uint8_t* scales = &scale_byte(weight, source, block_of(weight.format, first_run * kRun));
+  const int64_t second = block_of(weight.format, kRun / 2) * weight.scale_column_stride;
+  const int64_t step = block_of(weight.format, kRun) * weight.scale_column_stride;
+  const int64_t whole = smaller<int64_t>(runs, weight.columns / kRun - first_run);
+  for (int ahead = 0; ahead < kPanelRuns * kRun / 2; ahead += 64)
+    prefetch(codes, kPanelRuns * kRun / 2 + ahead);
+  prefetch(scales, kPanelRuns * step + 32);
+  for (int64_t run = 0; run < whole; ++run) {
+    panel[run][row] =
+        decode_run(tables, _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes) + run),
+                   scales[run * step], scales[run * step + second]);
+  }
+  if (whole < runs) {  // an NVFP4 row may end half way through its last run
+    panel[whole][row] =
+        decode_run(tables, _mm_loadu_si64(codes + whole * kRun / 2), scales[whole * step], 0);
+  }
+}
+
+// `x` is a group's first run of this panel. A third of the next group is prefetched, from `ahead`
+// bytes on.
+void multiply_block(const Panel& panel, int row, int runs, const float* x, int64_t ahead,
+                    SumRow* sums, int token) {
   constexpr int kStride = sizeof(SumRow);
   _tile_loadd(0, &sums[row][token], kStride);
   _tile_loadd(1, &sums[row][token + kSide], kStride);
   _tile_loadd(2, &sums[row + kSide][token], kStride);
   _tile_loadd(3, &sums[row + kSide][token + kSide], kStride);
   for (int run = 0; run < runs; ++run, x += 2 * kTileBytes / sizeof(float)) {
+    for (int line = 0; line < 11; ++line) prefetch(x, ahead + line * 64);
     _tile_loadd(4, &panel[run][row], 64);
     _tile_loadd(6, x, 128);
     _tile_dpbf16ps(0, 4, 6);
@@ -81,15 +99,15 @@ void multiply_panels(const Task& task) {
   for (int64_t first = 0; first < task.padded_columns / kRun; first += kPanelRuns) {
     const auto runs =
         static_cast<int>(smaller<int64_t>(kPanelRuns, task.padded_columns / kRun - first));
-    for (int row = 0; row < rows; ++row) {
-      const int64_t source = task.first_row + smaller(row, task.rows - 1);
-      for (int run = 0; run < runs; ++run) panel[run][row] = decode_run(task, source, first + run);
-    }
+    for (int row = 0; row < rows; ++row) decode_row(task, row, first, runs, panel);
     order_memory();
     for (int token = 0; token < task.tokens; token += 2 * kSide) {
       const float* x = task.x + (token * task.padded_columns + first * kRun * 2 * kSide) / 2;
-      for (int row = 0; row < rows; row += 2 * kSide)
-        multiply_block(panel, row, runs, x, task.sums, token);
+      const int64_t next_group = 2 * kSide * task.padded_columns * 2;
+      for (int row = 0; row < rows; row += 2 * kSide) {
+        multiply_block(panel, row, runs, x, next_group + row / (2 * kSide) * 11 * 64, task.sums,
+                       token);
+      }
     }
     order_memory();
   }

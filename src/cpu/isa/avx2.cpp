@@ -13,7 +13,7 @@ struct Avx2 {
   static constexpr int column(int position) {
     const int vector = position / kLanes;
     const int lane = position % kLanes;
-    return lane / 4 * 16 + vector / 2 * 8 + lane % 4 * 2 + vector % 2;
+    return lane / 4 * 16 + lane % 4 * 4 + vector % 2 * 2 + vector / 2;
   }
 
   BS_INLINE static __m256i look_up(const uint8_t (&table)[256][16], uint8_t first_scale,
@@ -24,12 +24,23 @@ struct Avx2 {
         codes);
   }
 
+  BS_INLINE static long long load_block(const uint8_t* codes) {
+    long long block = 0;
+    std::memcpy(&block, codes, sizeof block);
+    return block;
+  }
+
+  BS_INLINE static Vector lane_scales(float first, float second) {
+    return _mm256_blend_ps(_mm256_set1_ps(first), _mm256_set1_ps(second), 0xF0);
+  }
+
   // Each half of a register takes one block's codes, a byte each, through that block's table.
   BS_INLINE static void decode(const ValueTables& tables, const uint8_t* codes, uint8_t first_scale,
                                uint8_t second_scale, Vector (&out)[4]) {
-    const __m256i words =
-        _mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes)));
-    const __m256i apart = (words | _mm256_slli_epi16(words, 4)) & _mm256_set1_epi8(15);
+    const __m256i twice = _mm256_blend_epi32(_mm256_set1_epi64x(load_block(codes)),
+                                             _mm256_set1_epi64x(load_block(codes + 8)), 0xF0);
+    const __m256i apart =
+        _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 4, 0, 4)) & _mm256_set1_epi8(15);
     const __m256i low = look_up(tables.low_bytes, first_scale, second_scale, apart);
     const __m256i high = look_up(tables.high_bytes, first_scale, second_scale, apart);
     const __m256i front = _mm256_unpacklo_epi8(low, high);

@@ -22,7 +22,7 @@ constexpr Kernels make_kernels(const char* name) {
   panels.multiply = M::panels;
   panels.group_tokens = M::kGroupTokens;
   panels.least_tokens = M::kGroupTokens * 3 / 4 + 1;
-  return {name, rows, panels, Quantize<Isa>::row_amax, Quantize<Isa>::row};
+  return {name, rows, panels, M::store_sums, Quantize<Isa>::row_amax, Quantize<Isa>::row};
 }
 
 }  // namespace blockscale::cpu

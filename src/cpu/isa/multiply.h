@@ -4,6 +4,7 @@
 //   column(position)     the order in which decode() delivers a run
 //   decode(...)          16 bytes of codes and two scale bytes to a run of floats
 //   multiply_add(a, b, c)
+//   lane_scales(a, b)    optional: for each lane, the scale of the NVFP4 block that it decodes
 //
 // Each source file that includes this has its own compiler flags. The linker would merge ordinary
 // inline functions across them, so everything here is a template of Isa or is forced inline.
@@ -74,6 +75,28 @@ struct Multiply {
     }
   }
 
+  // Scaling a run's sums can be cheaper than fetching two tables, but only for NVFP4 is it safe
+  // from overflow.
+  template <Format kFormat, int kTokens>
+  BS_INLINE static void add_whole_run(const Task& task, const Row<kFormat>& row, int64_t run,
+                                      const float* x, Vector (&sums)[kTokens]) {
+    Vector weights[kRunVectors];
+    if constexpr (kFormat == Format::kNvfp4 && requires { Isa::lane_scales(0, 0); }) {
+      constexpr uint8_t kOne = 0x38;
+      const ValueTables& tables = *task.tables;
+      const int64_t stride = task.weight.scale_column_stride;
+      const uint8_t* bytes = row.scales + run * 2 * stride;
+      const Vector scales = Isa::lane_scales(tables.scales[bytes[0]], tables.scales[bytes[stride]]);
+      Isa::decode(tables, row.codes + run * (kRun / 2), kOne, kOne, weights);
+      Vector parts[kTokens] = {};
+      add_run(weights, x, task.padded_columns, parts);
+      for (int t = 0; t < kTokens; ++t) sums[t] = Isa::multiply_add(parts[t], scales, sums[t]);
+    } else {
+      row.decode(task, run, weights);
+      add_run(weights, x, task.padded_columns, sums);
+    }
+  }
+
   // Enough rows run side by side to hide the latency of their sums.
   template <Format kFormat, int kTokens, int kRows = (kTokens <= 2 ? 4 : 2)>
   static void dot_rows(const Task& task, int first_token) {
@@ -86,11 +109,12 @@ struct Multiply {
       Vector sums[kRows][kTokens] = {};
       Vector weights[kRunVectors];
       for (int64_t run = 0; run < runs; ++run) {
+        // Rows are too short for the hardware's prefetcher. This covers the next ones, if adjacent.
+        prefetch(rows[0].codes, kRows * (task.weight.code_row_stride + run * (kRun / 2)));
+        if (run % 8 == 0)
+          prefetch(rows[0].scales, kRows * (task.weight.scale_row_stride + run * 2));
 #pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r) {
-          rows[r].decode(task, run, weights);
-          add_run(weights, x + run * kRun, stride, sums[r]);
-        }
+        for (int r = 0; r < kRows; ++r) add_whole_run(task, rows[r], run, x + run * kRun, sums[r]);
       }
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r) {
@@ -133,8 +157,7 @@ struct Multiply {
   static void decode_panel(const Task& task, int64_t first_column, int columns, PanelRow* panel) {
     for (int r = 0; r < round_up(task.rows, Isa::kPanelRows); ++r) {
       const auto row = Row<kFormat>::of(task, r);
-      __builtin_prefetch(row.codes +
-                         smaller(first_column + kPanelColumns * 2, task.weight.columns) / 2);
+      prefetch(row.codes, first_column / 2 + kPanelColumns);
       for (int column = 0; column < columns; column += kRun) {
         const int64_t run = (first_column + column) / kRun;
         Vector weights[kRunVectors];
@@ -154,7 +177,7 @@ struct Multiply {
     Vector left[Isa::kPanelRows] = {};
     Vector right[Isa::kPanelRows] = {};
     for (int first = 0; first < columns; first += 4, next += 16) {
-      __builtin_prefetch(next, 0, 2);
+      prefetch(next, 0);
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i, x += kGroupTokens) {
         const Vector x_left = load_vector(x);
@@ -197,6 +220,33 @@ struct Multiply {
         }
       }
     }
+  }
+
+  template <DType kType>
+  static void store_as(const Epilogue& epilogue, const Task& task, int64_t first_token) {
+    const int rows = task.rows;
+    RowTerms terms[kMaxTaskRows];
+    for (int r = 0; r < rows; ++r)
+      terms[r] = row_terms(epilogue, fetch_row_terms(epilogue, task.first_row + r));
+    MutableMatrixView out = epilogue.out;
+    out.dtype = kType;
+    const int64_t first_row = task.first_row;
+    for (int t = 0; t < task.tokens; ++t) {
+      float sums[kMaxTaskRows];
+      for (int r = 0; r < rows; ++r) sums[r] = task.sums[r][t];
+      const float scale = load(epilogue.token_scales, first_token + t);
+      for (int r = 0; r < rows; ++r)
+        store(out, first_token + t, first_row + r, finish(sums[r] * scale, terms[r]));
+    }
+  }
+
+  static void store_sums(const Epilogue& epilogue, const Task& task, int64_t first_token) {
+    if (epilogue.out.dtype == DType::kBFloat16)
+      store_as<DType::kBFloat16>(epilogue, task, first_token);
+    if (epilogue.out.dtype == DType::kFloat16)
+      store_as<DType::kFloat16>(epilogue, task, first_token);
+    if (epilogue.out.dtype == DType::kFloat32)
+      store_as<DType::kFloat32>(epilogue, task, first_token);
   }
 };
 

@@ -80,6 +80,32 @@ __device__ __forceinline__ void store_to_rank(uint32_t address, float4 value, ui
       : "memory");
 }
 
+// Predicated writes to global memory. Left to itself, the compiler branches around each one.
+__device__ __forceinline__ void store_if(bool condition, void* address, uint32_t value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{condition}),
+      "l"(address), "r"(value));
+}
+
+__device__ __forceinline__ void store_if(bool condition, void* address, uint16_t value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(int{condition}),
+      "l"(address), "h"(value));
+}
+
+// Casting a sum to an integer instead would copy it inside the main loop, and serialize wgmma.
+__device__ __forceinline__ void store_if(bool condition, float* address, float value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int{condition}),
+      "l"(address), "f"(value));
+}
+
+__device__ __forceinline__ void add_if(bool condition, float* address, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(
+                   int{condition}),
+               "l"(address), "f"(value));
+}
+
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -24,7 +24,7 @@ struct Config {
   static constexpr int kStageBoxes = kStageK / swizzle::kColumns;
 
   // Large tiles take registers from the producer, which therefore has to be a whole warpgroup.
-  static constexpr bool kMovesRegisters = kTokens * kSlabs >= 128 && kGroups > 1;
+  static constexpr bool kMovesRegisters = kGroups > 2 || (kGroups == 2 && kTokens * kSlabs >= 128);
   static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
   static constexpr int kWarps = plan::kTiles[kTileIndex].warps();

@@ -135,21 +135,29 @@ __device__ __forceinline__ void store_staged(const GemmParams& params, SharedSto
   cuda::ptx::cp_async_bulk_commit_group();
 }
 
-// Calls write(address, the first row's sum, the second row's, whether the second row exists).
+// Calls write(address, the first row's sum, the second's, whether the first exists, the second).
 template <class Element, class C, class Write>
 __device__ __forceinline__ void for_each_output(const GemmParams& params, Consumer<C> me,
                                                 Corner corner, const typename C::Sums& sums,
                                                 Write write) {
   const MutableMatrixView& out = params.epilogue.out;
   const int tokens =
-      smaller(static_cast<int>(out.rows) - corner.token, params.schedule.tile_tokens);
-  const int rows = static_cast<int>(out.columns) - corner.row;
-  Element* origin = static_cast<Element*>(out.data) + corner.token * out.row_stride + corner.row;
-  for_each_row_pair(me, sums, [&](int s, int token, float first, float second) {
-    if (token < tokens && me.row(s) < rows) {
-      write(origin + token * out.row_stride + me.row(s), first, second, me.row(s) + 1 < rows);
+      smaller(static_cast<int>(out.rows) - corner.token, params.schedule.tile_tokens) - me.token(0);
+  const int64_t stride = out.row_stride;
+  BS_UNROLL
+  for (int s = 0; s < C::kSlabs; ++s) {
+    const int row = corner.row + me.row(s);
+    const int first_tokens = row < out.columns ? tokens : 0;
+    const int second_tokens = row + 1 < out.columns ? tokens : 0;
+    Element* at = static_cast<Element*>(out.data) + (corner.token + me.token(0)) * stride + row;
+    BS_UNROLL
+    for (int i = 0; i < C::kTokens / 4; ++i) {
+      const int token = i / 2 * 8 + i % 2;
+      const float* quad = &sums[s][i / 2 * 4 + i % 2];
+      write(at, quad[0], quad[2], token < first_tokens, token < second_tokens);
+      at += i % 2 == 0 ? stride : 7 * stride;
     }
-  });
+  }
 }
 
 template <class C>
@@ -157,31 +165,31 @@ __device__ __forceinline__ void store_direct(const GemmParams& params, Consumer<
                                              Corner corner, const typename C::Sums& sums) {
   const MutableMatrixView& out = params.epilogue.out;
   const bool is_bf16 = out.dtype == DType::kBFloat16;
-  if (params.schedule.first_column > 0) {
+  if (is_bf16 && rows_are_aligned(out, 4) && out.columns % 2 == 0) {
+    for_each_output<uint16_t>(params, me, corner, sums,
+                              [](uint16_t* at, float a, float b, bool has_a, bool) {
+                                store_if(has_a, at, bf16_pair(a, b));
+                              });
+  } else if (out.dtype != DType::kFloat32) {
+    for_each_output<uint16_t>(params, me, corner, sums,
+                              [&](uint16_t* at, float a, float b, bool has_a, bool has_b) {
+                                const uint32_t pair = is_bf16 ? bf16_pair(a, b) : fp16_pair(a, b);
+                                store_if(has_a, at, static_cast<uint16_t>(pair));
+                                store_if(has_b, at + 1, static_cast<uint16_t>(pair >> 16));
+                              });
+  } else if (params.schedule.first_column == 0) {
+    for_each_output<float>(params, me, corner, sums,
+                           [](float* at, float a, float b, bool has_a, bool has_b) {
+                             store_if(has_a, at, a);
+                             store_if(has_b, at + 1, b);
+                           });
+  } else {
     // One addition an element and launch, so the order is fixed. Unlike a load, it does not wait.
     for_each_output<float>(params, me, corner, sums,
-                           [](float* at, float first, float second, bool both) {
-                             atomicAdd(at, first);
-                             if (both) atomicAdd(at + 1, second);
+                           [](float* at, float a, float b, bool has_a, bool has_b) {
+                             add_if(has_a, at, a);
+                             add_if(has_b, at + 1, b);
                            });
-  } else if (out.dtype == DType::kFloat32) {
-    for_each_output<float>(params, me, corner, sums,
-                           [](float* at, float first, float second, bool both) {
-                             at[0] = first;
-                             if (both) at[1] = second;
-                           });
-  } else if (is_bf16 && rows_are_aligned(out, 4) && out.columns % 2 == 0) {
-    for_each_output<uint16_t>(params, me, corner, sums,
-                              [](uint16_t* at, float first, float second, bool) {
-                                *reinterpret_cast<uint32_t*>(at) = bf16_pair(first, second);
-                              });
-  } else {
-    for_each_output<uint16_t>(
-        params, me, corner, sums, [&](uint16_t* at, float first, float second, bool both) {
-          const uint32_t pair = is_bf16 ? bf16_pair(first, second) : fp16_pair(first, second);
-          at[0] = static_cast<uint16_t>(pair);
-          if (both) at[1] = static_cast<uint16_t>(pair >> 16);
-        });
   }
 }
 

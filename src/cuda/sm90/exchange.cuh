@@ -15,8 +15,8 @@ namespace blockscale::gpu::sm90 {
 template <class C>
 class Exchange {
  public:
-  __device__ Exchange(SharedStorage<C>& shared, int split)
-      : shared_(shared), plan_{C::kWarps, split} {}
+  __device__ Exchange(SharedStorage<C>& shared, const plan::Exchange& plan)
+      : shared_(shared), plan_(plan) {}
 
   // One thread calls this, before the block's first barrier.
   __device__ void initialize() const {
@@ -84,7 +84,7 @@ class Exchange {
   }
 
   SharedStorage<C>& shared_;
-  plan::Exchange plan_;
+  const plan::Exchange& plan_;
 };
 
 }  // namespace blockscale::gpu::sm90

@@ -204,7 +204,7 @@ __device__ __forceinline__ void consume(const GemmParams& params, SharedStorage<
                                         Consumer<C> me) {
   Work<C> work{params.schedule};
   RingPosition<C::kStages> position;
-  const Exchange<C> exchange(shared, params.schedule.split);
+  const Exchange<C> exchange(shared, params.exchange);
   exchange.begin();
   if (C::kFormat == Format::kMxfp4 && threadIdx.x == 0) prefetch_to_l2(params.footer);
   wait_for_prior_kernel();
@@ -241,7 +241,7 @@ __global__ void __maxnreg__(C::kRegisters) gemm_kernel(const __grid_constant__ G
     cuda::ptx::mbarrier_init(&shared.empty[threadIdx.x], C::kWarps);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   }
-  if (threadIdx.x == kWarpThreads) Exchange<C>(shared, params.schedule.split).initialize();
+  if (threadIdx.x == kWarpThreads) Exchange<C>(shared, params.exchange).initialize();
   __syncthreads();
   // The shuffle tells the compiler that a warp takes one branch.
   const int warp = __shfl_sync(~0U, threadIdx.x / kWarpThreads, 0);

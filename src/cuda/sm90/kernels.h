@@ -19,6 +19,7 @@ struct GemmParams {
   const slab::Footer* footer;
   Epilogue epilogue;
   plan::Schedule schedule;
+  plan::Exchange exchange;
   bool staged;  // which of the two epilogues runs
   int prefetch_stages;
 };

@@ -62,6 +62,7 @@ void linear(const Stream& stream, const MatrixView& x, const PackedView& weight,
       .footer = slab::footer(weight),
       .epilogue = epilogue,
       .schedule = plan.schedule,
+      .exchange = {tile.warps(), plan.schedule.split},
       .staged = plan.staged,
       .prefetch_stages = plan.prefetch_stages};
   const Kernel& kernel = prepared_kernel(stream, weight.format, plan.tile);
