@@ -38,7 +38,7 @@ class Call {
   MutableQuantizedView quantized(const char* name, Format format, const Tensor& codes,
                                  const Tensor& scales, const OptionalTensor& global_scale) const;
 
-  MutablePackedView packed(const char* name, Format format, const Tensor& bytes, std::int64_t rows,
+  MutablePackedView packed(const char* name, Format format, const Tensor& tensor, std::int64_t rows,
                            std::int64_t columns) const;
 
  private:

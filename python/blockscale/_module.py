@@ -140,13 +140,13 @@ class Linear(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles hold the plain layout too, so that later releases can open them."""
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         state["_buffers"] = {**state["_buffers"], "packed": None}
         state["_spec"] = (self._spec.format, self._spec.input_format, self._plain_weight())
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         format, input_format, plain = state["_spec"]
         self._hold(
             pack(QTensor(format, *(plain[key] for key in _WEIGHT_KEYS)), input_format=input_format)

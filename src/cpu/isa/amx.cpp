@@ -49,7 +49,7 @@ void decode_row(const Task& task, int row, int64_t first_run, int runs, Panel& p
   const uint8_t* scales = &scale_byte(weight, source, block_of(weight.format, first_run * kRun));
   const int64_t second = block_of(weight.format, kRun / 2) * weight.scale_column_stride;
   const int64_t step = block_of(weight.format, kRun) * weight.scale_column_stride;
-  const int64_t whole = smaller<int64_t>(runs, weight.columns / kRun - first_run);
+  const auto whole = smaller<int64_t>(runs, weight.columns / kRun - first_run);
   for (int ahead = 0; ahead < kPanelRuns * kRun / 2; ahead += 64)
     prefetch(codes, kPanelRuns * kRun / 2 + ahead);
   prefetch(scales, kPanelRuns * step + 32);

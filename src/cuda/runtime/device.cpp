@@ -72,13 +72,14 @@ Stream::Stream(const Context& context)
       device_(context.device_index),
       info_(device_info(device_)) {
   static const auto get_context = BS_DRIVER_FUNCTION(cuCtxGetCurrent);
+  static const auto set_context = BS_DRIVER_FUNCTION(cuCtxSetCurrent);
+  set_context_ = set_context;
   check(get_context(&prior_context_), "reading the current context");
   check(cudaSetDevice(device_), "selecting the device");
 }
 
 Stream::~Stream() {
-  static const auto set_context = BS_DRIVER_FUNCTION(cuCtxSetCurrent);
-  if (prior_context_ != nullptr) set_context(prior_context_);
+  if (prior_context_ != nullptr) set_context_(prior_context_);
 }
 
 }  // namespace blockscale::gpu

@@ -14,6 +14,7 @@ void check(CUresult status, const char* action);
 
 // The driver is never linked, so that the library loads on machines without one.
 void* driver_function(const char* name);
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define BS_DRIVER_FUNCTION(name) reinterpret_cast<decltype(&name)>(driver_function(#name))
 
 inline constexpr int kMaxDevices = 64;
@@ -40,6 +41,7 @@ class Stream {
   int device_;
   DeviceInfo info_;
   CUcontext prior_context_ = nullptr;
+  decltype(&cuCtxSetCurrent) set_context_ = nullptr;
 };
 
 }  // namespace blockscale::gpu
