@@ -33,17 +33,21 @@ target_compile_options(blockscale_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(
   blockscale STATIC
+  src/cpu/dequantize.cpp
   src/cpu/isa/portable.cpp
   src/cpu/kernels.cpp
   src/cpu/linear.cpp
   src/cpu/pack.cpp
   src/cpu/quantize.cpp
+  src/cpu/swizzle.cpp
   src/cpu/tables.cpp
   src/ops/checks.cpp
+  src/ops/dequantize.cpp
   src/ops/linear.cpp
   src/ops/options.cpp
   src/ops/pack.cpp
   src/ops/quantize.cpp
+  src/ops/swizzle.cpp
   src/plan/cost_model.cpp
   src/plan/linear_plan.cpp)
 add_library(blockscale::blockscale ALIAS blockscale)

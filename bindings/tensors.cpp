@@ -10,7 +10,6 @@ namespace blockscale::bindings {
 namespace {
 
 using std::int64_t;
-using torch::headeronly::ScalarType;
 
 // Looked up at run time, so that the library also loads under a PyTorch without CUDA.
 void* current_stream(int device) {
@@ -73,8 +72,7 @@ void* Call::data(const char* name, const Tensor& tensor, int dimensions) const {
                            ? tensor.is_cuda() && tensor.get_device_index() == context_.device_index
                            : tensor.is_cpu();
   require(is_here, name, "be on the device of the other tensors", tensor);
-  require(tensor.dim() == dimensions, name, dimensions == 1 ? "be a vector" : "be a matrix",
-          tensor);
+  require(tensor.dim() == dimensions, name, "have the operator's number of dimensions", tensor);
   return tensor.data_ptr();
 }
 
@@ -136,6 +134,44 @@ MutablePackedView Call::packed(const char* name, Format format, const Tensor& te
               has_contiguous_rows(tensor),
           name, "hold the contiguous bytes that pack made for its spec", tensor);
   return view;
+}
+
+MutableFp8View Call::fp8(const char* name, const Tensor& codes, const Tensor& scales,
+                         const Blocking& blocking) const {
+  MutableFp8View view{.codes = bytes(name, codes, 2), .matrices = blocking.matrices};
+  view.scale_type =
+      scales.scalar_type() == ScalarType::Float ? ScaleType::kFloat32 : ScaleType::kE8m0;
+  view.scales =
+      view.scale_type == ScaleType::kFloat32 ? data(name, scales, 2) : bytes(name, scales, 2);
+  view.rows = codes.size(0);
+  view.columns = codes.size(1);
+  require(has_contiguous_rows(codes), name, "have contiguous rows", codes);
+  const auto blocks = [](int64_t size, int64_t block) {
+    return block > 0 && block <= 128 ? (size + block - 1) / block : -1;
+  };
+  require(blocking.matrices > 0 &&
+              scales.size(0) ==
+                  blocking.matrices * blocks(view.rows / blocking.matrices, blocking.rows) &&
+              scales.size(1) == blocks(view.columns, blocking.columns),
+          name, "have a scale for each block", scales);
+  view.code_row_stride = codes.stride(0);
+  view.scale_row_stride = scales.stride(0);
+  view.scale_column_stride = scales.stride(1);
+  view.block_rows = static_cast<int>(blocking.rows);
+  view.block_columns = static_cast<int>(blocking.columns);
+  return view;
+}
+
+MutableScaleBytes Call::scale_bytes(const char* name, const Tensor& tensor) const {
+  return {bytes(name, tensor, 3), tensor.size(1), tensor.size(2),  tensor.stride(1),
+          tensor.stride(2),       tensor.size(0), tensor.stride(0)};
+}
+
+void* Call::contiguous(const char* name, const Tensor& tensor, ScalarType type,
+                       int64_t count) const {
+  require(tensor.scalar_type() == type && tensor.numel() == count && tensor.is_contiguous(), name,
+          "be contiguous, with the operator's type and size", tensor);
+  return data(name, tensor, static_cast<int>(tensor.dim()));
 }
 
 }  // namespace blockscale::bindings

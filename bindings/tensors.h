@@ -11,11 +11,18 @@
 
 namespace blockscale::bindings {
 
+using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
 // Formats travel as their enumerator's number.
 Format to_format(std::int64_t number);
+
+struct Blocking {
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t matrices;
+};
 
 // One call of an operator, on the device and current stream of `anchor`.
 class Call {
@@ -40,6 +47,15 @@ class Call {
 
   MutablePackedView packed(const char* name, Format format, const Tensor& tensor, std::int64_t rows,
                            std::int64_t columns) const;
+
+  MutableFp8View fp8(const char* name, const Tensor& codes, const Tensor& scales,
+                     const Blocking& blocking) const;
+
+  MutableScaleBytes scale_bytes(const char* name, const Tensor& tensor) const;
+
+  // `count` elements, in any shape.
+  void* contiguous(const char* name, const Tensor& tensor, ScalarType type,
+                   std::int64_t count) const;
 
  private:
   void require(bool condition, const char* name, const char* rule, const Tensor& tensor) const;

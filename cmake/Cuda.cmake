@@ -29,9 +29,12 @@ set(BLOCKSCALE_EVERY_GPU -gencode=arch=compute_80,code=sm_80 -gencode=arch=compu
                          -gencode=arch=compute_90,code=compute_90)
 add_library(
   blockscale_cuda OBJECT
+  src/cuda/common/dequantize.cu
   src/cuda/common/pack.cu
-  src/cuda/common/quantize.cu
-  src/cuda/common/widen.cu
+  src/cuda/common/quantize_fp4.cu
+  src/cuda/common/quantize_fp8.cu
+  src/cuda/common/rows.cu
+  src/cuda/common/swizzle.cu
   src/cuda/linear.cpp
   src/cuda/runtime/device.cpp
   src/cuda/runtime/launch.cpp

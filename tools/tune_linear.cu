@@ -34,7 +34,7 @@ T* allocate(int64_t count) {
 // Near normal, since the tensor cores' clock depends on the data.
 __global__ void fill_random(uint16_t* values, int64_t count) {
   begin_kernel();
-  for_each_item(count, 1, [&](int64_t index, int64_t) {
+  for_each_item({count, 1}, [&](int64_t index, int64_t) {
     uint64_t hash = (index + 1) * 0x9E3779B97F4A7C15;
     hash = (hash ^ hash >> 31) * 0xBF58476D1CE4E5B9;
     hash = (hash ^ hash >> 29) * 0x94D049BB133111EB;
@@ -46,7 +46,7 @@ __global__ void fill_random(uint16_t* values, int64_t count) {
 
 __global__ void count_differences(MatrixView got, MatrixView expected, float floor, int* count) {
   begin_kernel();
-  for_each_item(got.rows, got.columns, [&](int64_t row, int64_t column) {
+  for_each_item({got.rows, got.columns}, [&](int64_t row, int64_t column) {
     const float value = load(expected, row, column);
     if (!(fabsf(load(got, row, column) - value) <= floor + fabsf(value) / 100)) atomicAdd(count, 1);
   });

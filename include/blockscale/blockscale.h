@@ -2,8 +2,11 @@
 #pragma once
 
 #include "blockscale/context.h"
+#include "blockscale/dequantize.h"
 #include "blockscale/linear.h"
 #include "blockscale/options.h"
 #include "blockscale/pack.h"
 #include "blockscale/quantize.h"
+#include "blockscale/rmsnorm.h"
+#include "blockscale/swizzle.h"
 #include "blockscale/views.h"

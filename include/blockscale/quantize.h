@@ -21,6 +21,15 @@ enum class GlobalScale : std::uint8_t {
 
 inline constexpr float kNvfp4Divisor = 6 * 448;
 
+struct Fp8Rule {
+  bool pow2_scales = false;
+  float amax_floor = 1e-10F;
+};
+
+// `out` has float32 scales and no global scale.
+void quantize_fp8(const Context& context, const MatrixView& x, const MutableFp8View& out,
+                  const Fp8Rule& rule = {});
+
 void quantize_mxfp4(const Context& context, const MatrixView& x, const MutableQuantizedView& out,
                     ScaleRounding rounding = ScaleRounding::kCeil);
 

@@ -62,6 +62,28 @@ struct BasicQuantizedView {
 using QuantizedView = BasicQuantizedView<Access::kRead>;
 using MutableQuantizedView = BasicQuantizedView<Access::kWrite>;
 
+enum class ScaleType : std::uint8_t { kFloat32, kE8m0 };
+
+// E4M3 codes with a scale for each block. Blocks at the edges may be partial.
+template <Access kAccess>
+struct BasicFp8View {
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  Pointer<kAccess, std::uint8_t> codes = nullptr;
+  std::int64_t code_row_stride = 0;
+  Pointer<kAccess, void> scales = nullptr;
+  std::int64_t scale_row_stride = 0;
+  std::int64_t scale_column_stride = 1;
+  ScaleType scale_type = ScaleType::kFloat32;
+  int block_rows = 1;       // 1, or block_columns
+  int block_columns = 128;  // 128 or 32
+  // The rows are this many matrices of one height, each with its own rows of blocks.
+  std::int64_t matrices = 1;
+  BasicRowScales<kAccess> global_scale = {};
+};
+using Fp8View = BasicFp8View<Access::kRead>;
+using MutableFp8View = BasicFp8View<Access::kWrite>;
+
 // A weight that pack() has arranged for one type of device: packed_bytes() bytes, aligned to 16.
 // The arrangement is private to a release.
 template <Access kAccess>
@@ -87,6 +109,21 @@ constexpr QuantizedView read_only(const MutableQuantizedView& view) {
           view.scales,
           view.scale_row_stride,
           view.scale_column_stride,
+          {view.global_scale.data, view.global_scale.stride}};
+}
+
+constexpr Fp8View read_only(const MutableFp8View& view) {
+  return {view.rows,
+          view.columns,
+          view.codes,
+          view.code_row_stride,
+          view.scales,
+          view.scale_row_stride,
+          view.scale_column_stride,
+          view.scale_type,
+          view.block_rows,
+          view.block_columns,
+          view.matrices,
           {view.global_scale.data, view.global_scale.stride}};
 }
 

@@ -6,7 +6,14 @@ from blockscale._module import Linear
 from blockscale._options import BuildInfo, Options, build_info, get_options, options, set_options
 from blockscale._pack import PackedWeight, pack
 from blockscale._qtensor import QTensor
-from blockscale._quantize import quantize_mxfp4, quantize_nvfp4
+from blockscale._quantize import (
+    quantize_fp8,
+    quantize_mxfp4,
+    quantize_nvfp4,
+    rmsnorm_quantize_fp8,
+    rmsnorm_quantize_nvfp4,
+)
+from blockscale._swizzle import swizzle_scales, unswizzle_scales
 
 __version__ = "0.1.0"
 
@@ -21,8 +28,13 @@ __all__ = [
     "linear",
     "options",
     "pack",
+    "quantize_fp8",
     "quantize_mxfp4",
     "quantize_nvfp4",
     "reference",
+    "rmsnorm_quantize_fp8",
+    "rmsnorm_quantize_nvfp4",
     "set_options",
+    "swizzle_scales",
+    "unswizzle_scales",
 ]

@@ -58,6 +58,11 @@ def check_positive(operation: str, name: str, value: float) -> None:
         raise bad(operation, name, "be positive and finite as a float32", value)
 
 
+def check_not_negative(operation: str, name: str, value: float) -> None:
+    if not is_number(value) or not 0 <= value <= FLOAT32_MAX:
+        raise bad(operation, name, "be finite and not negative", value)
+
+
 def check_global_scale(
     operation: str, scale: Tensor, leading: torch.Size, device: torch.device
 ) -> Tensor:

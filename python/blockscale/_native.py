@@ -17,5 +17,20 @@ ops = torch.ops.blockscale
 
 FORMAT_NUMBERS = {"nvfp4": 0, "mxfp4": 1}
 
-for _name in ("check_packable", "pack", "unpack", "linear", "quantize_mxfp4", "quantize_nvfp4"):
+_TENSOR_OPERATORS = (
+    "check_packable",
+    "dequantize_fp4",
+    "dequantize_fp8",
+    "linear",
+    "pack",
+    "quantize_fp8",
+    "quantize_mxfp4",
+    "quantize_nvfp4",
+    "rmsnorm_quantize_fp8",
+    "rmsnorm_quantize_nvfp4",
+    "swizzle_scales",
+    "unpack",
+    "unswizzle_scales",
+)
+for _name in _TENSOR_OPERATORS:
     torch.library.register_fake(f"blockscale::{_name}", lambda *_: None)

@@ -57,6 +57,20 @@ def e8m0_bytes(scales: Tensor) -> Tensor:
     return torch.where(is_exact, bits >> 23, 255).to(torch.uint8)
 
 
+def as_fp8_operand(q: QTensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    scales = q.scales if q.scales.dtype == torch.float32 else q.scales.view(torch.uint8)
+    return (
+        as_matrix(q.data.view(torch.uint8)),
+        _flat(scales),
+        as_row_scales(q.global_scale, q.data.shape[:-1]),
+    )
+
+
+def blocking(shape: Sequence[int], block: tuple[int, int]) -> tuple[int, int, int]:
+    """The block, and the number of matrices that each have their own rows of blocks."""
+    return (*block, 1 if block[0] == 1 else max(math.prod(shape[:-2]), 1))
+
+
 def as_operand(q: QTensor) -> Operand:
     scales = e8m0_bytes(q.scales) if q.scales.dtype == torch.float32 else q.scales.view(torch.uint8)
     global_scale = as_row_scales(q.global_scale, q.data.shape[:-1])

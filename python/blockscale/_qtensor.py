@@ -113,9 +113,10 @@ class QTensor:
         return _unflatten([t.to(device, non_blocking=non_blocking) for t in tensors], context)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        from blockscale.reference import dequantize
+        """The values, computed in float32 (or float64, if that is asked for) and then rounded."""
+        from blockscale._dequantize import dequantize  # which needs this class
 
-        return dequantize(self).to(dtype)
+        return dequantize(self, dtype)
 
     def _global_scale_to(self, dimensions: int) -> Tensor:
         """The global scale, expanded to that many leading dimensions."""

@@ -65,10 +65,51 @@ BS_INLINE float load_block_scale(const QuantizedView& view, int64_t row, int64_t
   return block_scale_to_float(view.format, scale_byte(view, row, block_of(view.format, column)));
 }
 
+BS_INLINE float load_code(const QuantizedView& view, int64_t row, int64_t column) {
+  return e2m1_to_float(code_byte(view, row, column >> 1) >> (column & 1) * 4);
+}
+
 // Code times block scale, without the global scale. It is exact in bfloat16.
 BS_INLINE float load(const QuantizedView& view, int64_t row, int64_t column) {
-  const uint32_t code = code_byte(view, row, column / 2) >> (column % 2 * 4);
-  return e2m1_to_float(code) * load_block_scale(view, row, column);
+  return load_code(view, row, column) * load_block_scale(view, row, column);
+}
+
+// How many rows of scales each of the view's matrices has.
+template <Access kAccess>
+BS_INLINE int64_t scale_rows_per_matrix(const BasicFp8View<kAccess>& view) {
+  return ceil_div(view.rows / view.matrices, view.block_rows);
+}
+
+template <Access kAccess>
+BS_INLINE int64_t scale_row_of(const BasicFp8View<kAccess>& view, int64_t row) {
+  if (view.block_rows == 1) return row;
+  const auto height = static_cast<uint32_t>(view.rows) / static_cast<uint32_t>(view.matrices);
+  const int shift = view.block_rows == 128 ? 7 : 5;
+  const auto index = static_cast<uint32_t>(row);
+  return index / height * (((height - 1) >> shift) + 1) + (index % height >> shift);
+}
+
+// In scales, not bytes.
+template <Access kAccess>
+BS_INLINE int64_t scale_index(const BasicFp8View<kAccess>& view, int64_t scale_row,
+                              int64_t column) {
+  return scale_row * view.scale_row_stride +
+         (column >> (view.block_columns == 128 ? 7 : 5)) * view.scale_column_stride;
+}
+
+BS_INLINE float load_block_scale(const Fp8View& view, int64_t row, int64_t column) {
+  const int64_t index = scale_index(view, scale_row_of(view, row), column);
+  if (view.scale_type == ScaleType::kFloat32) return static_cast<const float*>(view.scales)[index];
+  return e8m0_to_float(static_cast<const uint8_t*>(view.scales)[index]);
+}
+
+BS_INLINE void store_block_scale(const MutableFp8View& view, int64_t scale_row, int64_t column,
+                                 float scale) {
+  static_cast<float*>(view.scales)[scale_index(view, scale_row, column)] = scale;
+}
+
+BS_INLINE float load_code(const Fp8View& view, int64_t row, int64_t column) {
+  return e4m3_to_float(view.codes[row * view.code_row_stride + column]);
 }
 
 }  // namespace blockscale

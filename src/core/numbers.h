@@ -8,6 +8,7 @@
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #endif
 
 namespace blockscale {
@@ -85,17 +86,25 @@ BS_INLINE uint16_t float_to_fp16(float value) {
 }
 
 BS_INLINE float e4m3_to_float(uint8_t byte) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  return __half2float(__nv_cvt_fp8_to_halfraw(byte, __NV_E4M3));
+#else
   const uint32_t fields = byte & 0x7FU;
   if (fields == kE4m3Nan) return bits_float(kNanBits);
   return with_sign(decode_magnitude<3, 7>(fields), byte >> 7U);
+#endif
 }
 
 // Saturates at 448.
 BS_INLINE uint8_t float_to_e4m3(float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
+#else
   const uint32_t magnitude = magnitude_bits(value);
   if (magnitude > kInfinityBits) return kE4m3Nan;
   const uint32_t fields = smaller(encode_magnitude<3, 7>(magnitude), 0x7EU);
   return static_cast<uint8_t>(fields | (float_bits(value) >> 24 & 0x80));
+#endif
 }
 
 BS_INLINE float e8m0_to_float(uint8_t byte) {
@@ -110,14 +119,30 @@ BS_INLINE float e2m1_to_float(uint32_t code) {
   return with_sign(doubled * 0.5F, code >> 3 & 1);
 }
 
-// The three magnitude bits of a code, saturating at 6. As a function of the magnitude, the code is
-// the lowest of four straight lines, and adding 2^23 rounds each to an integer.
+// a * b + c where a * b is exact, so that fusing them changes nothing.
+BS_INLINE float exact_multiply_add(float a, float b, float c) {
+#ifdef __CUDA_ARCH__
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+inline constexpr uint32_t kE2m1Offset = 0x4B000000;
+
+// kE2m1Offset plus the three magnitude bits of a code, saturating at 6. As a function of the
+// magnitude, the code is the lowest of four straight lines, and adding 2^23 rounds each to an
+// integer. Positive floats order as their bits do.
+BS_INLINE uint32_t magnitude_to_offset_e2m1(float magnitude) {
+  const float round = bits_float(kE2m1Offset);
+  const uint32_t below_two = float_bits(exact_multiply_add(magnitude, 2, round));
+  const uint32_t below_four = float_bits(magnitude + (round + 2));
+  const uint32_t beyond = float_bits(exact_multiply_add(magnitude, 0.5F, round + 4));
+  return smaller(smaller(below_two, below_four), smaller(beyond, kE2m1Offset + 7));
+}
+
 BS_INLINE uint32_t magnitude_to_e2m1(float magnitude) {
-  constexpr float kRound = 1 << 23;
-  const uint32_t below_two = float_bits(magnitude + kRound / 2) + (1U << 23);
-  const uint32_t below_four = float_bits(magnitude + (kRound + 2));
-  const uint32_t beyond = float_bits(magnitude + 2 * (kRound + 4)) - (1U << 23);
-  return smaller(smaller(below_two, below_four), smaller(beyond, float_bits(kRound + 7))) & 7;
+  return magnitude_to_offset_e2m1(magnitude) - kE2m1Offset;
 }
 
 BS_INLINE float block_scale_to_float(Format format, uint8_t byte) {

@@ -19,4 +19,11 @@ struct LinearProblem {
   bool out_overlaps_x;
 };
 
+// The source is not empty.
+struct DequantizeProblem {
+  std::variant<QuantizedView, Fp8View> source;
+  MutableMatrixView out;
+  double* doubles;  // if set, the contiguous output in place of `out`
+};
+
 }  // namespace blockscale

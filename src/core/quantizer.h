@@ -1,6 +1,7 @@
-// The FP4 quantization rules, stated once for the CPU and the GPU.
+// The quantization rules, stated once for the CPU and the GPU.
 #pragma once
 
+#include "blockscale/quantize.h"
 #include "blockscale/views.h"
 #include "core/numbers.h"
 
@@ -21,7 +22,13 @@ struct QuantizeProblem {
   float divisor = 1;
 };
 
-// A block's scale, and what turns its values into codes.
+struct Fp8Problem {
+  MatrixView x;
+  MutableFp8View out;
+  Fp8Rule rule;
+};
+
+// An FP4 block's scale, and what turns its values into codes.
 struct BlockScale {
   uint8_t byte;
   bool has_codes;  // otherwise all codes are 0
@@ -30,7 +37,12 @@ struct BlockScale {
 
 // What a value adds to the amax of a tensor or row, which skips infinity and NaN.
 BS_INLINE uint32_t finite_magnitude_bits(float value) {
-  return is_finite(value) ? magnitude_bits(value) : 0;
+  return magnitude_bits(value) & -static_cast<uint32_t>(is_finite(value));
+}
+
+// It stops short of infinity, because 0 * infinity would be NaN.
+BS_INLINE float reciprocal_magnitude(float scale) {
+  return bits_float(smaller(magnitude_bits(1 / scale), kInfinityBits - 1));
 }
 
 BS_INLINE float nvfp4_global_scale(uint32_t amax_bits, float divisor) {
@@ -39,14 +51,10 @@ BS_INLINE float nvfp4_global_scale(uint32_t amax_bits, float divisor) {
 
 // `amax_bits` is the largest magnitude_bits() of the block.
 BS_INLINE BlockScale nvfp4_block_scale(uint32_t amax_bits, float global_scale) {
-  if (amax_bits >= kInfinityBits) return {kE4m3Nan, false, 0};
-  const uint8_t byte = float_to_e4m3(bits_float(amax_bits) / (6 * global_scale));
-  const float scale = e4m3_to_float(byte);
-  if (scale == 0 || byte == kE4m3Nan) return {byte, false, 0};
-  // Under a tiny given global scale the reciprocal overflows, and 0 * infinity would be NaN.
-  constexpr uint32_t kLargestFinite = kInfinityBits - 1;
-  const uint32_t reciprocal = magnitude_bits(1 / (scale * global_scale));
-  return {byte, true, bits_float(smaller(reciprocal, kLargestFinite))};
+  const uint8_t rounded = float_to_e4m3(bits_float(amax_bits) / (6 * global_scale));
+  const uint8_t byte = amax_bits >= kInfinityBits ? kE4m3Nan : rounded;
+  const bool has_codes = (byte & 0x7F) != 0 && byte != kE4m3Nan;
+  return {byte, has_codes, reciprocal_magnitude(e4m3_to_float(byte) * global_scale)};
 }
 
 BS_INLINE BlockScale mxfp4_block_scale(uint32_t amax_bits, bool round_up) {
@@ -59,24 +67,17 @@ BS_INLINE BlockScale mxfp4_block_scale(uint32_t amax_bits, bool round_up) {
   return {static_cast<uint8_t>(byte), true, bits_float((254 - byte) << 23)};
 }
 
-BS_INLINE BlockScale block_scale(QuantizerRule rule, uint32_t amax_bits, float global_scale) {
-  if (rule == QuantizerRule::kMxfp4Ceil || rule == QuantizerRule::kMxfp4Floor) {
-    return mxfp4_block_scale(amax_bits, rule == QuantizerRule::kMxfp4Ceil);
-  }
-  return nvfp4_block_scale(amax_bits, global_scale);
-}
-
 BS_INLINE uint32_t encode(float value, float multiplier) {
   const float magnitude = bits_float(magnitude_bits(value)) * multiplier;
   return magnitude_to_e2m1(magnitude) | (float_bits(value) >> 28 & 8);
 }
 
-// Eight values to eight codes, the first in the lowest nibble.
-BS_INLINE uint32_t encode_eight(const float* values, const BlockScale& scale) {
-  uint32_t word = 0;
-  BS_UNROLL
-  for (int i = 0; i < 8; ++i) word |= encode(values[i], scale.multiplier) << 4 * i;
-  return scale.has_codes ? word : 0;
+// `amax_bits` is the largest magnitude_bits() of the block. Under a NaN scale all codes are 0;
+// under any other, a code is float_to_e4m3(value * reciprocal_magnitude(scale)).
+BS_INLINE float fp8_block_scale(const Fp8Rule& rule, uint32_t amax_bits) {
+  if (amax_bits >= kInfinityBits) return bits_float(kNanBits);
+  const float scale = larger(bits_float(amax_bits), rule.amax_floor) / 448;
+  return rule.pow2_scales ? bits_float(round_up(float_bits(scale), 1U << 23)) : scale;
 }
 
 }  // namespace blockscale

@@ -47,6 +47,18 @@ struct Multiplier {
   int least_tokens;  // for which it is the faster one
 };
 
+// Loops over one row, held as floats.
+struct FloatKernels {
+  void (*load_row)(const MatrixView& x, int64_t row, bool add, float* values);
+  void (*store_row)(const float* values, const MutableMatrixView& out, int64_t row);
+  uint32_t (*amax)(const float* values, int64_t count);  // the largest magnitude_bits()
+  double (*sum_of_squares)(const float* values, int64_t count);
+  void (*normalize)(float* values, int64_t count, float inv_rms, const float* weight);
+  void (*encode_fp4)(const float* values, const QuantizeProblem& problem, int64_t row,
+                     float global_scale);
+  void (*encode_fp8)(const float* values, int64_t count, float scale, uint8_t* codes);
+};
+
 struct Kernels {
   const char* name;
   Multiplier rows;    // decodes in registers; a token's sums do not depend on the other tokens
@@ -54,9 +66,7 @@ struct Kernels {
 
   void (*store_sums)(const Epilogue& epilogue, const Task& task, int64_t first_token);
 
-  // The largest finite_magnitude_bits() of a row.
-  uint32_t (*row_amax)(const MatrixView& x, int64_t row);
-  void (*quantize_row)(const QuantizeProblem& problem, int64_t row, float global_scale);
+  FloatKernels floats;
 };
 
 extern const Kernels kPortableKernels;

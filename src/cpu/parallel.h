@@ -3,6 +3,8 @@
 
 #include <omp.h>
 
+#include <memory>
+
 #include "blockscale/context.h"
 #include "core/base.h"
 
@@ -22,6 +24,25 @@ void parallel_for(const Context& context, int64_t count, int64_t grain, const Bo
 // As many rows as are worth a thread's while.
 inline int64_t row_grain(int64_t columns) {
   return ceil_div(int64_t{1} << 15, larger<int64_t>(columns, 1));
+}
+
+// Within a body, below thread_count().
+inline int thread_index() { return omp_get_thread_num(); }
+
+// Calls body(row, buffer), where `buffer` is the thread's own and has room for `floats`.
+template <class Body>
+void for_each_row(const Context& context, int64_t rows, int64_t floats, const Body& body) {
+  const int64_t grain = row_grain(floats);
+  const int64_t stride = round_up(floats, 16);
+  // A task's own buffer, if there are fewer tasks than threads.
+  const int64_t tasks = ceil_div(rows, grain);
+  const bool by_task = tasks < thread_count(context);
+  const auto buffers =
+      std::make_unique_for_overwrite<float[]>((by_task ? tasks : thread_count(context)) * stride);
+  parallel_for(context, rows, grain, [&](int64_t begin, int64_t end) {
+    float* buffer = buffers.get() + (by_task ? begin / grain : thread_index()) * stride;
+    for (int64_t row = begin; row < end; ++row) body(row, buffer);
+  });
 }
 
 }  // namespace blockscale::cpu

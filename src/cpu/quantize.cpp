@@ -1,6 +1,9 @@
-#include <mutex>
+// The CPU's quantizers. Each thread widens a row to floats, and works on that.
+#include <algorithm>
+#include <vector>
 
 #include "core/access.h"
+#include "core/rmsnorm.h"
 #include "cpu/backend.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
@@ -8,38 +11,124 @@
 namespace blockscale::cpu {
 namespace {
 
-uint32_t tensor_amax(const Context& context, const Kernels& isa, const MatrixView& x) {
-  std::mutex mutex;
-  uint32_t amax = 0;
-  parallel_for(context, x.rows, row_grain(x.columns), [&](int64_t begin, int64_t end) {
-    uint32_t part = 0;
-    for (int64_t row = begin; row < end; ++row) part = larger(part, isa.row_amax(x, row));
-    const std::lock_guard lock(mutex);
-    amax = larger(amax, part);
-  });
+const FloatKernels& current_kernels() { return kernels(get_options().backend).floats; }
+
+uint32_t finite_amax(const FloatKernels& isa, const float* values, int64_t count) {
+  uint32_t amax = isa.amax(values, count);
+  if (amax < kInfinityBits) return amax;
+  amax = 0;
+  for (int64_t i = 0; i < count; ++i) amax = larger(amax, finite_magnitude_bits(values[i]));
   return amax;
+}
+
+uint32_t tensor_amax(const Context& context, const FloatKernels& isa, const MatrixView& x) {
+  std::vector<uint32_t> amaxes(thread_count(context));
+  for_each_row(context, x.rows, x.columns, [&](int64_t row, float* values) {
+    isa.load_row(x, row, false, values);
+    const uint32_t amax = finite_amax(isa, values, x.columns);
+    if (amax > amaxes[thread_index()]) amaxes[thread_index()] = amax;
+  });
+  return std::ranges::max(amaxes);
+}
+
+void quantize_row(const FloatKernels& isa, const QuantizeProblem& problem, int64_t row,
+                  const float* values) {
+  const auto& scales = problem.out.global_scale;
+  if (problem.rule == QuantizerRule::kNvfp4Row) {
+    scales.data[row * scales.stride] =
+        nvfp4_global_scale(finite_amax(isa, values, problem.x.columns), problem.divisor);
+  }
+  isa.encode_fp4(values, problem, row, load(scales, row));
+}
+
+// `values` holds `height` rows, which share one row of scales.
+void quantize_band(const FloatKernels& isa, const Fp8Problem& problem, int64_t band,
+                   int64_t first_row, int64_t height, const float* values) {
+  const MutableFp8View& out = problem.out;
+  for (int64_t column = 0; column < out.columns; column += out.block_columns) {
+    const auto count = smaller<int64_t>(out.block_columns, out.columns - column);
+    uint32_t amax = 0;
+    for (int64_t r = 0; r < height; ++r)
+      amax = larger(amax, isa.amax(values + r * out.columns + column, count));
+    const float scale = fp8_block_scale(problem.rule, amax);
+    store_block_scale(out, band, column, scale);
+    for (int64_t r = 0; r < height; ++r) {
+      isa.encode_fp8(values + r * out.columns + column, count, scale,
+                     out.codes + (first_row + r) * out.code_row_stride + column);
+    }
+  }
+}
+
+// Calls visit(row, its normalized values). If one of them is not finite, all are NaN.
+template <class Visit>
+void for_each_normalized_row(const Context& context, const FloatKernels& isa, const MatrixView& x,
+                             const RmsNorm& norm, const Visit& visit) {
+  std::vector<float> weight(x.columns, 1);
+  if (norm.weight.data != nullptr) isa.load_row(norm.weight, 0, false, weight.data());
+  for_each_row(context, x.rows, x.columns, [&](int64_t row, float* values) {
+    isa.load_row(x, row, false, values);
+    if (norm.residual.data != nullptr) {
+      isa.load_row(read_only(norm.residual), row, true, values);
+      isa.store_row(values, norm.residual, row);
+    }
+    const double sum = isa.sum_of_squares(values, x.columns);
+    const float factor = sum > bits_float(kInfinityBits - 1) ? kRescueFactor : 1;
+    const float inv_rms = inverse_rms(static_cast<float>(sum * factor * factor),
+                                      static_cast<int>(x.columns), norm.eps, factor);
+    if (norm.inv_rms != nullptr) norm.inv_rms[row] = inv_rms;
+    isa.normalize(values, x.columns, inv_rms, weight.data());
+    if (isa.amax(values, x.columns) >= kInfinityBits)
+      std::fill_n(values, x.columns, bits_float(kNanBits));
+    visit(row, values);
+  });
 }
 
 }  // namespace
 
-void quantize(const Context& context, const QuantizeProblem& problem) {
-  quantize_with(kernels(get_options().backend), context, problem);
+void quantize_with(const FloatKernels& isa, const Context& context,
+                   const QuantizeProblem& problem) {
+  const MatrixView& x = problem.x;
+  if (problem.rule == QuantizerRule::kNvfp4Tensor) {
+    *problem.out.global_scale.data =
+        nvfp4_global_scale(tensor_amax(context, isa, x), problem.divisor);
+  }
+  for_each_row(context, x.rows, x.columns, [&](int64_t row, float* values) {
+    isa.load_row(x, row, false, values);
+    quantize_row(isa, problem, row, values);
+  });
 }
 
-void quantize_with(const Kernels& isa, const Context& context, const QuantizeProblem& problem) {
-  const MatrixView& x = problem.x;
-  const auto& scales = problem.out.global_scale;
-  if (problem.rule == QuantizerRule::kNvfp4Tensor) {
-    *scales.data = nvfp4_global_scale(tensor_amax(context, isa, x), problem.divisor);
-  }
-  parallel_for(context, x.rows, row_grain(x.columns), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      if (problem.rule == QuantizerRule::kNvfp4Row) {
-        scales.data[row * scales.stride] =
-            nvfp4_global_scale(isa.row_amax(x, row), problem.divisor);
-      }
-      isa.quantize_row(problem, row, load(scales, row));
-    }
+void quantize(const Context& context, const QuantizeProblem& problem) {
+  quantize_with(current_kernels(), context, problem);
+}
+
+void quantize_fp8(const Context& context, const Fp8Problem& problem) {
+  const FloatKernels& isa = current_kernels();
+  const MutableFp8View& out = problem.out;
+  const int64_t matrix_rows = out.rows / out.matrices;
+  const int64_t bands = scale_rows_per_matrix(out);
+  const int64_t floats = smaller<int64_t>(out.block_rows, matrix_rows) * out.columns;
+  for_each_row(context, out.matrices * bands, floats, [&](int64_t band, float* values) {
+    const int64_t within = band % bands * out.block_rows;
+    const int64_t first_row = band / bands * matrix_rows + within;
+    const auto height = smaller<int64_t>(out.block_rows, matrix_rows - within);
+    for (int64_t r = 0; r < height; ++r)
+      isa.load_row(problem.x, first_row + r, false, values + r * out.columns);
+    quantize_band(isa, problem, band, first_row, height, values);
+  });
+}
+
+void rmsnorm_nvfp4(const Context& context, const QuantizeProblem& problem, const RmsNorm& norm) {
+  const FloatKernels& isa = current_kernels();
+  for_each_normalized_row(context, isa, problem.x, norm, [&](int64_t row, const float* values) {
+    quantize_row(isa, problem, row, values);
+  });
+}
+
+void rmsnorm_fp8(const Context& context, const Fp8Problem& problem, const RmsNorm& norm) {
+  const FloatKernels& isa = current_kernels();
+  for_each_normalized_row(context, isa, problem.x, norm, [&](int64_t row, const float* values) {
+    quantize_band(isa, problem, row, row, 1, values);
   });
 }
 

@@ -5,6 +5,8 @@
 
 #include "blockscale/context.h"
 #include "blockscale/options.h"
+#include "blockscale/rmsnorm.h"
+#include "blockscale/swizzle.h"
 #include "core/problems.h"
 #include "core/quantizer.h"
 
@@ -13,6 +15,15 @@ namespace blockscale::gpu {
 bool is_built();
 
 void quantize(const Context& context, const QuantizeProblem& problem);
+void quantize_fp8(const Context& context, const Fp8Problem& problem);
+void rmsnorm_nvfp4(const Context& context, const QuantizeProblem& problem, const RmsNorm& norm);
+void rmsnorm_fp8(const Context& context, const Fp8Problem& problem, const RmsNorm& norm);
+void dequantize(const Context& context, const DequantizeProblem& problem);
+
+// `offsets` may be null.
+void swizzle(const Context& context, const ScaleBytes& plain, const std::int32_t* offsets,
+             int64_t experts, uint8_t* out);
+void unswizzle(const Context& context, const uint8_t* swizzled, const MutableScaleBytes& out);
 
 // The number of the first such scale, as core/packable.h counts them. Synchronizes.
 std::optional<int64_t> find_unpackable_scale(const Context& context, const QuantizedView& weight);

@@ -16,6 +16,14 @@ namespace {
 bool is_built() { return false; }
 
 void quantize(const Context&, const QuantizeProblem&) { refuse(); }
+void quantize_fp8(const Context&, const Fp8Problem&) { refuse(); }
+void rmsnorm_nvfp4(const Context&, const QuantizeProblem&, const RmsNorm&) { refuse(); }
+void rmsnorm_fp8(const Context&, const Fp8Problem&, const RmsNorm&) { refuse(); }
+void dequantize(const Context&, const DequantizeProblem&) { refuse(); }
+void swizzle(const Context&, const ScaleBytes&, const std::int32_t*, int64_t, uint8_t*) {
+  refuse();
+}
+void unswizzle(const Context&, const uint8_t*, const MutableScaleBytes&) { refuse(); }
 std::optional<int64_t> find_unpackable_scale(const Context&, const QuantizedView&) { refuse(); }
 void pack(const Context&, const QuantizedView&, const MutablePackedView&) { refuse(); }
 void unpack(const Context&, const PackedView&, const MutableQuantizedView&) { refuse(); }

@@ -16,7 +16,17 @@ Extent grid_extent(const void* data, int64_t element_size, int64_t rows, int64_t
           begin + ((rows - 1) * row_stride + (columns - 1) * column_stride + 1) * element_size};
 }
 
+Shape scale_shape(const Fp8View& view) {
+  return {view.matrices * scale_rows_per_matrix(view), ceil_div(view.columns, view.block_columns)};
+}
+
+int scale_bytes(const Fp8View& view) { return view.scale_type == ScaleType::kFloat32 ? 4 : 1; }
+
 }  // namespace
+
+Extent extent(const void* data, int64_t count, int64_t element_size) {
+  return grid_extent(data, element_size, 1, 0, count, 1);
+}
 
 Extent extent(const MatrixView& view) {
   return grid_extent(view.data, element_bytes(view.dtype), view.rows, view.row_stride, view.columns,
@@ -38,8 +48,26 @@ bool overlaps(const Extent& extent, const QuantizedView& view) {
                                      view.global_scale.stride, 1, 1));
 }
 
+bool overlaps(const Extent& extent, const Fp8View& view) {
+  const Shape scales = scale_shape(view);
+  return extent.overlaps(
+             grid_extent(view.codes, 1, view.rows, view.code_row_stride, view.columns, 1)) ||
+         extent.overlaps(grid_extent(view.scales, scale_bytes(view), scales.rows,
+                                     view.scale_row_stride, scales.columns,
+                                     view.scale_column_stride)) ||
+         extent.overlaps(grid_extent(view.global_scale.data, sizeof(float), view.rows,
+                                     view.global_scale.stride, 1, 1));
+}
+
 Checks::Checks(const char* operation, const Context& context) : operation_(operation) {
   require(context.threads >= 0, "threads must not be negative, got ", context.threads);
+}
+
+void Checks::memory(const char* name, const void* data, int64_t count, int alignment) const {
+  if (count == 0) return;
+  require(data != nullptr, name, " has no data");
+  require(is_aligned(data, alignment), name, " must be aligned to ", alignment,
+          " bytes, got address ", data);
 }
 
 void Checks::dimensions(const char* name, int64_t rows, int64_t columns) const {
@@ -61,17 +89,14 @@ void Checks::has_format(const char* name, Format got, Format format) const {
 
 void Checks::view(const char* name, const MatrixView& view) const {
   dimensions(name, view.rows, view.columns);
-  if (view.rows == 0 || view.columns == 0) return;
-  require(view.data != nullptr, name, " has no data");
-  require(is_aligned(view.data, element_bytes(view.dtype)), name, " must be aligned to its ",
-          element_bytes(view.dtype), "-byte elements, got address ", view.data);
+  memory(name, view.data, view.rows * view.columns, element_bytes(view.dtype));
   require(view.row_stride >= 0, name, " must not have a negative stride, got ", view.row_stride);
 }
 
-void Checks::view(const char* name, const QuantizedView& view) const {
-  shape(name, view.format, view.rows, view.columns);
-  require(view.rows == 0 || view.columns == 0 || (view.codes != nullptr && view.scales != nullptr),
-          name, " has no codes or no scales");
+template <class View>
+void Checks::codes_and_scales(const char* name, const View& view, int scale_alignment) const {
+  memory(name, view.codes, view.rows * view.columns, 1);
+  memory(name, view.scales, view.rows * view.columns, scale_alignment);
   require(is_aligned(view.global_scale.data, sizeof(float)), name,
           " must have an aligned global scale, got address ", view.global_scale.data);
   for (const int64_t stride : {view.code_row_stride, view.scale_row_stride,
@@ -80,12 +105,25 @@ void Checks::view(const char* name, const QuantizedView& view) const {
   }
 }
 
+void Checks::view(const char* name, const QuantizedView& view) const {
+  shape(name, view.format, view.rows, view.columns);
+  codes_and_scales(name, view, 1);
+}
+
+void Checks::view(const char* name, const Fp8View& view) const {
+  dimensions(name, view.rows, view.columns);
+  require((view.block_columns == 128 || view.block_columns == 32) &&
+              (view.block_rows == 1 || view.block_rows == view.block_columns),
+          name, " must have blocks of 1 x 128, 128 x 128, 1 x 32 or 32 x 32, got ", view.block_rows,
+          " x ", view.block_columns);
+  require(view.matrices > 0 && view.rows % view.matrices == 0, name,
+          " must have matrices of one height, got ", view.matrices, " in ", view.rows, " rows");
+  codes_and_scales(name, view, scale_bytes(view));
+}
+
 void Checks::view(const char* name, const PackedView& view) const {
   shape(name, view.format, view.rows, view.columns);
-  if (view.rows == 0) return;
-  require(view.bytes != nullptr, name, " has no data");
-  require(is_aligned(view.bytes, 16), name, " must be aligned to 16 bytes, got address ",
-          static_cast<const void*>(view.bytes));
+  memory(name, view.bytes, view.rows, 16);
 }
 
 void Checks::view(const char* name, const MutableMatrixView& view) const {
@@ -95,20 +133,30 @@ void Checks::view(const char* name, const MutableMatrixView& view) const {
           view.columns, " columns");
 }
 
-void Checks::view(const char* name, const MutableQuantizedView& view) const {
-  this->view(name, read_only(view));
+template <class View>
+void Checks::distinct_places(const char* name, const View& view, int64_t row_bytes,
+                             Shape scales) const {
   if (view.rows == 0 || view.columns == 0) return;
-  require(view.rows == 1 || view.code_row_stride >= view.columns / 2, name,
+  require(view.rows == 1 || view.code_row_stride >= row_bytes, name,
           " must not have overlapping rows, got a stride of ", view.code_row_stride, " for ",
-          view.columns / 2, " bytes");
-  const int64_t blocks = block_of(view.format, view.columns);
+          row_bytes, " bytes");
   const int64_t down = view.scale_row_stride;
   const int64_t across = view.scale_column_stride;
-  const bool row_major =
-      (blocks == 1 || across > 0) && (view.rows == 1 || down > (blocks - 1) * across);
-  const bool column_major = down > 0 && across > (view.rows - 1) * down;
+  const bool row_major = (scales.columns == 1 || across > 0) &&
+                         (scales.rows == 1 || down > (scales.columns - 1) * across);
+  const bool column_major = down > 0 && across > (scales.rows - 1) * down;
   require(row_major || column_major, name, " must not have overlapping scales, got strides [", down,
-          ", ", across, "] for shape [", view.rows, ", ", blocks, "]");
+          ", ", across, "] for shape [", scales.rows, ", ", scales.columns, "]");
+}
+
+void Checks::view(const char* name, const MutableQuantizedView& view) const {
+  this->view(name, read_only(view));
+  distinct_places(name, view, view.columns / 2, {view.rows, block_of(view.format, view.columns)});
+}
+
+void Checks::view(const char* name, const MutableFp8View& view) const {
+  this->view(name, read_only(view));
+  distinct_places(name, view, view.columns, scale_shape(read_only(view)));
 }
 
 }  // namespace blockscale

@@ -3,6 +3,7 @@
 
 #include <sstream>
 #include <stdexcept>
+#include <variant>
 
 #include "blockscale/context.h"
 #include "blockscale/views.h"
@@ -17,9 +18,18 @@ struct Extent {
   bool overlaps(const Extent& other) const { return begin < other.end && other.begin < end; }
 };
 
+Extent extent(const void* data, std::int64_t count, std::int64_t element_size);
 Extent extent(const MatrixView& view);
 Extent extent(const PackedView& view, DeviceType device_type);
 bool overlaps(const Extent& extent, const QuantizedView& view);
+bool overlaps(const Extent& extent, const Fp8View& view);
+
+inline bool on_gpu(const Context& context) { return context.device_type == DeviceType::kCuda; }
+
+struct Shape {
+  std::int64_t rows;
+  std::int64_t columns;
+};
 
 class Checks {
  public:
@@ -34,15 +44,29 @@ class Checks {
     throw std::invalid_argument(message.str());
   }
 
+  void memory(const char* name, const void* data, std::int64_t count, int alignment) const;
+  void dimensions(const char* name, std::int64_t rows, std::int64_t columns) const;
   void shape(const char* name, Format format, std::int64_t rows, std::int64_t columns) const;
 
   void view(const char* name, const MatrixView& view) const;
   void view(const char* name, const QuantizedView& view) const;
+  void view(const char* name, const Fp8View& view) const;
   void view(const char* name, const PackedView& view) const;
+
+  template <class... Views>
+  Shape operand(const char* name, const std::variant<Views...>& operand) const {
+    return std::visit(
+        [&](const auto& each) {
+          view(name, each);
+          return Shape{each.rows, each.columns};
+        },
+        operand);
+  }
 
   // An output must also give each element a place of its own.
   void view(const char* name, const MutableMatrixView& view) const;
   void view(const char* name, const MutableQuantizedView& view) const;
+  void view(const char* name, const MutableFp8View& view) const;
 
   template <class View>
   void has_shape(const char* name, const View& view, std::int64_t rows,
@@ -54,7 +78,11 @@ class Checks {
   void has_format(const char* name, Format got, Format format) const;
 
  private:
-  void dimensions(const char* name, std::int64_t rows, std::int64_t columns) const;
+  template <class View>
+  void codes_and_scales(const char* name, const View& view, int scale_alignment) const;
+  template <class View>
+  void distinct_places(const char* name, const View& view, std::int64_t row_bytes,
+                       Shape scales) const;
 
   const char* operation_;
 };

@@ -7,21 +7,6 @@
 namespace blockscale {
 namespace {
 
-struct Shape {
-  int64_t rows;
-  int64_t columns;
-};
-
-template <class Variant>
-Shape checked_shape(const Checks& checks, const char* name, const Variant& operand) {
-  return std::visit(
-      [&](const auto& view) {
-        checks.view(name, view);
-        return Shape{view.rows, view.columns};
-      },
-      operand);
-}
-
 // A float x is copied if it has to be; everything else is read while `out` is written.
 void check_overlaps(const Checks& checks, const Context& context,
                     const LinearArguments& arguments) {
@@ -42,8 +27,8 @@ void check_overlaps(const Checks& checks, const Context& context,
 
 void linear(const Context& context, const LinearArguments& arguments) {
   const Checks checks("linear", context);
-  const Shape x = checked_shape(checks, "x", arguments.x);
-  const Shape weight = checked_shape(checks, "w", arguments.weight);
+  const Shape x = checks.operand("x", arguments.x);
+  const Shape weight = checks.operand("w", arguments.weight);
   checks.require(x.columns == weight.columns, "x must have K = ", weight.columns,
                  " like w, got shape [", x.rows, ", ", x.columns, "]");
   checks.view("out", arguments.out);
@@ -78,7 +63,7 @@ void linear(const Context& context, const LinearArguments& arguments) {
                    .device_alpha = arguments.device_alpha},
       .out_overlaps_x =
           floats != nullptr && extent(*floats).overlaps(extent(read_only(arguments.out)))};
-  (context.device_type == DeviceType::kCuda ? gpu::linear : cpu::linear)(context, options, problem);
+  (on_gpu(context) ? gpu::linear : cpu::linear)(context, options, problem);
 }
 
 }  // namespace blockscale

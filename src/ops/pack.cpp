@@ -8,11 +8,6 @@
 #include "ops/checks.h"
 
 namespace blockscale {
-namespace {
-
-bool on_gpu(const Context& context) { return context.device_type == DeviceType::kCuda; }
-
-}  // namespace
 
 int64_t packed_bytes(DeviceType device_type, Format format, int64_t rows, int64_t columns) {
   Checks("pack", {}).shape("w", format, rows, columns);

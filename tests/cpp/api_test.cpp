@@ -1,7 +1,7 @@
 // The C++ API as a program without PyTorch uses it.
 #include <gtest/gtest.h>
 
-#include <cmath>
+#include <algorithm>
 #include <stdexcept>
 
 #include "matrices.h"
@@ -44,6 +44,53 @@ TEST(Api, QuantizePackAndMultiply) {
               .bias = read_only(bias.view()),
               .alpha = 0.5F});
   for (int i = 0; i < 25; ++i) EXPECT_FLOAT_EQ(out.values[i], 32 + i % 5);
+}
+
+TEST(Api, NormalizeToRaggedFp8AndBack) {
+  Floats x{3, 131, std::vector<float>(393, 1)};
+  Floats residual = x;
+  std::vector<uint8_t> codes(393);
+  std::vector<float> scales(6);
+  std::vector<float> inv_rms(3);
+  const MutableFp8View fp8{3, 131, codes.data(), 131, scales.data(), 2};
+  rmsnorm_quantize_fp8({}, read_only(x.view()),
+                       {.eps = 0, .residual = residual.view(), .inv_rms = inv_rms.data()}, fp8,
+                       {.pow2_scales = true});
+  EXPECT_EQ(residual.values, std::vector<float>(393, 2));
+  EXPECT_EQ(inv_rms, std::vector<float>(3, 0.5));
+  std::vector<double> values(393);
+  dequantize({}, read_only(fp8), values.data());
+  EXPECT_EQ(values, std::vector<double>(393, 1));
+}
+
+TEST(Api, StackedMatricesHaveTheirOwnBlocks) {
+  Floats x = random_integers(2 * 33, 40);
+  std::vector<uint8_t> codes(x.values.size());
+  std::vector<float> scales(8);
+  const MutableFp8View fp8{.rows = 66,
+                           .columns = 40,
+                           .codes = codes.data(),
+                           .code_row_stride = 40,
+                           .scales = scales.data(),
+                           .scale_row_stride = 2,
+                           .block_rows = 32,
+                           .block_columns = 32,
+                           .matrices = 2};
+  quantize_fp8({}, read_only(x.view()), fp8, {.pow2_scales = true});
+  Floats back{66, 40};
+  dequantize({}, read_only(fp8), back.view());
+  EXPECT_EQ(back.values, x.values);
+}
+
+TEST(Api, AnExpertsScalesComeBackFromItsTiles) {
+  const Quantized source = random_weight(Format::kNvfp4, 133, 80);
+  const std::vector<std::int32_t> offsets = {0, 4, 4, 133};
+  std::vector<uint8_t> swizzled(swizzled_rows(133, 3) * swizzled_columns(5), 0x7F);
+  swizzle_scales({}, {source.scales.data(), 133, 5, 5}, offsets.data(), 3, swizzled.data());
+  std::vector<uint8_t> last(129 * 5);
+  unswizzle_scales({}, &swizzled[128 * 8], {last.data(), 129, 5, 5});
+  EXPECT_EQ(last, std::vector<uint8_t>(source.scales.begin() + 4 * 5, source.scales.end()));
+  EXPECT_EQ(std::ssize(swizzled) - std::ranges::count(swizzled, 0), 133 * 5);
 }
 
 TEST(Api, UnpackInvertsPack) {

@@ -49,7 +49,7 @@ TEST(CpuKernels, AllQuantizeToTheSameBytes) {
     const auto run = [&](const Kernels& isa) {
       Quantized out{rule == QuantizerRule::kNvfp4Row ? Format::kNvfp4 : Format::kMxfp4, x.rows,
                     x.columns};
-      quantize_with(isa, {}, {read_only(x.view()), out.view(), rule, kNvfp4Divisor});
+      quantize_with(isa.floats, {}, {read_only(x.view()), out.view(), rule, kNvfp4Divisor});
       return std::tuple(out.codes, out.scales, out.global_scales);
     };
     for (const Kernels* isa : supported_kernels())

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "core/swizzle.h"
+#include "core/shared_tile.h"
 #include "matrices.h"
 
 namespace blockscale::slab {
@@ -101,9 +101,9 @@ TEST(Swizzle, AColumnOfEightRowsMeetsEveryBankOnce) {
   for (int chunk = 0; chunk < 8; ++chunk) {
     std::set<int> banks;
     for (int row = 0; row < 8; ++row) {
-      const int offset = swizzle::byte_offset(row, chunk * 16);
-      EXPECT_EQ(offset / swizzle::kRowBytes, row);
-      banks.insert(offset % swizzle::kRowBytes);
+      const int offset = shared_tile::byte_offset(row, chunk * 16);
+      EXPECT_EQ(offset / shared_tile::kRowBytes, row);
+      banks.insert(offset % shared_tile::kRowBytes);
     }
     EXPECT_EQ(banks.size(), 8U);
   }

@@ -14,6 +14,10 @@ def randn(*shape, device, dtype=torch.bfloat16):
     return torch.randn(shape, device=device).to(dtype)
 
 
+def every_pattern(dtype, device):
+    return torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype)
+
+
 def random_fp4(format, *shape, device):
     """Random codes, block scales over four octaves, and a global scale for each row."""
     *leading, columns = shape
@@ -34,7 +38,7 @@ def unit_fp4(format, rows, columns, device):
 
 
 def scale_bytes(q):
-    return q.scales.view(torch.uint8)
+    return q.scales.view(torch.int32 if q.scales.dtype == torch.float32 else torch.uint8)
 
 
 def assert_equal(got, expected):

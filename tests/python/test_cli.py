@@ -37,7 +37,7 @@ def test_bench_prints_saves_and_plots(auto_device, bench, tmp_path):
     rows = json.loads((tmp_path / "r.json").read_text())["results"]
     assert {row["operation"] for row in rows} == set(operations)
     assert all(row["passed"] and row["peer_us"] for row in rows)
-    assert "1 x 256" in result.output
+    assert "128 x 256" in result.output
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 
 

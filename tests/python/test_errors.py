@@ -60,6 +60,43 @@ CASES = {
         X, global_scale=X[0]
     ),
     "quantize_nvfp4: divisor must be positive": lambda: bs.quantize_nvfp4(X, divisor=NAN),
+    "quantize_fp8: fp8 block must be one of": lambda: bs.quantize_fp8(X, block=(1, 64)),
+    "quantize_fp8: x must have shape [..., R, K]": lambda: bs.quantize_fp8(X[0], block=(32, 32)),
+    "quantize_fp8: amax_floor must be finite": lambda: bs.quantize_fp8(X, amax_floor=-1.0),
+    "quantize_fp8: pow2_scales must be one of": lambda: bs.quantize_fp8(X, pow2_scales="yes"),
+    "rmsnorm_quantize_nvfp4: x must have K a multiple of 16": lambda: bs.rmsnorm_quantize_nvfp4(
+        X[:, :8], None
+    ),
+    "rmsnorm_quantize_nvfp4: weight must have shape [64]": lambda: bs.rmsnorm_quantize_nvfp4(X, X),
+    "rmsnorm_quantize_fp8: eps must be finite": lambda: bs.rmsnorm_quantize_fp8(X, None, NAN),
+    "rmsnorm_quantize_fp8: residual must have shape [2, 64]": lambda: bs.rmsnorm_quantize_fp8(
+        X, None, residual=X[0]
+    ),
+    "residual must have contiguous, evenly spaced rows": lambda: bs.rmsnorm_quantize_fp8(
+        X, None, residual=X.T.contiguous().T
+    ),
+    "residual must be x itself, or not overlap it": lambda: bs.rmsnorm_quantize_fp8(
+        X[:, :32], None, residual=X[:, 16:48]
+    ),
+    "residual must not overlap weight": lambda: bs.rmsnorm_quantize_fp8(
+        X.clone(), X[0], residual=X
+    ),
+    "dequantize: dtype must be one of": lambda: W.dequantize(torch.int32),
+    "swizzle_scales: scales must be a tensor of uint8": lambda: bs.swizzle_scales(X),
+    "swizzle_scales: scales must have shape [..., R, C]": lambda: bs.swizzle_scales(W.scales[0]),
+    "swizzle_scales: offsets must be a tensor of int32": lambda: bs.swizzle_scales(
+        W.scales, torch.arange(2)
+    ),
+    "swizzle_scales: offsets must have shape [E + 1]": lambda: bs.swizzle_scales(
+        W.scales, torch.arange(0).int()
+    ),
+    "scales must have shape [R, C] if there are offsets": lambda: bs.swizzle_scales(
+        EXPERTS.scales, torch.arange(2).int()
+    ),
+    "unswizzle_scales: swizzled must have shape [..., 128, 4]": lambda: bs.unswizzle_scales(
+        W.scales, 8, 4
+    ),
+    "unswizzle_scales: rows must be an integer": lambda: bs.unswizzle_scales(W.scales, -1, 4),
     "QTensor: format must be one of": lambda: bs.QTensor("int4", W.data, W.scales),
     "QTensor: nvfp4 data must be a tensor of uint8": lambda: bs.QTensor("nvfp4", X, W.scales),
     "QTensor: mxfp4 scales must be a tensor of": lambda: bs.QTensor("mxfp4", W.data, W.scales),

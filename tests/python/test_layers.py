@@ -12,8 +12,8 @@ import blockscale as bs
 
 ROOT = Path(__file__).parents[2]
 
-CORE = ["blockscale/views.h", "core/"]
-CUDA_BASE = [*CORE, "blockscale/context.h", "cuda/ptx/", "cuda/runtime/", "wgmma_shapes.cuh"]
+CORE = ["blockscale/", "core/"]
+CUDA_BASE = [*CORE, "cuda/ptx/", "cuda/runtime/", "wgmma_shapes.cuh"]
 CUDA_COMMON = [*CUDA_BASE, "cuda/backend.h", "cuda/common/"]
 # The longest matching folder decides.
 MAY_INCLUDE = {
@@ -21,14 +21,14 @@ MAY_INCLUDE = {
     "bindings": ["blockscale/", "tensors.h"],
     "src/core": CORE,
     "src/plan": [*CORE, "plan/"],
-    "src/cpu": [*CORE, "blockscale/context.h", "blockscale/options.h", "cpu/"],
-    "src/cuda": [*CORE, "blockscale/context.h", "blockscale/options.h", "cuda/", "plan/"],
+    "src/cpu": [*CORE, "cpu/"],
+    "src/cuda": [*CORE, "cuda/", "plan/"],
     "src/cuda/ptx": CUDA_BASE,
     "src/cuda/runtime": CUDA_BASE,
     "src/cuda/common": CUDA_COMMON,
     "src/cuda/sm80": [*CUDA_COMMON, "cuda/sm80/"],
     "src/cuda/sm90": [*CUDA_COMMON, "cuda/sm90/", "plan/"],
-    "src/ops": ["blockscale/", "core/", "ops/", "cpu/backend.h", "cpu/layout.h", "cuda/backend.h"],
+    "src/ops": [*CORE, "ops/", "cpu/backend.h", "cpu/layout.h", "cuda/backend.h"],
 }
 SOURCES = [
     path.relative_to(ROOT).as_posix()
@@ -90,4 +90,6 @@ def test_the_reference_calls_no_native_code():
     with Recorder():
         x = torch.randn(2, 64)
         bs.reference.linear(x, bs.reference.quantize_mxfp4(x), input_format="nvfp4")
+        bs.reference.rmsnorm_quantize_fp8(x, None)
+        bs.reference.swizzle_scales(bs.reference.rmsnorm_quantize_nvfp4(x, None)[0].scales)
     assert namespaces == {"aten"}

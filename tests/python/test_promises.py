@@ -29,9 +29,24 @@ def every_call(x, packed, plain, alpha):
         bs.quantize_nvfp4(x, global_scale=0.01),
         bs.quantize_nvfp4(x, global_scale=alpha),
     ]
+    weight, residual = x.new_full(x.shape[-1:], 1.5), x * 2
+    fused, inv_rms = bs.rmsnorm_quantize_nvfp4(x, weight, residual=residual)
+    fp8 = [
+        bs.quantize_fp8(x),
+        bs.quantize_fp8(x, block=(32, 32), pow2_scales=True),
+        bs.rmsnorm_quantize_fp8(x, None)[0],
+    ]
+    scales = quantized[0].scales
+    swizzled = bs.swizzle_scales(scales)
+    offsets = torch.arange(4, dtype=torch.int32, device=x.device)
     out = x.new_empty((*x.shape[:-1], plain.shape[0] + 8))[..., 8:]
     return [
-        *(bs.linear(q, packed) for q in quantized),
+        *(bs.linear(q, packed) for q in [*quantized, fused]),
+        *(q.dequantize() for q in [*fp8, *quantized[:2]]),
+        inv_rms,
+        residual,
+        bs.unswizzle_scales(swizzled, *scales.shape[-2:]).view(torch.uint8),
+        bs.swizzle_scales(scale_bytes(fused).flatten(0, -2), offsets),
         bs.linear(x, packed, alpha=alpha, bias=x.new_ones(plain.shape[0]), out=out),
         bs.linear(x.float(), plain, alpha=0.5),
     ]
@@ -209,6 +224,9 @@ def test_tensors_on_two_devices_are_refused(gpu):
         lambda: bs.linear(x, w, alpha=torch.ones(())),
         lambda: bs.linear(x, w, out=torch.ones(2, 8)),
         lambda: bs.quantize_nvfp4(x, global_scale=torch.ones(())),
+        lambda: bs.rmsnorm_quantize_fp8(x, torch.ones(64)),
+        lambda: bs.rmsnorm_quantize_nvfp4(x, None, residual=x.cpu()),
+        lambda: bs.swizzle_scales(w.scales, torch.zeros(2, dtype=torch.int32)),
         lambda: bs.QTensor("nvfp4", w.data, w.scales.cpu()),
         lambda: bs.pack(w, out=bs.pack(w.to("cpu"))),
     ]

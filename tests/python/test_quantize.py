@@ -11,6 +11,7 @@ from helpers import (
     QUANTIZE,
     assert_equal,
     assert_same_bytes,
+    every_pattern,
     randn,
     scale_bytes,
 )
@@ -38,7 +39,18 @@ def assert_follows(rule, x):
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize(
-    "shape", [(32,), (3, 96), (2, 5, 7168), (1100, 4128), (0, 64), (2, 0, 32), (3, 0)]
+    "shape",
+    [
+        (32,),
+        (3, 96),
+        (2, 5, 7168),
+        (1100, 4128),
+        (2, 20000),
+        (2, 40000),
+        (0, 64),
+        (2, 0, 32),
+        (3, 0),
+    ],
 )
 def test_random_values_give_the_reference_bytes(device, rule, dtype, shape):
     assert_follows(
@@ -49,7 +61,7 @@ def test_random_values_give_the_reference_bytes(device, rule, dtype, shape):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_bit_pattern_gives_the_reference_bytes(device, rule, dtype):
-    values = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype)
+    values = every_pattern(dtype, device)
     assert_follows(rule, values.view(-1, 128))
     assert_follows(rule, values[torch.randperm(2**16)].view(-1, 32))
     # Each value as its block's largest, over smaller ones; then under a largest of 6, for the ties.

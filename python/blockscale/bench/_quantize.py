@@ -1,7 +1,7 @@
-"""Cases for the quantizers."""
+"""Cases for the memory-bound operations. Their peer is a plain pass over the same rows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,12 +13,17 @@ from blockscale.bench._case import Call, Case, Workload, random_values
 from blockscale.bench._models import Model
 from blockscale.bench._timing import nbytes
 
+Shape = tuple[int, int]
+
 # A function's name in blockscale and in its reference, and its options.
-_VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+_QUANTIZERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "fp8": ("quantize_fp8", {}),
+    "fp8 128x128": ("quantize_fp8", {"block": (128, 128)}),
     "mxfp4": ("quantize_mxfp4", {}),
     "nvfp4 row": ("quantize_nvfp4", {"global_scale": "row"}),
     "nvfp4 tensor": ("quantize_nvfp4", {}),
 }
+_EXPERTS = 256
 
 
 def _share_of_wrong_bytes(expected: Any, got: Any) -> float:
@@ -30,24 +35,88 @@ def _share_of_wrong_bytes(expected: Any, got: Any) -> float:
     return wrong / nbytes(expected)
 
 
-def _prepare(variant: str, shape: tuple[int, int], device: torch.device) -> Workload:
-    name, options = _VARIANTS[variant]
-    ours: Callable[[Tensor], bs.QTensor] = functools.partial(getattr(bs, name), **options)
+def _exact(ours: Call, expected: Any, copied: Tensor) -> Workload:
+    error = functools.partial(_share_of_wrong_bytes, expected)
+    return Workload(ours, _plain_pass(copied), error, 0, nbytes(ours.inputs) + nbytes(expected))
+
+
+def _plain_pass(x: Tensor) -> dict[str, Call]:
+    return {"torch.neg": Call(torch.neg, (x,))}
+
+
+def _quantize(variant: str, shape: Shape, device: torch.device) -> Workload:
+    name, options = _QUANTIZERS[variant]
     x = random_values(*shape, device)
-    expected = getattr(bs.reference, name)(x, **options)
+    ours = Call(functools.partial(getattr(bs, name), **options), (x,))
+    return _exact(ours, getattr(bs.reference, name)(x, **options), x)
+
+
+def _dequantize(variant: str, shape: Shape, device: torch.device) -> Workload:
+    x = random_values(*shape, device)
+    q = getattr(bs, f"quantize_{variant}")(x)
+    ours = Call(functools.partial(bs.QTensor.dequantize, dtype=torch.bfloat16), (q,))
+    return _exact(ours, bs.reference.dequantize(q).float().bfloat16(), x)
+
+
+def _swizzle(variant: str, shape: Shape, device: torch.device) -> Workload:
+    scales = torch.randint(128, shape, dtype=torch.uint8, device=device)
+    offsets = torch.linspace(0, shape[0], _EXPERTS + 1, device=device).int()
+    inputs = (scales, offsets) if variant == "experts" else (scales,)
+    return _exact(Call(bs.swizzle_scales, inputs), bs.reference.swizzle_scales(*inputs), scales)
+
+
+def _rmsnorm(variant: str, shape: Shape, device: torch.device) -> Workload:
+    name = f"rmsnorm_quantize_{variant.split()[0]}"
+    x, weight = random_values(*shape, device), 1 + 0.1 * random_values(1, shape[1], device)[0]
+    residuals = (random_values(*shape, device),) if "residual" in variant else ()
+
+    def call(module: Any, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Any:
+        return getattr(module, name)(x, weight, residual=residual)
+
+    expected = call(bs.reference, x, weight, *(residual.clone() for residual in residuals))
+    values = bs.reference.dequantize(expected[0])
+    inputs = (x, weight, *residuals)
     return Workload(
-        Call(ours, (x,)),
-        {"torch.neg": Call(torch.neg, (x,))},
-        functools.partial(_share_of_wrong_bytes, expected),
-        tolerance=0,
-        moved_bytes=x.nbytes + nbytes(expected),
+        Call(functools.partial(call, bs), inputs),
+        _plain_pass(x),
+        lambda got: float((bs.reference.dequantize(got[0]) - values).norm() / values.norm()),
+        tolerance=1e-2,  # float32 rounds a few ties the other way
+        moved_bytes=nbytes(inputs) + nbytes(expected) + nbytes(residuals),
     )
 
 
-def quantize(model: Model, on_gpu: bool) -> list[Case]:
-    shapes = [(rows, model.hidden) for rows in ((1, 8, 128, 8192) if on_gpu else (1, 512))]
+def _cases(
+    operation: str,
+    prepare: Callable[[str, Shape, torch.device], Workload],
+    variants: Iterable[str],
+    columns: int,
+    on_gpu: bool,
+) -> list[Case]:
+    shapes = [(rows, columns) for rows in ((1, 8, 128, 8192) if on_gpu else (512,))]
     return [
-        Case("quantize", variant, shape, functools.partial(_prepare, variant, shape))
-        for variant in _VARIANTS
+        Case(operation, variant, shape, functools.partial(prepare, variant, shape))
+        for variant in variants
         for shape in shapes
     ]
+
+
+def quantize(model: Model, on_gpu: bool) -> list[Case]:
+    return _cases("quantize", _quantize, _QUANTIZERS, model.hidden, on_gpu)
+
+
+def rmsnorm(model: Model, on_gpu: bool) -> list[Case]:
+    return _cases(
+        "rmsnorm",
+        _rmsnorm,
+        ["nvfp4", "nvfp4 residual", "fp8", "fp8 residual"],
+        model.hidden,
+        on_gpu,
+    )
+
+
+def dequantize(model: Model, on_gpu: bool) -> list[Case]:
+    return _cases("dequantize", _dequantize, ["fp8", "mxfp4", "nvfp4"], model.hidden, on_gpu)
+
+
+def swizzle(model: Model, on_gpu: bool) -> list[Case]:
+    return _cases("swizzle", _swizzle, ["plain", "experts"], model.hidden // 16, on_gpu)

@@ -16,6 +16,9 @@ OPERATIONS = {
     "linear-layers": _linear.layers,
     "linear-sweep": _linear.sweep,
     "quantize": _quantize.quantize,
+    "rmsnorm": _quantize.rmsnorm,
+    "dequantize": _quantize.dequantize,
+    "swizzle": _quantize.swizzle,
 }
 DEFAULT_OPERATIONS = [name for name in OPERATIONS if name != "linear-sweep"]
 

@@ -4,6 +4,19 @@ Values and products are float64. The quantizers' rules are defined in float32, a
 """
 
 from blockscale.reference._linear import linear
-from blockscale.reference._quantize import dequantize, quantize_mxfp4, quantize_nvfp4
+from blockscale.reference._quantize import dequantize, quantize_fp8, quantize_mxfp4, quantize_nvfp4
+from blockscale.reference._rmsnorm import rmsnorm, rmsnorm_quantize_fp8, rmsnorm_quantize_nvfp4
+from blockscale.reference._swizzle import swizzle_scales, unswizzle_scales
 
-__all__ = ["dequantize", "linear", "quantize_mxfp4", "quantize_nvfp4"]
+__all__ = [
+    "dequantize",
+    "linear",
+    "quantize_fp8",
+    "quantize_mxfp4",
+    "quantize_nvfp4",
+    "rmsnorm",
+    "rmsnorm_quantize_fp8",
+    "rmsnorm_quantize_nvfp4",
+    "swizzle_scales",
+    "unswizzle_scales",
+]

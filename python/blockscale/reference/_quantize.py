@@ -1,10 +1,12 @@
 """Quantizers and their inverse."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from blockscale._checks import FLOAT32_MAX, bad, check_choice, check_floats
-from blockscale._qtensor import QTensor, expand_prefix
+from blockscale._qtensor import QTensor, checked_block, expand_prefix
 from blockscale.reference._numbers import (
     E2M1,
     E4M3,
@@ -17,6 +19,13 @@ from blockscale.reference._numbers import (
 )
 
 
+def _over_blocks(scales: Tensor, block: tuple[int, int], shape: torch.Size) -> Tensor:
+    """Each value's scale."""
+    if block[0] > 1:
+        scales = scales.repeat_interleave(block[0], -2)[..., : shape[-2], :]
+    return scales.repeat_interleave(block[1], -1)[..., : shape[-1]]
+
+
 def dequantize(q: QTensor) -> Tensor:
     """The values of `q`, in float64."""
     if q.format == "fp8":
@@ -27,9 +36,7 @@ def dequantize(q: QTensor) -> Tensor:
         scales = q.scales.double()
     else:
         scales = decode(q.scales.view(torch.uint8), E4M3 if q.format == "nvfp4" else E8M0)
-    if q.block[0] > 1:
-        scales = scales.repeat_interleave(q.block[0], -2)[..., : q.shape[-2], :]
-    values *= scales.repeat_interleave(q.block[1], -1)[..., : q.shape[-1]]
+    values *= _over_blocks(scales, q.block, q.shape)
     if q.global_scale is not None:
         values *= expand_prefix(q.global_scale.double(), q.shape)
     return values
@@ -80,3 +87,32 @@ def quantize_nvfp4(
     s = decode(scales, E4M3).float()
     multiplier = (s * g).reciprocal().clamp(max=FLOAT32_MAX)
     return QTensor("nvfp4", _fp4_bytes(blocks * multiplier[..., None], s > 0), scales, chosen)
+
+
+def _block_amax(sizes: Tensor, dim: int, block: int) -> Tensor:
+    sizes = sizes.movedim(dim, -1)
+    sizes = torch.cat([sizes, sizes.new_zeros((*sizes.shape[:-1], -sizes.shape[-1] % block))], -1)
+    return sizes.unflatten(-1, (sizes.shape[-1] // block, block)).amax(-1).movedim(-1, dim)
+
+
+def quantize_fp8(
+    x: Tensor,
+    *,
+    block: Sequence[int] = (1, 128),
+    pow2_scales: bool = False,
+    amax_floor: float = 1e-10,
+) -> QTensor:
+    check_floats("quantize_fp8", "x", x)
+    pair = checked_block("quantize_fp8", "fp8", block)
+    values = x.detach().float()
+    amax = _block_amax(values.abs(), -1, pair[1])
+    if pair[0] > 1:
+        amax = _block_amax(amax, -2, pair[0])
+    scales = divide(amax.clamp(min=amax_floor), 448)
+    if pow2_scales:
+        powers = decode(ceil_log2(scales).clamp(-126, 127) + 127, E8M0).float()
+        scales = torch.where(scales == 0, 0, powers)
+    scales = torch.where(amax.isfinite(), scales, torch.nan).contiguous()
+    each = _over_blocks(scales, pair, x.shape)
+    codes = encode(values * each.reciprocal().clamp(max=FLOAT32_MAX), E4M3) * each.isfinite()
+    return QTensor("fp8", codes.view(torch.float8_e4m3fn), scales, None, pair)

@@ -1,8 +1,8 @@
 // Builds an instruction set's table of kernels.
 #pragma once
 
+#include "cpu/isa/floats.h"
 #include "cpu/isa/multiply.h"
-#include "cpu/isa/quantize.h"
 
 namespace blockscale::cpu {
 
@@ -22,7 +22,7 @@ constexpr Kernels make_kernels(const char* name) {
   panels.multiply = M::panels;
   panels.group_tokens = M::kGroupTokens;
   panels.least_tokens = M::kGroupTokens * 3 / 4 + 1;
-  return {name, rows, panels, M::store_sums, Quantize<Isa>::row_amax, Quantize<Isa>::row};
+  return {name, rows, panels, M::store_sums, FloatLoops<Isa>::kKernels};
 }
 
 }  // namespace blockscale::cpu

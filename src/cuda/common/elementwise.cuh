@@ -1,4 +1,4 @@
-// What the memory-bound kernels share: a flat grid, wide loads and block-wide reductions.
+// What the memory-bound kernels share: a flat grid and block-wide reductions.
 #pragma once
 
 #include "core/access.h"
@@ -15,65 +15,73 @@ inline Grid flat_grid(int64_t items, int64_t max_blocks = 1 << 20) {
   return {dim3(static_cast<unsigned>(blocks)), kFlatThreads};
 }
 
-// The first statement of every memory-bound kernel.
+// Every memory-bound kernel calls this before it reads or writes; only prefetches may come first.
 __device__ __forceinline__ void begin_kernel() {
   wait_for_prior_kernel();
   allow_next_kernel();
 }
 
-// Calls visit(row, position) for this thread's share of `rows` x `per_row` items.
+// `rows` x `per_row` items. Built on the host, it spares a kernel all divisions.
+struct Items {
+  uint64_t count;
+  uint64_t reciprocal;
+  uint32_t per_row;
+
+  __host__ __device__ Items(int64_t rows, int64_t per_row)
+      : count(rows * per_row),
+        reciprocal(~uint64_t{0} / larger<int64_t>(per_row, 1)),
+        per_row(static_cast<uint32_t>(per_row)) {}
+
+  // Exact while count * per_row is under 2^64, which no device's memory allows to fail.
+  __device__ uint32_t row(uint64_t item) const {
+    return static_cast<uint32_t>(__umul64hi(item + 1, reciprocal));
+  }
+  __device__ uint32_t position(uint64_t item) const {
+    return static_cast<uint32_t>(item) - row(item) * per_row;
+  }
+
+  Grid grid() const { return flat_grid(static_cast<int64_t>(count)); }
+};
+
+__device__ __forceinline__ uint64_t first_item() {
+  return uint64_t{blockIdx.x} * kFlatThreads + threadIdx.x;
+}
+
+// Calls visit(row, position) for this thread's share of the items.
 template <class Visit>
-__device__ __forceinline__ void for_each_item(int64_t rows, int64_t per_row, Visit visit) {
-  const uint64_t step = uint64_t{gridDim.x} * kFlatThreads;
-  const auto items = static_cast<uint64_t>(rows * per_row);
-  for (uint64_t item = uint64_t{blockIdx.x} * kFlatThreads + threadIdx.x; item < items;
-       item += step) {
-    const auto row = static_cast<int64_t>(item / static_cast<uint64_t>(per_row));
-    visit(row, static_cast<int64_t>(item) - row * per_row);
+__device__ __forceinline__ void for_each_item(const Items& items, Visit visit) {
+#pragma unroll 1
+  for (uint64_t item = first_item(); item < items.count;
+       item += uint64_t{gridDim.x} * kFlatThreads) {
+    visit(int64_t{items.row(item)}, int64_t{items.position(item)});
   }
 }
 
-// Reads kCount values from a column that is a multiple of 8.
-template <int kCount>
-__device__ __forceinline__ void load_values(const MatrixView& x, int64_t row, int64_t column,
-                                            float (&values)[kCount]) {
-  const int64_t index = row * x.row_stride + column;
-  if (!rows_are_aligned(x, 16)) {
-    BS_UNROLL
-    for (int i = 0; i < kCount; ++i) values[i] = load(x, row, column + i);
-  } else if (x.dtype == DType::kFloat32) {
-    BS_UNROLL
-    for (int i = 0; i < kCount; i += 4) {
-      const auto four =
-          *reinterpret_cast<const float4*>(static_cast<const float*>(x.data) + index + i);
-      values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
-    }
-  } else {
-    uint32_t words[kCount / 2];
-    BS_UNROLL
-    for (int i = 0; i < kCount / 2; i += 4) {
-      const auto four =
-          *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(x.data) + index + 2 * i);
-      words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
-    }
-    const auto convert = [&](DType dtype) {
-      BS_UNROLL
-      for (int i = 0; i < kCount; ++i)
-        values[i] = element_to_float(dtype, words[i / 2] >> i % 2 * 16);
-    };
-    x.dtype == DType::kBFloat16 ? convert(DType::kBFloat16) : convert(DType::kFloat16);
-  }
-}
-
-// Every thread of the block calls this, and all get the result.
+// Every thread of the block calls this, at most once, and all get the result.
 __device__ __forceinline__ uint32_t block_max(uint32_t value) {
   __shared__ uint32_t warp_values[32];
   const unsigned lane = threadIdx.x % 32;
   value = __reduce_max_sync(~0U, value);
-  __syncthreads();  // the last call has been read
   if (lane == 0) warp_values[threadIdx.x / 32] = value;
   __syncthreads();
   return __reduce_max_sync(~0U, lane < blockDim.x / 32 ? warp_values[lane] : 0);
+}
+
+__device__ __forceinline__ float warp_sum(float value) {
+  BS_UNROLL
+  for (int distance = 16; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(~0U, value, distance);
+  return value;
+}
+
+// The largest value among kLanes neighbours, all of which call this.
+template <int kLanes>
+__device__ __forceinline__ uint32_t group_max(uint32_t value) {
+  const unsigned mask = ((1U << kLanes) - 1) << (threadIdx.x % 32 / kLanes * kLanes);
+  BS_UNROLL
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value = larger(value, __shfl_xor_sync(mask, value, distance));
+  return value;
 }
 
 }  // namespace blockscale::gpu

@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kFlatThreads)
     find_kernel(const QuantizedView weight, Position* first) {
   begin_kernel();
   const int64_t per_row = scales_per_row(weight);
-  for_each_item(weight.rows, per_row, [&](int64_t row, int64_t position) {
+  for_each_item({weight.rows, per_row}, [&](int64_t row, int64_t position) {
     if (!is_packable_scale(weight, row, position)) atomicMin(first, row * per_row + position);
   });
 }
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kFlatThreads)
 __global__ void __launch_bounds__(kFlatThreads)
     mark_wide(const QuantizedView weight, slab::Footer* footer) {
   begin_kernel();
-  for_each_item(weight.rows, block_of(weight.format, weight.columns),
+  for_each_item({weight.rows, block_of(weight.format, weight.columns)},
                 [&](int64_t row, int64_t block) {
                   if (slab::is_wide_block(weight, row, block)) footer->is_wide = 1;
                 });
@@ -35,12 +35,12 @@ __global__ void __launch_bounds__(kFlatThreads)
   begin_kernel();
   const slab::Layout layout(kFormat, weight.rows, weight.columns);
   auto* units = reinterpret_cast<slab::Unit<kFormat>*>(out.bytes);
-  for_each_item(layout.slabs, layout.units * slab::kThreads, [&](int64_t slab, int64_t item) {
+  for_each_item({layout.slabs, layout.units * slab::kThreads}, [&](int64_t slab, int64_t item) {
     const int64_t unit = item / slab::kThreads;
     slab::pack_thread(weight, slab, unit, static_cast<int>(item % slab::kThreads),
                       slab::footer(out)->is_wide != 0, units[slab * layout.units + unit]);
   });
-  for_each_item(layout.slabs * slab::kRows, 1, [&](int64_t row, int64_t) {
+  for_each_item({layout.slabs * slab::kRows, 1}, [&](int64_t row, int64_t) {
     slab::global_scales(out).data[row] = row < weight.rows ? load(weight.global_scale, row) : 0;
   });
 }
@@ -51,13 +51,13 @@ __global__ void __launch_bounds__(kFlatThreads)
   begin_kernel();
   const slab::Layout layout(kFormat, weight.rows, weight.columns);
   const auto* units = reinterpret_cast<const slab::Unit<kFormat>*>(weight.bytes);
-  for_each_item(layout.slabs, layout.units * slab::kThreads, [&](int64_t slab, int64_t item) {
+  for_each_item({layout.slabs, layout.units * slab::kThreads}, [&](int64_t slab, int64_t item) {
     const int64_t unit = item / slab::kThreads;
     slab::unpack_thread(units[slab * layout.units + unit], slab, unit,
                         static_cast<int>(item % slab::kThreads), slab::footer(weight)->is_wide != 0,
                         out);
   });
-  for_each_item(weight.rows, 1, [&](int64_t row, int64_t) {
+  for_each_item({weight.rows, 1}, [&](int64_t row, int64_t) {
     out.global_scale.data[row * out.global_scale.stride] = load(slab::global_scales(weight), row);
   });
 }

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/swizzle.h"
+#include "core/shared_tile.h"
 #include "cuda/runtime/device.h"
 
 namespace blockscale::gpu {
@@ -42,8 +42,9 @@ CUtensorMap encode(const void* data, CUtensorMapDataType type, CUtensorMapSwizzl
 CUtensorMap matrix_map(const MatrixView& matrix, int box_rows) {
   // A single row's stride may be anything, but the driver checks it.
   const int64_t stride = matrix.rows > 1 ? matrix.row_stride : round_up(matrix.columns, 8);
-  return encode<2>(matrix.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, CU_TENSOR_MAP_SWIZZLE_128B,
-                   {{{matrix.columns, swizzle::kColumns, 2}, {matrix.rows, box_rows, stride * 2}}});
+  return encode<2>(
+      matrix.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, CU_TENSOR_MAP_SWIZZLE_128B,
+      {{{matrix.columns, shared_tile::kColumns, 2}, {matrix.rows, box_rows, stride * 2}}});
 }
 
 // A box spans at most 256 elements a dimension, so a unit is described as 8-byte words.

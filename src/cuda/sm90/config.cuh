@@ -1,8 +1,8 @@
 // The Hopper GEMM's compile-time configuration and shared memory.
 #pragma once
 
+#include "core/shared_tile.h"
 #include "core/slab_layout.h"
-#include "core/swizzle.h"
 #include "cuda/sm90/kernels.h"
 #include "plan/tiles.h"
 
@@ -21,7 +21,7 @@ struct Config {
   static constexpr int kStageK = plan::kTiles[kTileIndex].stage_k;
   static constexpr int kBlocksPerSm = plan::kTiles[kTileIndex].blocks_per_sm;
   static constexpr int kStageUnits = kStageK / slab::kUnitK;
-  static constexpr int kStageBoxes = kStageK / swizzle::kColumns;
+  static constexpr int kStageBoxes = kStageK / shared_tile::kColumns;
 
   // Large tiles take registers from the producer, which therefore has to be a whole warpgroup.
   static constexpr bool kMovesRegisters = kGroups > 2 || (kGroups == 2 && kTokens * kSlabs >= 128);
@@ -46,7 +46,7 @@ struct Config {
 
   using Unit = slab::Unit<kFormat>;
   using Sums = float[kSlabs][kTokens / 2];
-  using Box = uint8_t[kTokens * swizzle::kRowBytes];  // 64 columns of x, or of the output
+  using Box = uint8_t[kTokens * shared_tile::kRowBytes];  // 64 columns of x, or of the output
   using StageX = Box[kStageBoxes];
   using StageWeights = Unit[kGroups * kSlabs][kStageUnits];
   static constexpr uint32_t kStageBytes = sizeof(StageX) + sizeof(StageWeights);
@@ -66,7 +66,7 @@ struct Config {
 
 // Under a split K, everything before the barriers may serve as the inbox.
 template <class C>
-struct alignas(swizzle::kAlignment) SharedStorage {
+struct alignas(shared_tile::kAlignment) SharedStorage {
   typename C::Staging staging;
   typename C::StageX x[C::kStages];
   typename C::StageWeights weights[C::kStages];

@@ -110,8 +110,8 @@ __device__ __forceinline__ void store_staged(const GemmParams& params, SharedSto
   auto& boxes = shared.staging[me.group];
   const auto stage_as = [&](auto make_pair) {
     for_each_row_pair(me, sums, [&](int s, int token, float first, float second) {
-      const int offset = swizzle::byte_offset(token % 8, me.row_in_slab() * 2);
-      *reinterpret_cast<uint32_t*>(&boxes[s][token / 8 * swizzle::kAlignment + offset]) =
+      const int offset = shared_tile::byte_offset(token % 8, me.row_in_slab() * 2);
+      *reinterpret_cast<uint32_t*>(&boxes[s][token / 8 * shared_tile::kAlignment + offset]) =
           make_pair(first, second);
     });
   };

@@ -70,7 +70,7 @@ __device__ __forceinline__ void load_stage(const GemmParams& params, SharedStora
            {0, column / slab::kUnitK, corner.row / slab::kRows}, full, policy);
   BS_UNROLL
   for (int box = 0; box < C::kStageBoxes; ++box) {
-    const int box_corner[2] = {column + box * swizzle::kColumns, corner.token};
+    const int box_corner[2] = {column + box * shared_tile::kColumns, corner.token};
     ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared.x[slot][box], &params.x,
                               box_corner, full);
   }
@@ -154,8 +154,8 @@ __device__ __forceinline__ void multiply_batch(const DecodedBatch<C>& a, uint64_
   BS_UNROLL
   for (int step = 0; step < C::kBatchUnits * 2; ++step) {
     const int column = batch * C::kBatchUnits * slab::kUnitK + step * 16;
-    const int offset =
-        column / swizzle::kColumns * sizeof(typename C::Box) + column % swizzle::kColumns * 2;
+    const int offset = column / shared_tile::kColumns * sizeof(typename C::Box) +
+                       column % shared_tile::kColumns * 2;
     BS_UNROLL
     for (int s = 0; s < C::kSlabs; ++s) {
       wgmma_bf16(sums[s], a[step][s], x_descriptor + offset / 16, accumulate || column > 0);
@@ -178,7 +178,7 @@ __device__ __forceinline__ void multiply_tile(SharedStorage<C>& shared, Consumer
 #pragma unroll 1
   do {
     const auto& weights = shared.weights[position.stage];
-    const uint64_t x = swizzle::descriptor(shared_address(shared.x[position.stage]));
+    const uint64_t x = shared_tile::descriptor(shared_address(shared.x[position.stage]));
     wait_for_phase(shared.full[position.stage], position.phase);
     PackedBatch<C> packed = read_batch(weights, me, 0);
     BS_UNROLL
@@ -234,7 +234,7 @@ __device__ __forceinline__ void consume(const GemmParams& params, SharedStorage<
 
 template <class C>
 __global__ void __maxnreg__(C::kRegisters) gemm_kernel(const __grid_constant__ GemmParams params) {
-  extern __shared__ __align__(swizzle::kAlignment) uint8_t shared_bytes[];
+  extern __shared__ __align__(shared_tile::kAlignment) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
   if (threadIdx.x < C::kStages) {
     cuda::ptx::mbarrier_init(&shared.full[threadIdx.x], 1);

@@ -3,7 +3,7 @@
 
 #include "core/base.h"
 
-namespace blockscale::swizzle {
+namespace blockscale::shared_tile {
 
 inline constexpr int kRowBytes = 128;
 inline constexpr int kColumns = kRowBytes / 2;  // of 16-bit values
@@ -21,4 +21,4 @@ BS_INLINE constexpr uint64_t descriptor(uint32_t shared_address) {
   return (shared_address & 0x3FFFF) / 16 | 1U << 16 | kStride | kMode128;
 }
 
-}  // namespace blockscale::swizzle
+}  // namespace blockscale::shared_tile
