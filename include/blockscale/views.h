@@ -8,6 +8,7 @@ namespace blockscale {
 
 enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32 };
 
+// The 4-bit formats. FP8 has a view of its own.
 enum class Format : std::uint8_t {
   kNvfp4,  // E2M1 codes, an E4M3 scale for each 16
   kMxfp4,  // E2M1 codes, an E8M0 scale for each 32

@@ -130,19 +130,20 @@ BS_INLINE float exact_multiply_add(float a, float b, float c) {
 
 inline constexpr uint32_t kE2m1Offset = 0x4B000000;
 
-// kE2m1Offset plus the three magnitude bits of a code, saturating at 6. As a function of the
-// magnitude, the code is the lowest of four straight lines, and adding 2^23 rounds each to an
-// integer. Positive floats order as their bits do.
-BS_INLINE uint32_t magnitude_to_offset_e2m1(float magnitude) {
+// kE2m1Offset plus the three magnitude bits of a code, for a magnitude below 7. As a function of
+// it, the code is the lowest of three straight lines, and adding 2^23 rounds each to an integer.
+// Positive floats order as their bits do.
+BS_INLINE uint32_t unsaturated_e2m1(float magnitude) {
   const float round = bits_float(kE2m1Offset);
   const uint32_t below_two = float_bits(exact_multiply_add(magnitude, 2, round));
   const uint32_t below_four = float_bits(magnitude + (round + 2));
   const uint32_t beyond = float_bits(exact_multiply_add(magnitude, 0.5F, round + 4));
-  return smaller(smaller(below_two, below_four), smaller(beyond, kE2m1Offset + 7));
+  return smaller(smaller(below_two, below_four), beyond);
 }
 
+// Saturates at 6.
 BS_INLINE uint32_t magnitude_to_e2m1(float magnitude) {
-  return magnitude_to_offset_e2m1(magnitude) - kE2m1Offset;
+  return smaller(unsaturated_e2m1(magnitude) - kE2m1Offset, 7U);
 }
 
 BS_INLINE float block_scale_to_float(Format format, uint8_t byte) {

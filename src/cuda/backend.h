@@ -20,7 +20,7 @@ void rmsnorm_nvfp4(const Context& context, const QuantizeProblem& problem, const
 void rmsnorm_fp8(const Context& context, const Fp8Problem& problem, const RmsNorm& norm);
 void dequantize(const Context& context, const DequantizeProblem& problem);
 
-// `offsets` may be null.
+// Without `offsets`, `experts` is 1.
 void swizzle(const Context& context, const ScaleBytes& plain, const std::int32_t* offsets,
              int64_t experts, uint8_t* out);
 void unswizzle(const Context& context, const uint8_t* swizzled, const MutableScaleBytes& out);

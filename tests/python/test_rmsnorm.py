@@ -64,6 +64,8 @@ def test_any_shape(device, form, with_residual, dtype):
         (16,),
         (2, 3, 144),
         (700, 512),
+        (140, 7168),
+        (140, 16384),
         (3, 2880),
         (9, 7168),
         (2, 8208),
@@ -85,6 +87,14 @@ def test_any_types(device, form, dtype, weight_type):
     form.check(x, weight, eps=0.25)
     for residual_type in FLOAT_TYPES:
         form.check(x, weight, randn(5, 1040, device=device, dtype=residual_type))
+
+
+@pytest.mark.parametrize("weight_type", [None, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shape", [(5000, 2880), (2300, 7168), (1200, 11264)])
+def test_very_many_rows(gpu, weight_type, shape):
+    x = randn(*shape, device=gpu)
+    x[3, 5], x[4], x[-2, -1] = NAN, 1e30, INF
+    Form(*FORMS["nvfp4"]).check(x, near_one(shape[1], gpu, weight_type))
 
 
 @pytest.mark.parametrize("columns", [1, 131, 33001])
@@ -138,8 +148,9 @@ def test_a_bad_value_spoils_its_row_alone(device, form, bad):
 
 
 def test_a_row_does_not_depend_on_the_batch_or_its_alignment(device, form):
-    x, weight = randn(600, 7168, device=device), near_one(7168, device)
+    x, weight = randn(2500 if device == "cuda" else 20, 7168, device=device), near_one(7168, device)
     q, inv_rms = form.run(x, weight)
+    assert_equal(form.run(x[:200], weight)[1], inv_rms[:200])
     for rows in (x[7:8], torch.cat([x[7:8, :1], x[7:8]], 1)[:, 1:]):
         one, one_inv_rms = form.run(rows, weight)
         assert_same_bytes(one, q[7:8])

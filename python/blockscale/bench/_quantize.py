@@ -70,19 +70,24 @@ def _rmsnorm(variant: str, shape: Shape, device: torch.device) -> Workload:
     x, weight = random_values(*shape, device), 1 + 0.1 * random_values(1, shape[1], device)[0]
     residuals = (random_values(*shape, device),) if "residual" in variant else ()
 
-    def call(module: Any, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Any:
-        return getattr(module, name)(x, weight, residual=residual)
+    def ours(x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Any:
+        return getattr(bs, name)(x, weight, residual=residual)
 
-    expected = call(bs.reference, x, weight, *(residual.clone() for residual in residuals))
-    values = bs.reference.dequantize(expected[0])
+    summed = sum((residual.float() for residual in residuals), x.float())
+    expected = getattr(bs.reference, name)(summed, weight)
+    plain_name, options = _QUANTIZERS["nvfp4 row" if "nvfp4" in variant else "fp8"]
+
+    def error(got: tuple[bs.QTensor, Tensor]) -> float:
+        """The order of the sum may move inv_rms by a few roundings. Given that, all is exact."""
+        q, inv_rms = got
+        if not torch.allclose(inv_rms, expected[1], rtol=1e-6, atol=0):
+            return 1
+        values = summed * inv_rms[:, None] * weight
+        return _share_of_wrong_bytes(getattr(bs.reference, plain_name)(values, **options), q)
+
     inputs = (x, weight, *residuals)
-    return Workload(
-        Call(functools.partial(call, bs), inputs),
-        _plain_pass(x),
-        lambda got: float((bs.reference.dequantize(got[0]) - values).norm() / values.norm()),
-        tolerance=1e-2,  # float32 rounds a few ties the other way
-        moved_bytes=nbytes(inputs) + nbytes(expected) + nbytes(residuals),
-    )
+    moved_bytes = nbytes(inputs) + nbytes(expected) + nbytes(residuals)
+    return Workload(Call(ours, inputs), _plain_pass(x), error, 0, moved_bytes)
 
 
 def _cases(

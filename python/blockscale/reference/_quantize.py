@@ -92,7 +92,7 @@ def quantize_nvfp4(
 def _block_amax(sizes: Tensor, dim: int, block: int) -> Tensor:
     sizes = sizes.movedim(dim, -1)
     sizes = torch.cat([sizes, sizes.new_zeros((*sizes.shape[:-1], -sizes.shape[-1] % block))], -1)
-    return sizes.unflatten(-1, (sizes.shape[-1] // block, block)).amax(-1).movedim(-1, dim)
+    return torch.unflatten(sizes, -1, (sizes.shape[-1] // block, block)).amax(-1).movedim(-1, dim)
 
 
 def quantize_fp8(

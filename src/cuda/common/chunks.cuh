@@ -57,7 +57,7 @@ struct RawChunk {
   }
 };
 
-// Columns beyond the row read as zeros.
+// Columns beyond the row read as zeros. An ideal row holds whole chunks.
 template <bool kIdeal, int kCount = kChunk>
 __device__ __forceinline__ RawChunk<kCount> fetch_chunk(const MatrixView& view, int64_t row,
                                                         int64_t column) {

@@ -57,7 +57,7 @@ __device__ __forceinline__ void for_each_item(const Items& items, Visit visit) {
   }
 }
 
-// Every thread of the block calls this, at most once, and all get the result.
+// Every thread of the block calls this, and all get the result. Two calls need a barrier between.
 __device__ __forceinline__ uint32_t block_max(uint32_t value) {
   __shared__ uint32_t warp_values[32];
   const unsigned lane = threadIdx.x % 32;

@@ -28,23 +28,38 @@ __device__ __forceinline__ uint32_t finite_chunk_amax(const float (&values)[kChu
   return amax;
 }
 
-__device__ __forceinline__ uint32_t encode_eight(const float* values, const BlockScale& scale) {
+template <bool kSaturates>
+__device__ __forceinline__ uint32_t encode_eight(const float* values, float multiplier) {
   uint32_t magnitudes = 0;
   uint32_t signs = 0;
   BS_UNROLL
   for (int i = 7; i >= 0; --i) {
-    magnitudes = magnitudes * 16 + magnitude_to_offset_e2m1(fabsf(values[i]) * scale.multiplier);
+    const float magnitude = fabsf(values[i]) * multiplier;
+    magnitudes = magnitudes * 16 + unsaturated_e2m1(kSaturates ? fminf(magnitude, 6) : magnitude);
     signs = __funnelshift_l(float_bits(values[i]), signs, 4);
   }
-  return scale.has_codes ? (magnitudes - kE2m1Offset * 0x11) | (signs & 0x88888888) : 0;
+  return (magnitudes - kE2m1Offset * 0x11) | (signs & 0x88888888);
+}
+
+// `amax` is the chunk's chunk_amax(), or its block's.
+__device__ __forceinline__ uint2 encode_fp4(const float (&values)[kChunk], uint32_t amax,
+                                            const BlockScale& scale) {
+  if (scale.has_codes && bits_float(amax) * scale.multiplier < 7) {
+    return {encode_eight<false>(values, scale.multiplier),
+            encode_eight<false>(values + 8, scale.multiplier)};
+  }
+  if (!scale.has_codes) return {0, 0};
+  return {encode_eight<true>(values, scale.multiplier),
+          encode_eight<true>(values + 8, scale.multiplier)};
 }
 
 // `block` is the number of the chunk's block in its row.
 __device__ __forceinline__ void store_fp4(const MutableQuantizedView& out, int64_t row,
                                           int64_t column, int64_t block,
-                                          const float (&values)[kChunk], const BlockScale& scale) {
+                                          const float (&values)[kChunk], uint32_t amax,
+                                          const BlockScale& scale) {
   scale_byte(out, row, block) = scale.byte;
-  const uint2 codes = {encode_eight(values, scale), encode_eight(values + 8, scale)};
+  const uint2 codes = encode_fp4(values, amax, scale);
   uint8_t* target = &code_byte(out, row, column >> 1);
   if (is_aligned(target, 8)) {
     *reinterpret_cast<uint2*>(target) = codes;

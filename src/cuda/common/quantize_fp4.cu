@@ -24,9 +24,9 @@ __global__ void __launch_bounds__(kFlatThreads)
   for_each_item(chunks, [&](int64_t row, int64_t chunk) {
     float values[kChunk];
     load_chunk<kIdeal>(problem.x, row, chunk * kChunk, values);
-    const BlockScale scale = mxfp4_block_scale(group_max<2>(chunk_amax(values)),
-                                               problem.rule == QuantizerRule::kMxfp4Ceil);
-    store_fp4(problem.out, row, chunk * kChunk, chunk / 2, values, scale);
+    const uint32_t amax = group_max<2>(chunk_amax(values));
+    const BlockScale scale = mxfp4_block_scale(amax, problem.rule == QuantizerRule::kMxfp4Ceil);
+    store_fp4(problem.out, row, chunk * kChunk, chunk / 2, values, amax, scale);
   });
 }
 
@@ -62,8 +62,9 @@ __global__ void __launch_bounds__(kFlatThreads)
     const float global_scale = partials != nullptr ? computed : load(problem.out.global_scale, row);
     float values[kChunk];
     load_chunk<kIdeal>(problem.x, row, chunk * kChunk, values);
-    store_fp4(problem.out, row, chunk * kChunk, chunk, values,
-              nvfp4_block_scale(chunk_amax(values), global_scale));
+    const uint32_t amax = chunk_amax(values);
+    store_fp4(problem.out, row, chunk * kChunk, chunk, values, amax,
+              nvfp4_block_scale(amax, global_scale));
   });
 }
 

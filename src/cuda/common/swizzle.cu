@@ -1,6 +1,6 @@
 // Scales into core/scale_tiles.h's layout, and back.
 //
-// A block takes a band of 128 rows x kBlockColumns, and a thread writes whole lines of 16 bytes.
+// A block takes a band of 128 rows x block_columns(), and a thread writes whole lines of 16 bytes.
 // With experts, every block works out from the offsets which rows its band holds.
 #include <cub/block/block_scan.cuh>
 
@@ -15,7 +15,9 @@ using scale_tiles::Band;
 
 constexpr int kTilesAtOnce = kFlatThreads / scale_tiles::kLines;
 constexpr int kPassColumns = kTilesAtOnce * scale_tiles::kColumns;
-constexpr int kBlockColumns = 2 * kPassColumns;
+
+// With experts, blocks are fewer and wider, since each has to search the offsets.
+constexpr int block_columns(bool has_experts) { return (has_experts ? 8 : 2) * kPassColumns; }
 
 // Beyond the last expert, the band is empty.
 __device__ Band find_band(const std::int32_t* offsets, int experts, int64_t rows, int64_t index) {
@@ -46,26 +48,31 @@ __device__ Band find_band(const std::int32_t* offsets, int experts, int64_t rows
 }
 
 // The rows of `pieces` are the bands of all batches.
+template <bool kExperts>
 __global__ void __launch_bounds__(kFlatThreads)
     swizzle_kernel(const ScaleBytes plain, const std::int32_t* offsets, int experts,
                    const Items pieces, uint32_t bands, uint8_t* out) {
   begin_kernel();
+  constexpr int kBlockColumns = block_columns(kExperts);
   const int line = static_cast<int>(threadIdx.x / kTilesAtOnce);
   for (uint64_t piece = blockIdx.x; piece < pieces.count; piece += gridDim.x) {
     const uint32_t index = pieces.row(piece);
-    const Band band = offsets != nullptr
-                          ? find_band(offsets, experts, plain.rows, index)
-                          : Band{int64_t{index % bands} * scale_tiles::kRows, plain.rows};
+    const Band band = kExperts ? find_band(offsets, experts, plain.rows, index)
+                               : Band{int64_t{index % bands} * scale_tiles::kRows, plain.rows};
     const int64_t first = int64_t{pieces.position(piece)} * kBlockColumns +
                           threadIdx.x % kTilesAtOnce * scale_tiles::kColumns;
+    scale_tiles::Line lines[kBlockColumns / kPassColumns];
     BS_UNROLL
     for (int pass = 0; pass < kBlockColumns / kPassColumns; ++pass) {
-      const int64_t column = first + pass * kPassColumns;
-      if (column >= plain.columns) break;
-      uint8_t* target = out + scale_tiles::offset(int64_t{index} * scale_tiles::kRows + line,
-                                                  column, plain.columns);
-      *reinterpret_cast<scale_tiles::Line*>(target) =
-          scale_tiles::gather_line(plain, index / bands, band, line, column);
+      lines[pass] =
+          scale_tiles::gather_line(plain, index / bands, band, line, first + pass * kPassColumns);
+    }
+    uint8_t* target =
+        out + scale_tiles::offset(int64_t{index} * scale_tiles::kRows + line, first, plain.columns);
+    BS_UNROLL
+    for (int pass = 0; pass < kBlockColumns / kPassColumns; ++pass) {
+      if (first + pass * kPassColumns >= plain.columns) break;
+      reinterpret_cast<scale_tiles::Line*>(target)[pass * kFlatThreads] = lines[pass];
     }
   }
 }
@@ -95,8 +102,9 @@ __global__ void __launch_bounds__(kFlatThreads)
 void swizzle(const Context& context, const ScaleBytes& plain, const std::int32_t* offsets,
              int64_t experts, uint8_t* out) {
   const int64_t bands = swizzled_rows(plain.rows, experts) / scale_tiles::kRows;
-  const Items pieces(plain.batches * bands, ceil_div(plain.columns, kBlockColumns));
-  launch(Stream(context), swizzle_kernel,
+  const Items pieces(plain.batches * bands,
+                     ceil_div(plain.columns, block_columns(offsets != nullptr)));
+  launch(Stream(context), offsets != nullptr ? swizzle_kernel<true> : swizzle_kernel<false>,
          flat_grid(static_cast<int64_t>(pieces.count) * kFlatThreads), plain, offsets,
          static_cast<int>(experts), pieces, static_cast<uint32_t>(bands), out);
 }
