@@ -1,8 +1,8 @@
 // Times the Hopper GEMM under many plans, for fit_cost_model.
 //
 // Reads lines of "nvfp4|mxfp4 M N K CANDIDATES" and times the CANDIDATES plans that the present
-// cost model likes best, by the method of docs/benchmarks.md. Each is first compared with the
-// portable kernel. Writes CSV.
+// cost model likes best, each by one replay of a graph over rotating inputs. Each is first compared
+// with the portable kernel; the CSV counts the differences as errors.
 #include <algorithm>
 #include <cstdio>
 #include <iostream>

@@ -15,7 +15,7 @@ def describe(value: object) -> str:
         return f"{value.dtype} of shape {list(value.shape)}"
     if value is None or isinstance(value, str | int | float | tuple | torch.dtype):
         return repr(value)
-    return type(value).__name__
+    return f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
 
 
 def bad(operation: str, name: str, rule: str, value: object) -> ValueError:

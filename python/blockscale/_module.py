@@ -21,6 +21,8 @@ class Linear(torch.nn.Module):
     state dict holds the plain layout, with scales as bytes and a global scale for each row.
     """
 
+    __module__ = "blockscale"  # as pickles name it
+
     packed: Tensor
     bias: Tensor | None
 

@@ -1,5 +1,6 @@
 """Weights rearranged for the kernels of one type of device."""
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,6 +30,8 @@ class Spec:
 
 class PackedWeight:
     """What `pack` returns. Its bytes are private to a release: never store them."""
+
+    __module__ = "blockscale"  # as pickles name it
 
     spec: Spec
     tensors: dict[str, Tensor]
@@ -79,10 +82,25 @@ class PackedWeight:
 
     def to(self, device: torch.device | str | int) -> "PackedWeight":
         """Moves the weight, and packs it anew if that is another type of device."""
+        if isinstance(device, torch.dtype):
+            raise bad("PackedWeight.to", "device", "be a device", device)
         spec = self.spec
         if torch.device(device).type == spec.device_type:
             return PackedWeight(spec, {"bytes": self.tensors["bytes"].to(device)})
         return pack(self.unpack().to(device), input_format=spec.input_format, gate_up=spec.gate_up)
+
+    def __copy__(self) -> "PackedWeight":
+        return PackedWeight(self.spec, self.tensors)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
+        return PackedWeight(self.spec, copy.deepcopy(self.tensors, memo))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickles hold the plain layout, so that later releases can open them."""
+        return {"w": self.unpack(), "input_format": self.input_format, "gate_up": self.spec.gate_up}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(pack(**state)))
 
     def __repr__(self) -> str:
         return (

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from blockscale._checks import (
+    FLOAT32_MAX,
     bad,
     check_choice,
     check_device,
@@ -47,6 +48,8 @@ class QTensor:
     The tensors are kept, not copied. docs/formats.md gives their types and shapes.
     """
 
+    __module__ = "blockscale"  # as pickles name it
+
     format: str
     data: Tensor
     scales: Tensor
@@ -73,8 +76,10 @@ class QTensor:
         if isinstance(global_scale, Tensor):
             global_scale = check_global_scale("QTensor", global_scale, data.shape[:-1], data.device)
         elif global_scale is not None:
-            if not is_number(global_scale):
-                raise bad("QTensor", "global_scale", "be a float or a tensor", global_scale)
+            if not is_number(global_scale) or not abs(global_scale) <= FLOAT32_MAX:
+                raise bad(
+                    "QTensor", "global_scale", "be a finite float32 or a tensor", global_scale
+                )
             global_scale = torch.full((), global_scale, dtype=torch.float32, device=data.device)
         self.global_scale = global_scale
 
@@ -162,6 +167,14 @@ class QTensor:
             )
         data = _cat_rows([part.data for part in parts])
         return QTensor(first.format, data, _cat_rows(scales), global_scale, first.block)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain pickle would write float8 tensors that it cannot read back."""
+        return {**vars(self), "data": _plain(self.data), "scales": _plain(self.scales)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        data = _as_type(state["data"], _DATA_TYPES[state["format"]][0])
+        vars(self).update(vars(QTensor(**{**state, "data": data})))
 
     def __repr__(self) -> str:
         return (

@@ -110,6 +110,10 @@ CASES = {
     "QTensor: global_scale must have a prefix of [8]": lambda: bs.QTensor(
         "nvfp4", W.data, W.scales, X
     ),
+    "QTensor: global_scale must be a finite float32": lambda: bs.QTensor(
+        "nvfp4", W.data, W.scales, 1e300
+    ),
+    "PackedWeight.to: device must be a device": lambda: bs.pack(W).to(torch.float16),
     "QTensor: only the dimensions before K": lambda: W[:, :32],
     "QTensor.to: device must be a device": lambda: W.to(torch.float16),
     "QTensor.cat: parts must differ only in their rows": lambda: bs.QTensor.cat([W, EXPERTS]),

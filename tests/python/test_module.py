@@ -97,5 +97,6 @@ def test_pickles_hold_no_packed_bytes(auto_device, format):
     file = io.BytesIO()
     torch.save(layer, file)
     assert bytes(layer.packed.tolist()) not in file.getvalue()
+    assert b"blockscale._" not in file.getvalue()
     file.seek(0)
     assert_equal(torch.load(file, "cpu", weights_only=False).to(auto_device)(x), layer(x))

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import pytest
 import torch
 from torch.utils import _pytree
@@ -37,8 +40,14 @@ def test_spec_and_tensors_are_all_there_is(auto_device, format):
     assert all(t.is_contiguous() and not t.is_floating_point() for t in packed.tensors.values())
     rebuilt = bs.PackedWeight(packed.spec, {name: t.clone() for name, t in packed.tensors.items()})
     assert hash(rebuilt.spec) == hash(packed.spec)
-    for copy in (rebuilt, _pytree.tree_map(torch.clone, packed), packed.to("cpu").to(auto_device)):
-        assert_equal(bs.linear(x, copy), bs.linear(x, packed))
+    for other in (
+        copy.copy(packed),
+        copy.deepcopy(packed),
+        rebuilt,
+        _pytree.tree_map(torch.clone, packed),
+        packed.to("cpu").to(auto_device),
+    ):
+        assert_equal(bs.linear(x, other), bs.linear(x, packed))
 
 
 def test_an_experts_slices_are_complete(auto_device, format):
@@ -92,3 +101,13 @@ def test_float32_mxfp4_scales_must_be_powers_of_two(auto_device, value):
     with pytest.raises(ValueError, match=f"powers of two, got {value}"):
         bs.pack(w)
     assert bs.linear(randn(32, device=auto_device), w).isnan().tolist() == [False, True]
+
+
+def test_pickles_hold_no_packed_bytes_and_no_private_names(auto_device, format):
+    w = random_fp4(format, 2, 8, 64, device=auto_device)
+    packed = bs.pack(w, input_format="nvfp4", gate_up="halves")
+    stored = pickle.dumps(packed)
+    assert bytes(packed.tensors["bytes"][0].tolist()) not in stored
+    assert b"blockscale._" not in stored
+    assert pickle.loads(stored).spec == packed.spec
+    assert_same_bytes(pickle.loads(stored).unpack(), w)

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from torch.utils import _pytree
@@ -99,3 +101,11 @@ def test_it_is_a_pytree_of_tensors_and_moves(auto_device, format):
         assert_same_bytes(_pytree.tree_map(torch.clone, q), q)
         assert q.to(auto_device).device.type == auto_device
         assert_same_bytes(q.to(auto_device), q)
+
+
+def test_it_survives_plain_pickle(auto_device, format):
+    for q in (
+        random_fp4(format, 3, 64, device=auto_device),
+        random_fp8(3, 64, block=(32, 32), device=auto_device),
+    ):
+        assert_same_bytes(pickle.loads(pickle.dumps(q)), q)
