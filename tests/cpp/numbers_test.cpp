@@ -20,10 +20,18 @@ void expect_nearest_even(uint32_t last, Decode decode, Encode encode) {
 }
 
 TEST(Numbers, EveryCastRoundsToNearestWithTiesToEven) {
-  expect_nearest_even(7, e2m1_to_float, magnitude_to_e2m1);
-  expect_nearest_even(0x7E, e4m3_to_float, float_to_e4m3);
-  expect_nearest_even(0x7BFF, fp16_to_float, float_to_fp16);
-  expect_nearest_even(0x7F7F, bf16_to_float, float_to_bf16);
+  expect_nearest_even(
+      7, [](auto code) { return e2m1_to_float(code); },
+      [](float value) { return magnitude_to_e2m1(value); });
+  expect_nearest_even(
+      0x7E, [](auto code) { return e4m3_to_float(code); },
+      [](float value) { return float_to_e4m3(value); });
+  expect_nearest_even(
+      0x7BFF, [](auto code) { return fp16_to_float(code); },
+      [](float value) { return float_to_fp16(value); });
+  expect_nearest_even(
+      0x7F7F, [](auto code) { return bf16_to_float(code); },
+      [](float value) { return float_to_bf16(value); });
 }
 
 TEST(Numbers, CodesHaveTheirStandardValues) {
