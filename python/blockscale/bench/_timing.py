@@ -1,5 +1,6 @@
 """Times calls side by side. docs/benchmarks.md gives the method."""
 
+import itertools
 import math
 import statistics
 import time
@@ -14,7 +15,8 @@ from blockscale.bench._case import Call
 _ROUNDS = 9
 _ROTATED_BYTES = 400 << 20
 _MAX_COPIES = 256
-_CPU_SECONDS = 1.0  # a slow call gets fewer rounds
+_CPU_ROUNDS = 101
+_CPU_SECONDS = 2.0  # slow calls get fewer rounds
 
 
 def nbytes(tree: Any) -> int:
@@ -55,17 +57,29 @@ def _time_on_gpu(calls: list[Call]) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def _time_on_cpu(call: Call) -> float:
-    copies = _copies(call)
-    times: list[float] = []
-    while len(times) <= 3 * _ROUNDS and sum(times) < _CPU_SECONDS:
-        inputs = copies[len(times) % len(copies)]
+def _clock_timer(call: Call) -> Callable[[], float]:
+    copies = itertools.cycle(_copies(call))
+
+    def run() -> float:
+        inputs = next(copies)
         start = time.perf_counter()
         call.function(*inputs)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:] or times) * 1e6
+        return (time.perf_counter() - start) * 1e6
+
+    run()
+    return run
+
+
+def _time_on_cpu(calls: list[Call]) -> list[float]:
+    """The calls take turns here too, since a machine's other load comes and goes."""
+    timers = [_clock_timer(call) for call in calls]
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + _CPU_SECONDS
+    while len(rounds) < 3 or (len(rounds) < _CPU_ROUNDS and time.perf_counter() < deadline):
+        rounds.append([timer() for timer in timers])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def microseconds(calls: list[Call], device: torch.device) -> list[float]:
     """On a GPU, the current stream must not be the default one, which cannot be captured."""
-    return _time_on_gpu(calls) if device.type == "cuda" else [_time_on_cpu(call) for call in calls]
+    return _time_on_gpu(calls) if device.type == "cuda" else _time_on_cpu(calls)
