@@ -34,6 +34,12 @@ struct Avx2 {
     return _mm256_blend_ps(_mm256_set1_ps(first), _mm256_set1_ps(second), 0xF0);
   }
 
+  // Eight bfloat16 values in each half, as floats.
+  BS_INLINE static void widen(__m256i pairs, Vector& even, Vector& odd) {
+    even = _mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16));
+    odd = _mm256_castsi256_ps(pairs & _mm256_set1_epi32(-65536));
+  }
+
   // Each half of a register takes one block's codes, a byte each, through that block's table.
   BS_INLINE static void decode(const ValueTables& tables, const uint8_t* codes, uint8_t first_scale,
                                uint8_t second_scale, Vector (&out)[4]) {
@@ -43,13 +49,23 @@ struct Avx2 {
         _mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 4, 0, 4)) & _mm256_set1_epi8(15);
     const __m256i low = look_up(tables.low_bytes, first_scale, second_scale, apart);
     const __m256i high = look_up(tables.high_bytes, first_scale, second_scale, apart);
-    const __m256i front = _mm256_unpacklo_epi8(low, high);
-    const __m256i back = _mm256_unpackhi_epi8(low, high);
-    const __m256i upper = _mm256_set1_epi32(-65536);
-    out[0] = _mm256_castsi256_ps(_mm256_slli_epi32(front, 16));
-    out[1] = _mm256_castsi256_ps(front & upper);
-    out[2] = _mm256_castsi256_ps(_mm256_slli_epi32(back, 16));
-    out[3] = _mm256_castsi256_ps(back & upper);
+    widen(_mm256_unpacklo_epi8(low, high), out[0], out[1]);
+    widen(_mm256_unpackhi_epi8(low, high), out[2], out[3]);
+  }
+
+  // Under one scale, a register can take two runs' low nibbles, and then their high ones.
+  BS_INLINE static void decode_two(const ValueTables& tables, const uint8_t* codes, uint8_t scale,
+                                   Vector (&out)[2][4]) {
+    const __m256i blocks =
+        _mm256_permute4x64_epi64(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes)), 0xD8);
+    for (int nibble = 0; nibble < 2; ++nibble) {
+      const __m256i apart =
+          (nibble == 0 ? blocks : _mm256_srli_epi16(blocks, 4)) & _mm256_set1_epi8(15);
+      const __m256i low = look_up(tables.low_bytes, scale, scale, apart);
+      const __m256i high = look_up(tables.high_bytes, scale, scale, apart);
+      widen(_mm256_unpacklo_epi8(low, high), out[0][2 * nibble], out[0][2 * nibble + 1]);
+      widen(_mm256_unpackhi_epi8(low, high), out[1][2 * nibble], out[1][2 * nibble + 1]);
+    }
   }
 
   BS_INLINE static Vector multiply_add(Vector a, Vector b, Vector c) {

@@ -4,7 +4,8 @@
 //   column(position)     the order in which decode() delivers a run
 //   decode(...)          16 bytes of codes and two scale bytes to a run of floats
 //   multiply_add(a, b, c)
-//   lane_scales(a, b)    optional: for each lane, the scale of the NVFP4 block that it decodes
+//   decode_two(...)      optional: two runs under one scale byte
+//   lane_scales(a, b)    with it: for each lane, the scale of the NVFP4 block that it decodes
 //
 // Each source file that includes this has its own compiler flags. The linker would merge ordinary
 // inline functions across them, so everything here is a template of Isa or is forced inline.
@@ -76,25 +77,36 @@ struct Multiply {
   }
 
   // Scaling a run's sums can be cheaper than fetching two tables, but only for NVFP4 is it safe
-  // from overflow.
-  template <Format kFormat, int kTokens>
-  BS_INLINE static void add_whole_run(const Task& task, const Row<kFormat>& row, int64_t run,
-                                      const float* x, Vector (&sums)[kTokens]) {
-    Vector weights[kRunVectors];
-    if constexpr (kFormat == Format::kNvfp4 && requires { Isa::lane_scales(0, 0); }) {
-      constexpr uint8_t kOne = 0x38;
-      const ValueTables& tables = *task.tables;
-      const int64_t stride = task.weight.scale_column_stride;
-      const uint8_t* bytes = row.scales + run * 2 * stride;
-      const Vector scales = Isa::lane_scales(tables.scales[bytes[0]], tables.scales[bytes[stride]]);
-      Isa::decode(tables, row.codes + run * (kRun / 2), kOne, kOne, weights);
-      Vector parts[kTokens] = {};
-      add_run(weights, x, task.padded_columns, parts);
-      for (int t = 0; t < kTokens; ++t) sums[t] = Isa::multiply_add(parts[t], scales, sums[t]);
-    } else {
-      row.decode(task, run, weights);
-      add_run(weights, x, task.padded_columns, sums);
+  // from overflow. Returns how many runs it has added.
+  template <int kRows, int kTokens>
+  BS_INLINE static int64_t add_run_pairs(const Task& task, const Row<Format::kNvfp4> (&rows)[kRows],
+                                         int64_t stride, const float* x,
+                                         Vector (&sums)[kRows][kTokens]) {
+    constexpr uint8_t kOne = 0x38;
+    const ValueTables& tables = *task.tables;
+    const int64_t runs = task.weight.columns / (2 * kRun) * 2;
+    for (int64_t run = 0; run < runs; run += 2) {
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) {
+        if (r % 2 == 0)
+          prefetch(rows[0].codes,
+                   kRows * (task.weight.code_row_stride + run * (kRun / 2)) + r * kRun);
+        Vector weights[2][kRunVectors];
+        Isa::decode_two(tables, rows[r].codes + run * (kRun / 2), kOne, weights);
+#pragma GCC unroll 2
+        for (int i = 0; i < 2; ++i) {
+          const uint8_t* bytes = rows[r].scales + (run + i) * 2 * stride;
+          const Vector scales =
+              Isa::lane_scales(tables.scales[bytes[0]], tables.scales[bytes[stride]]);
+          Vector parts[kTokens] = {};
+          add_run(weights[i], x + (run + i) * kRun, task.padded_columns, parts);
+          for (int t = 0; t < kTokens; ++t)
+            sums[r][t] = Isa::multiply_add(parts[t], scales, sums[r][t]);
+        }
+      }
+      prefetch(rows[0].scales, kRows * (task.weight.scale_row_stride + run * 2));
     }
+    return runs;
   }
 
   // Enough rows run side by side to hide the latency of their sums.
@@ -108,13 +120,22 @@ struct Multiply {
       for (int r = 0; r < kRows; ++r) rows[r] = Row<kFormat>::of(task, first_row + r);
       Vector sums[kRows][kTokens] = {};
       Vector weights[kRunVectors];
-      for (int64_t run = 0; run < runs; ++run) {
+      int64_t run = 0;
+      if constexpr (kFormat == Format::kNvfp4 && requires { Isa::lane_scales(0, 0); }) {
+        const int64_t step = task.weight.scale_column_stride;  // a constant one saves registers
+        run = step == 1 ? add_run_pairs(task, rows, 1, x, sums)
+                        : add_run_pairs(task, rows, step, x, sums);
+      }
+      for (; run < runs; ++run) {
         // Rows are too short for the hardware's prefetcher. This covers the next ones, if adjacent.
         prefetch(rows[0].codes, kRows * (task.weight.code_row_stride + run * (kRun / 2)));
         if (run % 8 == 0)
           prefetch(rows[0].scales, kRows * (task.weight.scale_row_stride + run * 2));
 #pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r) add_whole_run(task, rows[r], run, x + run * kRun, sums[r]);
+        for (int r = 0; r < kRows; ++r) {
+          rows[r].decode(task, run, weights);
+          add_run(weights, x + run * kRun, stride, sums[r]);
+        }
       }
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r) {
