@@ -1,6 +1,6 @@
 """Argument checks. A message names the operation, the rule and the value received."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -47,6 +47,21 @@ def check_device(operation: str, name: str, value: Tensor, device: torch.device)
         raise ValueError(
             f"{operation}: {name} must be on {device} like the rest, got {value.device}"
         )
+
+
+def check_fits(
+    operation: str,
+    name: str,
+    value: Tensor,
+    shape: Sequence[int],
+    device: torch.device,
+    dtypes: Collection[torch.dtype] = FLOAT_TYPES,
+) -> None:
+    """A tensor whose shape and device the other arguments have settled."""
+    check_tensor(operation, name, value, dtypes)
+    check_device(operation, name, value, device)
+    if value.shape != tuple(shape):
+        raise bad(operation, name, f"have shape {list(shape)}", value)
 
 
 def is_number(value: object) -> bool:

@@ -8,8 +8,8 @@ from blockscale._checks import (
     bad,
     check_choice,
     check_device,
+    check_fits,
     check_floats,
-    check_tensor,
     is_number,
 )
 from blockscale._native import FORMAT_NUMBERS, ops
@@ -37,7 +37,7 @@ def linear(
     device = w.device
     _check_input(x, columns, device)
     if bias is not None:
-        check_bias("linear", bias, rows, device)
+        check_fits("linear", "bias", bias, (rows,), device)
         bias = bias.contiguous()
     _check_alpha(alpha, device)
     out = _make_output(x, rows, out, out_dtype)
@@ -54,13 +54,6 @@ def linear(
     factors = (1.0, alpha.view(1).float()) if isinstance(alpha, Tensor) else (alpha, None)
     ops.linear.default(out_matrix, *tokens, *weight, bias, *factors)
     return out
-
-
-def check_bias(operation: str, bias: Tensor, rows: int, device: torch.device) -> None:
-    check_tensor(operation, "bias", bias, FLOAT_TYPES)
-    check_device(operation, "bias", bias, device)
-    if bias.shape != (rows,):
-        raise bad(operation, "bias", f"have shape [{rows}]", bias)
 
 
 def _weight_shape(w: PackedWeight | QTensor) -> torch.Size:
@@ -103,8 +96,5 @@ def _make_output(
     if out is None:
         default = x.dtype if isinstance(x, Tensor) else torch.bfloat16
         return torch.empty(shape, dtype=default if dtype is None else dtype, device=x.device)
-    check_tensor("linear", "out", out, FLOAT_TYPES if dtype is None else (dtype,))
-    check_device("linear", "out", out, x.device)
-    if out.shape != shape:
-        raise bad("linear", "out", f"have shape {list(shape)}", out)
+    check_fits("linear", "out", out, shape, x.device, FLOAT_TYPES if dtype is None else (dtype,))
     return out

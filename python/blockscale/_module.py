@@ -6,10 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from blockscale._checks import bad
-from blockscale._linear import check_bias, linear
+from blockscale._checks import bad, check_fits
+from blockscale._linear import linear
 from blockscale._pack import PackedWeight, allocate, pack
-from blockscale._qtensor import QTensor, expand_prefix
+from blockscale._qtensor import QTensor
 
 _WEIGHT_KEYS = ("weight_data", "weight_scales", "weight_global_scale")
 
@@ -40,7 +40,7 @@ class Linear(torch.nn.Module):
             raise ValueError(f"Linear: w must have shape [N, K], got shape {list(w.shape)}")
         self.out_features, self.in_features = w.shape
         if bias is not None:
-            check_bias("Linear", bias, self.out_features, w.device)
+            check_fits("Linear", "bias", bias, (self.out_features,), w.device)
         if isinstance(w, PackedWeight) and (
             w.spec.gate_up or input_format not in (None, w.input_format)
         ):
@@ -82,14 +82,7 @@ class Linear(torch.nn.Module):
 
     def _plain_weight(self) -> dict[str, Tensor]:
         w = self.weight.unpack()
-        scale = (
-            w.data.new_ones((), dtype=torch.float32) if w.global_scale is None else w.global_scale
-        )
-        tensors = (
-            w.data,
-            w.scales.view(torch.uint8),
-            expand_prefix(scale, (self.out_features,)).contiguous(),
-        )
+        tensors = (w.data, w.scales.view(torch.uint8), w._global_scale_to(1).contiguous())
         return dict(zip(_WEIGHT_KEYS, tensors, strict=True))
 
     def _save_to_state_dict(
@@ -114,7 +107,7 @@ class Linear(torch.nn.Module):
         try:
             if self.bias is not None and prefix + "bias" in state_dict:
                 bias = state_dict[prefix + "bias"]
-                check_bias("Linear", bias, self.out_features, bias.device)
+                check_fits("Linear", "bias", bias, (self.out_features,), bias.device)
             if not absent:
                 w = QTensor(self._spec.format, *(state_dict[key] for key in keys))
                 self._load_weight(w, assign=local_metadata.get("assign_to_params_buffers", False))

@@ -7,15 +7,13 @@ import torch
 from torch import Tensor
 
 from blockscale._checks import (
-    FLOAT_TYPES,
     bad,
     check_choice,
-    check_device,
+    check_fits,
     check_floats,
     check_global_scale,
     check_not_negative,
     check_positive,
-    check_tensor,
 )
 from blockscale._native import ops
 from blockscale._operands import as_matrix, as_output_matrix, as_row_scales, blocking
@@ -123,16 +121,13 @@ def _norm_operands(
     operation: str, x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
     check_not_negative(operation, "eps", eps)
-    for name, tensor, shape in (("weight", weight, x.shape[-1:]), ("residual", residual, x.shape)):
-        if tensor is not None:
-            check_tensor(operation, name, tensor, FLOAT_TYPES)
-            check_device(operation, name, tensor, x.device)
-            if tensor.shape != shape:
-                raise bad(operation, name, f"have shape {list(shape)}", tensor)
-    return (
-        None if weight is None else weight.contiguous(),
-        None if residual is None else as_output_matrix(operation, "residual", residual),
-    )
+    if weight is not None:
+        check_fits(operation, "weight", weight, x.shape[-1:], x.device)
+        weight = weight.contiguous()
+    if residual is not None:
+        check_fits(operation, "residual", residual, x.shape, x.device)
+        residual = as_output_matrix(operation, "residual", residual)
+    return weight, residual
 
 
 def rmsnorm_quantize_nvfp4(
