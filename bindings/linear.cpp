@@ -1,4 +1,7 @@
-// Operators for packing and matrix products. An operand without scales is a float or packed one.
+// Operators for matrix products.
+#include <array>
+#include <string>
+
 #include "tensors.h"
 
 namespace blockscale::bindings {
@@ -6,85 +9,117 @@ namespace {
 
 using std::int64_t;
 
-int64_t packed_bytes_op(bool on_gpu, int64_t format, int64_t rows, int64_t columns) {
-  return packed_bytes(on_gpu ? DeviceType::kCuda : DeviceType::kCpu, to_format(format), rows,
-                      columns);
+// An operand without scales is a float or packed one. FP8's blocks are numbered after the formats.
+struct Operand {
+  const char* name;
+  Entry data;
+  Entry scales;
+  Entry global_scale;
+  int64_t format;
+};
+
+template <class Variant>
+Variant quantized_view(const Call& call, const Operand& operand) {
+  constexpr std::array<Blocking, 4> kBlocks = {
+      {{1, 128, 1}, {128, 128, 1}, {1, 32, 1}, {32, 32, 1}}};
+  const auto& [name, data, scales, global_scale, format] = operand;
+  if (format < 2 || format >= 2 + std::ssize(kBlocks))
+    return read_only(call.quantized(name, to_format(format), data, scales, global_scale));
+  MutableFp8View view = call.fp8(name, data, scales, kBlocks.at(format - 2));
+  view.global_scale = call.row_scales(name, global_scale, view.rows);
+  return read_only(view);
 }
 
-void check_packable_op(const Tensor& codes, const Tensor& scales,
-                       const OptionalTensor& global_scale, int64_t format) {
-  const Call call("pack", codes);
-  check_packable(call.context(),
-                 read_only(call.quantized("w", to_format(format), codes, scales, global_scale)));
-}
-
-void pack_op(const Tensor& out, const Tensor& codes, const Tensor& scales,
-             const OptionalTensor& global_scale, int64_t format) {
-  const Call call("pack", out);
-  const QuantizedView weight =
-      read_only(call.quantized("w", to_format(format), codes, scales, global_scale));
-  pack(call.context(), weight, call.packed("out", weight.format, out, weight.rows, weight.columns));
-}
-
-void unpack_op(const Tensor& codes, const Tensor& scales, const Tensor& global_scale,
-               const Tensor& bytes, int64_t format) {
-  const Call call("unpack", bytes);
-  const MutableQuantizedView out =
-      call.quantized("out", to_format(format), codes, scales, global_scale);
-  unpack(call.context(), read_only(call.packed("w", out.format, bytes, out.rows, out.columns)),
-         out);
+// Fills the fields that LinearArguments and GroupedArguments share.
+template <class Arguments>
+void set_operands(const Call& call, Entry out, const Operand& x, const Operand& w, bool fp8_input,
+                  Arguments& arguments) {
+  arguments.out = call.matrix("out", out);
+  arguments.x = x.scales ? quantized_view<InputView>(call, x) : read_only(call.matrix("x", x.data));
+  const int64_t columns = std::visit([](const auto& view) { return view.columns; }, arguments.x);
+  arguments.weight = w.scales ? quantized_view<WeightView>(call, w)
+                              : read_only(call.packed("w", to_format(w.format), fp8_input, w.data,
+                                                      arguments.out.columns, columns));
+  arguments.input_format = fp8_input ? InputFormat::kFp8 : InputFormat::kBf16;
 }
 
 void linear_op(const Tensor& out, const Tensor& x, const OptionalTensor& x_scales,
                const OptionalTensor& x_global_scale, int64_t x_format, const Tensor& w,
                const OptionalTensor& w_scales, const OptionalTensor& w_global_scale,
-               int64_t w_format, const OptionalTensor& bias, double alpha,
+               int64_t w_format, bool fp8_input, const OptionalTensor& bias, double alpha,
                const OptionalTensor& device_alpha) {
   const Call call("linear", out);
   LinearArguments arguments;
-  arguments.out = call.matrix("out", out);
-  if (x_scales) {
-    arguments.x = read_only(call.quantized("x", to_format(x_format), x, *x_scales, x_global_scale));
-  } else {
-    arguments.x = read_only(call.matrix("x", x));
-  }
-  if (w_scales) {
-    arguments.weight =
-        read_only(call.quantized("w", to_format(w_format), w, *w_scales, w_global_scale));
-  } else {
-    const int64_t columns = std::visit([](const auto& view) { return view.columns; }, arguments.x);
-    arguments.weight =
-        read_only(call.packed("w", to_format(w_format), w, arguments.out.columns, columns));
-  }
+  set_operands(call, out, {"x", x, x_scales, x_global_scale, x_format},
+               {"w", w, w_scales, w_global_scale, w_format}, fp8_input, arguments);
   arguments.bias = read_only(call.row("bias", bias));
   arguments.alpha = static_cast<float>(alpha);
   arguments.device_alpha = call.row_scales("alpha", device_alpha, 1).data;
   linear(call.context(), arguments);
 }
 
+Steps steps_of(const Call& call, const Operand& operand, int64_t count) {
+  return {call.step(operand.name, operand.data, count),
+          call.step(operand.name, operand.scales, count),
+          call.step(operand.name, operand.global_scale, count)};
+}
+
+enum class Product : std::uint8_t { kBatched, kMasked, kGrouped, kIndexed };
+
+struct ProductFacts {
+  const char* name;
+  int axis;  // of the groups, in x and out
+};
+constexpr std::array<ProductFacts, 4> kProducts = {
+    {{"batched_linear", 1}, {"masked_linear", 0}, {"grouped_linear", -1}, {"indexed_linear", -1}}};
+
+void grouped_linear_op(const Tensor& out, const Tensor& x, const OptionalTensor& x_scales,
+                       const OptionalTensor& x_global_scale, int64_t x_format, const Tensor& w,
+                       const OptionalTensor& w_scales, const OptionalTensor& w_global_scale,
+                       int64_t w_format, bool fp8_input, int64_t product,
+                       const OptionalTensor& index, int64_t expected_rows) {
+  const auto [name, axis] = kProducts.at(product);
+  const Call call(name, out);
+  const Operand input{"x", {x, axis}, {x_scales, axis}, {x_global_scale, axis}, x_format};
+  const Operand weight{"w", {w, 0}, {w_scales, 0}, {w_global_scale, 0}, w_format};
+  GroupedArguments arguments;
+  set_operands(call, {out, axis}, input, weight, fp8_input, arguments);
+  arguments.groups = w.size(0);
+  arguments.x_steps = steps_of(call, input, arguments.groups);
+  arguments.weight_steps = steps_of(call, weight, arguments.groups);
+  arguments.out_step = call.step("out", {out, axis}, arguments.groups);
+  const auto numbers = [&](const char* what, int64_t count) {
+    return static_cast<const std::int32_t*>(
+        index ? call.contiguous(what, *index, ScalarType::Int, count) : nullptr);
+  };
+  const Context& context = call.context();
+  switch (static_cast<Product>(product)) {
+    case Product::kBatched:
+      return batched_linear(context, arguments);
+    case Product::kMasked:
+      return masked_linear(context, arguments, numbers("counts", arguments.groups), expected_rows);
+    case Product::kGrouped:
+      return grouped_linear(context, arguments, numbers("offsets", arguments.groups + 1));
+    case Product::kIndexed:
+      return indexed_linear(context, arguments, numbers("row_experts", arguments.out.rows));
+  }
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
-  library.def("packed_bytes(bool on_gpu, int format, int rows, int columns) -> int");
+  const std::string operands =
+      "(Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor? x_global_scale, int x_format, Tensor w,"
+      " Tensor? w_scales, Tensor? w_global_scale, int w_format, bool fp8_input, ";
   library.def(
-      "check_packable(Tensor codes, Tensor scales, Tensor? global_scale, int format) -> ()");
-  library.def(
-      "pack(Tensor(a!) out, Tensor codes, Tensor scales, Tensor? global_scale, int format) -> ()");
-  library.def(
-      "unpack(Tensor(a!) codes, Tensor(b!) scales, Tensor(c!) global_scale, Tensor bytes, int "
-      "format) -> ()");
-  library.def(
-      "linear(Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor? x_global_scale, int x_format,"
-      " Tensor w, Tensor? w_scales, Tensor? w_global_scale, int w_format, Tensor? bias,"
-      " float alpha, Tensor? device_alpha) -> ()");
+      ("linear" + operands + "Tensor? bias, float alpha, Tensor? device_alpha) -> ()").c_str());
+  library.def(("grouped_linear" + operands + "int product, Tensor? index, int expected_rows) -> ()")
+                  .c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {
-  library.impl("packed_bytes", TORCH_BOX(&packed_bytes_op));
-  library.impl("check_packable", TORCH_BOX(&check_packable_op));
-  library.impl("pack", TORCH_BOX(&pack_op));
-  library.impl("unpack", TORCH_BOX(&unpack_op));
   library.impl("linear", TORCH_BOX(&linear_op));
+  library.impl("grouped_linear", TORCH_BOX(&grouped_linear_op));
 }
 
 }  // namespace blockscale::bindings

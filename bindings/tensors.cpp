@@ -31,9 +31,9 @@ std::string list(torch::headeronly::IntHeaderOnlyArrayRef numbers) {
   return "[" + text + "]";
 }
 
-bool has_contiguous_rows(const Tensor& tensor) {
+bool has_contiguous_rows(Entry tensor) {
   const int64_t last = tensor.dim() - 1;
-  return tensor.stride(last) == 1 || tensor.size(last) == 1 || tensor.numel() == 0;
+  return tensor.stride(last) == 1 || tensor.size(last) == 1 || tensor.whole().numel() == 0;
 }
 
 }  // namespace
@@ -60,28 +60,29 @@ Call::Call(const char* operation, const Tensor& anchor) : operation_(operation) 
   };
 }
 
-void Call::require(bool condition, const char* name, const char* rule, const Tensor& tensor) const {
+void Call::require(bool condition, const char* name, const char* rule, Entry tensor) const {
   if (condition) return;
   throw std::invalid_argument(std::string(operation_) + ": " + name + " must " + rule +
-                              ", got shape " + list(tensor.sizes()) + " and strides " +
-                              list(tensor.strides()));
+                              ", got shape " + list(tensor.whole().sizes()) + " and strides " +
+                              list(tensor.whole().strides()));
 }
 
-void* Call::data(const char* name, const Tensor& tensor, int dimensions) const {
-  const bool is_here = context_.device_type == DeviceType::kCuda
-                           ? tensor.is_cuda() && tensor.get_device_index() == context_.device_index
-                           : tensor.is_cpu();
+void* Call::data(const char* name, Entry tensor, int dimensions) const {
+  const bool is_here =
+      context_.device_type == DeviceType::kCuda
+          ? tensor.whole().is_cuda() && tensor.whole().get_device_index() == context_.device_index
+          : tensor.whole().is_cpu();
   require(is_here, name, "be on the device of the other tensors", tensor);
   require(tensor.dim() == dimensions, name, "have the operator's number of dimensions", tensor);
-  return tensor.data_ptr();
+  return tensor.whole().data_ptr();
 }
 
-std::uint8_t* Call::bytes(const char* name, const Tensor& tensor, int dimensions) const {
+std::uint8_t* Call::bytes(const char* name, Entry tensor, int dimensions) const {
   require(tensor.scalar_type() == ScalarType::Byte, name, "be uint8", tensor);
   return static_cast<std::uint8_t*>(data(name, tensor, dimensions));
 }
 
-DType Call::float_type(const char* name, const Tensor& tensor) const {
+DType Call::float_type(const char* name, Entry tensor) const {
   require(has_contiguous_rows(tensor), name, "have contiguous rows", tensor);
   const ScalarType type = tensor.scalar_type();
   if (type == ScalarType::BFloat16) return DType::kBFloat16;
@@ -90,29 +91,28 @@ DType Call::float_type(const char* name, const Tensor& tensor) const {
   return DType::kFloat32;
 }
 
-MutableMatrixView Call::matrix(const char* name, const Tensor& tensor) const {
+MutableMatrixView Call::matrix(const char* name, Entry tensor) const {
   return {data(name, tensor, 2), float_type(name, tensor), tensor.size(0), tensor.size(1),
           tensor.stride(0)};
 }
 
-MutableMatrixView Call::row(const char* name, const OptionalTensor& tensor) const {
+MutableMatrixView Call::row(const char* name, Entry tensor) const {
   if (!tensor) return {};
-  return {data(name, *tensor, 1), float_type(name, *tensor), 1, tensor->size(0), 0};
+  return {data(name, tensor, 1), float_type(name, tensor), 1, tensor.size(0), 0};
 }
 
-BasicRowScales<Access::kWrite> Call::row_scales(const char* name, const OptionalTensor& tensor,
+BasicRowScales<Access::kWrite> Call::row_scales(const char* name, Entry tensor,
                                                 int64_t rows) const {
   if (!tensor) return {};
-  auto* values = static_cast<float*>(data(name, *tensor, 1));
-  const int64_t count = tensor->size(0);
-  require(tensor->scalar_type() == ScalarType::Float && (count == 1 || count == rows), name,
-          "have one float32 multiplier, or one a row", *tensor);
-  return {values, count == 1 ? 0 : tensor->stride(0)};
+  auto* values = static_cast<float*>(data(name, tensor, 1));
+  const int64_t count = tensor.size(0);
+  require(tensor.scalar_type() == ScalarType::Float && (count == 1 || count == rows), name,
+          "have one float32 multiplier, or one a row", tensor);
+  return {values, count == 1 ? 0 : tensor.stride(0)};
 }
 
-MutableQuantizedView Call::quantized(const char* name, Format format, const Tensor& codes,
-                                     const Tensor& scales,
-                                     const OptionalTensor& global_scale) const {
+MutableQuantizedView Call::quantized(const char* name, Format format, Entry codes, Entry scales,
+                                     Entry global_scale) const {
   MutableQuantizedView view{
       .format = format, .codes = bytes(name, codes, 2), .scales = bytes(name, scales, 2)};
   view.rows = codes.size(0);
@@ -127,16 +127,17 @@ MutableQuantizedView Call::quantized(const char* name, Format format, const Tens
   return view;
 }
 
-MutablePackedView Call::packed(const char* name, Format format, const Tensor& tensor, int64_t rows,
-                               int64_t columns) const {
-  const MutablePackedView view{format, rows, columns, bytes(name, tensor, 1)};
+MutablePackedView Call::packed(const char* name, Format format, bool for_fp8, Entry tensor,
+                               int64_t rows, int64_t columns) const {
+  const MutablePackedView view{format, rows, columns, bytes(name, tensor, 1),
+                               for_fp8 ? InputFormat::kFp8 : InputFormat::kBf16};
   require(tensor.size(0) == packed_bytes(context_.device_type, format, rows, columns) &&
               has_contiguous_rows(tensor),
           name, "hold the contiguous bytes that pack made for its spec", tensor);
   return view;
 }
 
-MutableFp8View Call::fp8(const char* name, const Tensor& codes, const Tensor& scales,
+MutableFp8View Call::fp8(const char* name, Entry codes, Entry scales,
                          const Blocking& blocking) const {
   MutableFp8View view{.codes = bytes(name, codes, 2), .matrices = blocking.matrices};
   view.scale_type =
@@ -160,6 +161,13 @@ MutableFp8View Call::fp8(const char* name, const Tensor& codes, const Tensor& sc
   view.block_rows = static_cast<int>(blocking.rows);
   view.block_columns = static_cast<int>(blocking.columns);
   return view;
+}
+
+int64_t Call::step(const char* name, Entry tensor, int64_t count) const {
+  if (!tensor || tensor.axis() < 0) return 0;
+  require(tensor.whole().dim() > tensor.axis() && tensor.whole().size(tensor.axis()) == count, name,
+          "have an entry for each group", tensor);
+  return count > 1 ? tensor.whole().stride(tensor.axis()) : 0;
 }
 
 MutableScaleBytes Call::scale_bytes(const char* name, const Tensor& tensor) const {

@@ -24,6 +24,30 @@ struct Blocking {
   std::int64_t matrices;
 };
 
+// A tensor that may be absent, or else its first entry along `axis`, if that is not negative.
+class Entry {
+ public:
+  Entry() = default;
+  Entry(const Tensor& tensor, int axis = -1) : tensor_(&tensor), axis_(axis) {}
+  Entry(const OptionalTensor& tensor, int axis = -1)
+      : tensor_(tensor ? &*tensor : nullptr), axis_(axis) {}
+
+  explicit operator bool() const { return tensor_ != nullptr; }
+  const Tensor& whole() const { return *tensor_; }
+  int axis() const { return axis_; }
+
+  std::int64_t dim() const { return whole().dim() - (axis_ < 0 ? 0 : 1); }
+  std::int64_t size(std::int64_t dim) const { return whole().size(outer(dim)); }
+  std::int64_t stride(std::int64_t dim) const { return whole().stride(outer(dim)); }
+  ScalarType scalar_type() const { return whole().scalar_type(); }
+
+ private:
+  std::int64_t outer(std::int64_t dim) const { return axis_ >= 0 && dim >= axis_ ? dim + 1 : dim; }
+
+  const Tensor* tensor_ = nullptr;
+  int axis_ = -1;
+};
+
 // One call of an operator, on the device and current stream of `anchor`.
 class Call {
  public:
@@ -33,23 +57,25 @@ class Call {
 
   const Context& context() const { return context_; }
 
-  MutableMatrixView matrix(const char* name, const Tensor& tensor) const;
+  MutableMatrixView matrix(const char* name, Entry tensor) const;
 
   // A vector, as a matrix of one row.
-  MutableMatrixView row(const char* name, const OptionalTensor& tensor) const;
+  MutableMatrixView row(const char* name, Entry tensor) const;
 
   // One float32, or one for each of `rows`.
-  BasicRowScales<Access::kWrite> row_scales(const char* name, const OptionalTensor& tensor,
+  BasicRowScales<Access::kWrite> row_scales(const char* name, Entry tensor,
                                             std::int64_t rows) const;
 
-  MutableQuantizedView quantized(const char* name, Format format, const Tensor& codes,
-                                 const Tensor& scales, const OptionalTensor& global_scale) const;
+  MutableQuantizedView quantized(const char* name, Format format, Entry codes, Entry scales,
+                                 Entry global_scale) const;
 
-  MutablePackedView packed(const char* name, Format format, const Tensor& tensor, std::int64_t rows,
-                           std::int64_t columns) const;
+  MutablePackedView packed(const char* name, Format format, bool for_fp8, Entry tensor,
+                           std::int64_t rows, std::int64_t columns) const;
 
-  MutableFp8View fp8(const char* name, const Tensor& codes, const Tensor& scales,
-                     const Blocking& blocking) const;
+  MutableFp8View fp8(const char* name, Entry codes, Entry scales, const Blocking& blocking) const;
+
+  // From one entry to the next, of which there must be `count`.
+  std::int64_t step(const char* name, Entry tensor, std::int64_t count) const;
 
   MutableScaleBytes scale_bytes(const char* name, const Tensor& tensor) const;
 
@@ -58,10 +84,10 @@ class Call {
                    std::int64_t count) const;
 
  private:
-  void require(bool condition, const char* name, const char* rule, const Tensor& tensor) const;
-  void* data(const char* name, const Tensor& tensor, int dimensions) const;
-  std::uint8_t* bytes(const char* name, const Tensor& tensor, int dimensions) const;
-  DType float_type(const char* name, const Tensor& tensor) const;
+  void require(bool condition, const char* name, const char* rule, Entry tensor) const;
+  void* data(const char* name, Entry tensor, int dimensions) const;
+  std::uint8_t* bytes(const char* name, Entry tensor, int dimensions) const;
+  DType float_type(const char* name, Entry tensor) const;
 
   const char* operation_;
   Context context_;

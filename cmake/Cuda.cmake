@@ -15,7 +15,12 @@ function(blockscale_cuda_target target)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
 endfunction()
 
-add_library(blockscale_sm90 OBJECT src/cuda/sm90/gemm_mxfp4.cu src/cuda/sm90/gemm_nvfp4.cu)
+add_library(
+  blockscale_sm90 OBJECT
+  src/cuda/sm90/gemm_fp8_fp8.cu
+  src/cuda/sm90/gemm_mxfp4_bf16.cu
+  src/cuda/sm90/gemm_mxfp4_fp8.cu
+  src/cuda/sm90/gemm_nvfp4_bf16.cu)
 blockscale_cuda_target(blockscale_sm90 -gencode=arch=compute_90a,code=sm_90a)
 target_include_directories(blockscale_sm90 PRIVATE "${PROJECT_BINARY_DIR}/generated")
 if(BLOCKSCALE_WERROR)
@@ -35,6 +40,7 @@ add_library(
   src/cuda/common/quantize_fp8.cu
   src/cuda/common/rows.cu
   src/cuda/common/swizzle.cu
+  src/cuda/common/zero_rows.cu
   src/cuda/linear.cpp
   src/cuda/runtime/device.cpp
   src/cuda/runtime/launch.cpp

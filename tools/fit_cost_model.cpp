@@ -1,5 +1,6 @@
 // Fits plan::CostModel to tune_linear's CSV from an H100, and prints its constants in order.
-// The fit minimizes the error of the estimates, and above all the time lost by trusting them.
+// All lines are for one of the three models. The fit minimizes the error of the estimates, and
+// above all the time lost by trusting them.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -12,6 +13,7 @@
 #include <tuple>
 
 #include "plan/cost_model.h"
+#include "timing_kinds.h"
 
 namespace blockscale::plan {
 namespace {
@@ -30,24 +32,25 @@ using Constants = std::array<double, sizeof(CostModel) / sizeof(double)>;
 
 // Lines for tiles that are not compiled any more are skipped.
 std::vector<Problem> read_problems() {
-  std::map<std::tuple<std::string, int64_t, int64_t, int64_t>, Problem> found;
+  std::map<std::tuple<std::string, int, int64_t, int64_t, int64_t>, Problem> found;
   for (std::string line; std::getline(std::cin, line);) {
     std::ranges::replace(line, ',', ' ');
     std::istringstream fields(line);
-    std::string format;
-    LinearShape shape{0, 0, 0, true, false, 0};
+    std::string kind;
+    const LinearShape shape = read_shape(fields, kind);
     Tile tile{};
     int split = 0;
-    int ignored = 0;
+    int errors = 0;
     double microseconds = 0;
-    fields >> format >> shape.tokens >> shape.rows >> shape.columns >> tile.tokens >> tile.groups >>
-        tile.slabs >> tile.stage_k >> tile.blocks_per_sm >> split >> ignored >> ignored >>
-        microseconds;
-    const auto* known = std::ranges::find(kTiles, tile);
-    if (!fields || known == kTiles.end()) continue;
+    fields >> tile.tokens >> tile.groups >> tile.slabs >> tile.stage_k >> tile.blocks_per_sm >>
+        tile.sharers >> tile.store_boxes >> split >> errors >> microseconds;
+    tile.form = tile.store_boxes > 0 ? Form::kTokenSlabs : Form::kWeightSlabs;
+    const std::span<const Tile> compiled = tiles(shape.pairing);
+    const auto known = std::ranges::find(compiled, tile);
+    if (!fields || known == compiled.end()) continue;
     if (const auto plan =
-            make_plan(shape, kH100, static_cast<int>(known - kTiles.begin()), split)) {
-      Problem& problem = found[{format, shape.tokens, shape.rows, shape.columns}];
+            make_plan(shape, kH100, static_cast<int>(known - compiled.begin()), split)) {
+      Problem& problem = found[{kind, shape.groups, shape.tokens, shape.rows, shape.columns}];
       problem.shape = shape;
       problem.timings.push_back({*plan, microseconds * 1000});
     }
@@ -92,7 +95,7 @@ double loss(const Constants& constants, const std::vector<Problem>& problems,
 
 // The loss has steps, so this is a random search.
 Constants fit(const std::vector<Problem>& problems) {
-  auto constants = std::bit_cast<Constants>(CostModel{});
+  auto constants = std::bit_cast<Constants>(cost_model(problems.at(0).shape.pairing));
   std::mt19937 random;
   std::normal_distribution<double> normal;
   for (const double regret_weight : {0.0, 3.0}) {
@@ -116,14 +119,16 @@ int main() {
   using namespace blockscale::plan;
   const std::vector<Problem> problems = read_problems();
   const Constants constants = fit(problems);
-  for (const double constant : constants) std::printf("%.4g\n", constant);
+  for (const double constant : constants) std::printf("%.4g, ", constant);
+  std::puts("");
   double regret = 0;
   for (const Problem& problem : problems) {
     const double lost = judge(std::bit_cast<CostModel>(constants), problem).regret;
     regret += lost / static_cast<double>(problems.size());
     if (lost < 0.07) continue;
-    std::fprintf(stderr, "M, N, K = %ld, %ld, %ld loses %.0f%%\n", problem.shape.tokens,
-                 problem.shape.rows, problem.shape.columns, 100 * std::expm1(lost));
+    std::fprintf(stderr, "G, M, N, K = %d, %ld, %ld, %ld loses %.0f%%\n", problem.shape.groups,
+                 problem.shape.tokens, problem.shape.rows, problem.shape.columns,
+                 100 * std::expm1(lost));
   }
   std::fprintf(stderr, "the mean loss is %.1f%%\n", 100 * std::expm1(regret));
 }

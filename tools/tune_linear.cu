@@ -1,8 +1,8 @@
 // Times the Hopper GEMM under many plans, for fit_cost_model.
 //
-// Reads lines of "nvfp4|mxfp4 M N K CANDIDATES" and times the CANDIDATES plans that the present
-// cost model likes best, each by one replay of a graph over rotating inputs. Each is first compared
-// with the portable kernel; the CSV counts the differences as errors.
+// Reads lines of "KIND G M N K CANDIDATES" and times the CANDIDATES plans that the present cost
+// model likes best for a batch of G products, each by one replay of a graph over rotating inputs.
+// Each is first compared with the general kernel; the CSV counts the differences as errors.
 #include <algorithm>
 #include <cstdio>
 #include <iostream>
@@ -16,6 +16,7 @@
 #include "cuda/sm80/linear.h"
 #include "cuda/sm90/linear.h"
 #include "plan/cost_model.h"
+#include "timing_kinds.h"
 
 namespace blockscale::gpu {
 namespace {
@@ -44,11 +45,13 @@ __global__ void fill_random(uint16_t* values, int64_t count) {
   });
 }
 
-__global__ void count_differences(MatrixView got, MatrixView expected, float floor, int* count) {
+__global__ void count_differences(const uint16_t* got, const uint16_t* expected, int64_t count,
+                                  float floor, int* differences) {
   begin_kernel();
-  for_each_item({got.rows, got.columns}, [&](int64_t row, int64_t column) {
-    const float value = load(expected, row, column);
-    if (!(fabsf(load(got, row, column) - value) <= floor + fabsf(value) / 100)) atomicAdd(count, 1);
+  for_each_item({count, 1}, [&](int64_t index, int64_t) {
+    const float value = bf16_to_float(expected[index]);
+    if (!(fabsf(bf16_to_float(got[index]) - value) <= floor + fabsf(value) / 100))
+      atomicAdd(differences, 1);
   });
 }
 
@@ -60,41 +63,37 @@ class Tuner {
     must(cudaEventCreate(&stop_));
   }
 
-  void prepare(Format format, const plan::LinearShape& shape) {
+  void prepare(const plan::LinearShape& shape) {
     shape_ = shape;
-    format_ = format;
-    weight_bytes_ =
-        round_up(packed_bytes(DeviceType::kCuda, format, shape.rows, shape.columns), 256);
-    const int64_t bytes = weight_bytes_ + shape.tokens * shape.columns * 2;
-    copies_ = static_cast<int>(std::clamp<int64_t>(ceil_div(kRotatedBytes, bytes), 2, 256));
-    const MatrixView source{random_, DType::kBFloat16, shape.rows, shape.columns, shape.columns};
-    auto* codes = reinterpret_cast<uint8_t*>(out_);
-    const MutableQuantizedView plain{format,
-                                     shape.rows,
-                                     shape.columns,
-                                     codes,
-                                     shape.columns / 2,
-                                     codes + shape.rows * shape.columns / 2,
-                                     shape.columns / block_size(format)};
-    if (format == Format::kNvfp4) {
-      quantize_nvfp4(context_, source, plain, GlobalScale::kGiven);
+    const int64_t tokens = shape.groups * shape.tokens;
+    x_bytes_ = round_up(
+        plan::has_fp8_input(shape.pairing) ? fp8_bytes(tokens, 1) : tokens * shape.columns * 2,
+        256);
+    matrix_bytes_ =
+        shape.pairing == plan::Pairing::kFp8Fp8
+            ? round_up(fp8_bytes(shape.rows, 128), 256)
+            : round_up(packed_bytes(DeviceType::kCuda, format(), shape.rows, shape.columns), 256);
+    copies_ = static_cast<int>(std::clamp<int64_t>(
+        ceil_div(kRotatedBytes, shape.groups * matrix_bytes_ + x_bytes_), 2, 256));
+    prepare_weight();
+    repeat(weights_, matrix_bytes_, copies_ * shape.groups);
+    if (plan::has_fp8_input(shape.pairing)) {
+      quantize_fp8(context_, floats(tokens), fp8(inputs_, tokens, 1), {.pow2_scales = true});
     } else {
-      quantize_mxfp4(context_, source, plain);
+      must(cudaMemcpyAsync(inputs_, random_, x_bytes_, cudaMemcpyDefault, stream_.handle()));
     }
-    pack(context_, read_only(plain), {format, shape.rows, shape.columns, weights_});
-    for (int copy = 1; copy < copies_; ++copy) {
-      must(cudaMemcpyAsync(weights_ + copy * weight_bytes_, weights_, weight_bytes_,
-                           cudaMemcpyDefault, stream_.handle()));
-    }
-    sm80::linear(stream_, x(0), weight(0), epilogue(0, expected_), 0);
+    repeat(inputs_, x_bytes_, copies_);
+    sm80::linear(stream_, gemm(0, expected_), 0);
   }
 
   int count_errors(const plan::LinearPlan& plan) {
-    must(cudaMemsetAsync(out_, 0xFF, shape_.tokens * shape_.rows * 2, stream_.handle()));
+    const int64_t count = shape_.groups * shape_.tokens * shape_.rows;
+    must(cudaMemsetAsync(out_, 0xFF, count * 2, stream_.handle()));
     must(cudaMemsetAsync(errors_, 0, sizeof(int), stream_.handle()));
-    sm90::linear(stream_, x(0), weight(0), epilogue(0, out_), plan);
-    launch(stream_, count_differences, flat_grid(shape_.tokens * shape_.rows),
-           read_only(epilogue(0, out_).out), read_only(epilogue(0, expected_).out), 0.02F, errors_);
+    sm90::linear(stream_, gemm(0, out_), shape_.pairing, plan);
+    // FP8 tensor cores truncate, which shows in a sum that happens to be near zero.
+    const float floor = plan::has_fp8_input(shape_.pairing) ? 0.4F : 0.02F;
+    launch(stream_, count_differences, flat_grid(count), out_, expected_, count, floor, errors_);
     int errors = 0;
     must(cudaMemcpyAsync(&errors, errors_, sizeof errors, cudaMemcpyDefault, stream_.handle()));
     must(cudaStreamSynchronize(stream_.handle()));
@@ -105,14 +104,13 @@ class Tuner {
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t executable = nullptr;
     must(cudaStreamBeginCapture(stream_.handle(), cudaStreamCaptureModeGlobal));
-    for (int copy = 0; copy < copies_; ++copy) {
-      sm90::linear(stream_, x(copy), weight(copy), epilogue(copy, out_), plan);
-    }
+    for (int copy = 0; copy < copies_; ++copy)
+      sm90::linear(stream_, gemm(copy, out_), shape_.pairing, plan);
     must(cudaStreamEndCapture(stream_.handle(), &graph));
     must(cudaGraphInstantiate(&executable, graph));
     // A rest lets the clock recover, which otherwise sinks by 15% over a run of large products.
-    std::this_thread::sleep_for(std::chrono::microseconds(shape_.tokens * shape_.rows *
-                                                          shape_.columns * copies_ / 150'000'000));
+    std::this_thread::sleep_for(std::chrono::microseconds(
+        shape_.groups * shape_.tokens * shape_.rows * shape_.columns * copies_ / 150'000'000));
     std::array<float, 2> times{};
     for (float& time : times) {
       must(cudaEventRecord(start_, stream_.handle()));
@@ -131,17 +129,89 @@ class Tuner {
  private:
   static constexpr int64_t kArena = int64_t{2} << 30;
 
-  MatrixView x(int copy) const {
-    return {random_ + copy * shape_.tokens * shape_.columns, DType::kBFloat16, shape_.tokens,
-            shape_.columns, shape_.columns};
+  Format format() const {
+    return shape_.pairing == plan::Pairing::kNvfp4Bf16 ? Format::kNvfp4 : Format::kMxfp4;
   }
-  PackedView weight(int copy) const {
-    return {format_, shape_.rows, shape_.columns, weights_ + copy * weight_bytes_};
+  MatrixView floats(int64_t rows) const {
+    return {random_, DType::kBFloat16, rows, shape_.columns, shape_.columns};
   }
-  Epilogue epilogue(int copy, uint16_t* out) const {
-    Epilogue result;
-    result.out = {out, DType::kBFloat16, shape_.tokens, shape_.rows, shape_.rows};
-    result.weight_scales = slab::global_scales(weight(copy));
+  MutablePackedView packed(uint8_t* bytes) const {
+    return {format(), shape_.rows, shape_.columns, bytes,
+            plan::has_fp8_input(shape_.pairing) ? InputFormat::kFp8 : InputFormat::kBf16};
+  }
+
+  // The codes, then the scales.
+  int64_t fp8_bytes(int64_t rows, int block_rows) const {
+    return rows * shape_.columns + ceil_div(rows, block_rows) * ceil_div(shape_.columns, 128) * 4;
+  }
+  MutableFp8View fp8(uint8_t* bytes, int64_t rows, int block_rows) const {
+    return {.rows = rows,
+            .columns = shape_.columns,
+            .codes = bytes,
+            .code_row_stride = shape_.columns,
+            .scales = bytes + rows * shape_.columns,
+            .scale_row_stride = ceil_div(shape_.columns, 128),
+            .block_rows = block_rows};
+  }
+
+  void prepare_weight() const {
+    const int64_t rows = shape_.rows;
+    const int64_t columns = shape_.columns;
+    if (shape_.pairing == plan::Pairing::kFp8Fp8) {
+      quantize_fp8(context_, floats(rows), fp8(weights_, rows, 128));
+      return;
+    }
+    auto* codes = reinterpret_cast<uint8_t*>(out_);
+    const MutableQuantizedView plain{format(),
+                                     rows,
+                                     columns,
+                                     codes,
+                                     columns / 2,
+                                     codes + rows * columns / 2,
+                                     block_of(format(), columns)};
+    if (format() == Format::kNvfp4) {
+      quantize_nvfp4(context_, floats(rows), plain, GlobalScale::kGiven);
+    } else {
+      quantize_mxfp4(context_, floats(rows), plain);
+    }
+    pack(context_, read_only(plain), packed(weights_));
+  }
+
+  void repeat(uint8_t* data, int64_t bytes, int64_t count) const {
+    for (int64_t done = 1; done < count; done *= 2) {
+      must(cudaMemcpyAsync(data + done * bytes, data, std::min(done, count - done) * bytes,
+                           cudaMemcpyDefault, stream_.handle()));
+    }
+  }
+
+  // x and the output are token-major.
+  Gemm gemm(int copy, uint16_t* out) const {
+    const int64_t groups = shape_.groups;
+    Gemm result{};
+    result.groups = {Grouping::kBatched, shape_.groups, static_cast<int>(shape_.tokens)};
+    result.epilogue.out = {out, DType::kBFloat16, shape_.tokens, shape_.rows, groups * shape_.rows};
+    result.epilogue.out_step = shape_.rows;
+    uint8_t* input = inputs_ + copy * x_bytes_;
+    if (plan::has_fp8_input(shape_.pairing)) {
+      Fp8View x = read_only(fp8(input, groups * shape_.tokens, 1));
+      result.x_steps = {x.code_row_stride, x.scale_row_stride};
+      x.rows = shape_.tokens, x.code_row_stride *= groups, x.scale_row_stride *= groups;
+      if (shape_.has_coarse_scales) x.block_columns = kCoarseColumns;
+      result.x = x;
+    } else {
+      result.x = MatrixView{input, DType::kBFloat16, shape_.tokens, shape_.columns,
+                            groups * shape_.columns};
+      result.x_steps = {shape_.columns};
+    }
+    uint8_t* weight = weights_ + copy * groups * matrix_bytes_;
+    result.weight_steps = {matrix_bytes_, matrix_bytes_ / 4};
+    if (shape_.pairing == plan::Pairing::kFp8Fp8) {
+      result.weight = read_only(fp8(weight, shape_.rows, 128));
+    } else {
+      result.weight = read_only(packed(weight));
+      result.epilogue.weight_scales = slab::row_factors(read_only(packed(weight)));
+      result.epilogue.weight_scale_step = matrix_bytes_ / 4;
+    }
     return result;
   }
 
@@ -151,34 +221,35 @@ class Tuner {
   cudaEvent_t stop_ = nullptr;
   uint16_t* random_ = allocate<uint16_t>(kArena / 2);
   uint8_t* weights_ = allocate<uint8_t>(kArena);
+  uint8_t* inputs_ = allocate<uint8_t>(kArena);
   uint16_t* out_ = allocate<uint16_t>(kArena / 2);
   uint16_t* expected_ = allocate<uint16_t>(kArena / 2);
   int* errors_ = allocate<int>(1);
   plan::LinearShape shape_{};
-  Format format_ = Format::kNvfp4;
-  int64_t weight_bytes_ = 0;
+  int64_t x_bytes_ = 0;
+  int64_t matrix_bytes_ = 0;
   int copies_ = 0;
 };
 
 void tune(Tuner& tuner, const std::string& line) {
   std::istringstream fields(line);
-  std::string format;
-  plan::LinearShape shape{0, 0, 0, true, false, 0};
+  std::string kind;
   std::size_t count = 0;
-  fields >> format >> shape.tokens >> shape.rows >> shape.columns >> count;
-  tuner.prepare(format == "nvfp4" ? Format::kNvfp4 : Format::kMxfp4, shape);
+  const plan::LinearShape shape = plan::read_shape(fields, kind);
+  if (!(fields >> count)) throw std::invalid_argument("cannot read the line: " + line);
+  tuner.prepare(shape);
   std::vector<plan::LinearPlan> plans = plan::all_plans(shape, tuner.facts());
   std::ranges::sort(plans, {}, [&](const plan::LinearPlan& plan) {
-    return plan::CostModel{}.nanoseconds(shape, tuner.facts(), plan);
+    return plan::cost_model(shape.pairing).nanoseconds(shape, tuner.facts(), plan);
   });
   plans.resize(std::min(count, plans.size()));
   for (const plan::LinearPlan& plan : plans) {
-    const plan::Tile& tile = plan::kTiles.at(plan.tile);
+    const plan::Tile& tile = plan::tiles(shape.pairing)[plan.tile];
     const int errors = tuner.count_errors(plan);
-    std::printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%d,%d,%.2f\n", format.c_str(), shape.tokens,
-                shape.rows, shape.columns, tile.tokens, tile.groups, tile.slabs, tile.stage_k,
-                tile.blocks_per_sm, plan.schedule.split, plan.schedule.clusters, errors,
-                tuner.microseconds(plan));
+    std::printf("%s,%d,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.2f\n", kind.c_str(), shape.groups,
+                shape.tokens, shape.rows, shape.columns, tile.tokens, tile.groups, tile.slabs,
+                tile.stage_k, tile.blocks_per_sm, tile.sharers, tile.store_boxes,
+                plan.schedule.split, errors, tuner.microseconds(plan));
   }
   std::fflush(stdout);
 }
@@ -191,6 +262,7 @@ int main() {
   cudaStream_t stream = nullptr;
   gpu::must(cudaStreamCreate(&stream));
   gpu::Tuner tuner({.device_type = DeviceType::kCuda, .stream = stream});
-  std::puts("format,m,n,k,tokens,groups,slabs,stage_k,blocks_per_sm,split,clusters,errors,us");
+  std::puts(
+      "kind,g,m,n,k,tokens,groups,slabs,stage_k,blocks_per_sm,sharers,store_boxes,split,errors,us");
   for (std::string line; std::getline(std::cin, line);) gpu::tune(tuner, line);
 }

@@ -85,6 +85,9 @@ struct BasicFp8View {
 using Fp8View = BasicFp8View<Access::kRead>;
 using MutableFp8View = BasicFp8View<Access::kWrite>;
 
+// What a float x becomes before it is multiplied.
+enum class InputFormat : std::uint8_t { kBf16, kFp8 };
+
 // A weight that pack() has arranged for one type of device: packed_bytes() bytes, aligned to 16.
 // The arrangement is private to a release.
 template <Access kAccess>
@@ -93,9 +96,17 @@ struct BasicPackedView {
   std::int64_t rows = 0;
   std::int64_t columns = 0;
   Pointer<kAccess, std::uint8_t> bytes = nullptr;
+  InputFormat input_format = InputFormat::kBf16;  // that it is arranged for
 };
 using PackedView = BasicPackedView<Access::kRead>;
 using MutablePackedView = BasicPackedView<Access::kWrite>;
+
+// How far apart the matrices of a stack lie, in the units of their view's own strides.
+struct Steps {
+  std::int64_t data = 0;  // floats, codes or packed bytes
+  std::int64_t scales = 0;
+  std::int64_t global_scale = 0;
+};
 
 constexpr MatrixView read_only(const MutableMatrixView& view) {
   return {view.data, view.dtype, view.rows, view.columns, view.row_stride};
@@ -129,7 +140,7 @@ constexpr Fp8View read_only(const MutableFp8View& view) {
 }
 
 constexpr PackedView read_only(const MutablePackedView& view) {
-  return {view.format, view.rows, view.columns, view.bytes};
+  return {view.format, view.rows, view.columns, view.bytes, view.input_format};
 }
 
 }  // namespace blockscale

@@ -1,6 +1,7 @@
 """Block-scaled low-precision inference kernels for Hopper GPUs and CPUs."""
 
 from blockscale import reference
+from blockscale._grouped import batched_linear, grouped_linear, indexed_linear, masked_linear
 from blockscale._linear import linear
 from blockscale._module import Linear
 from blockscale._options import BuildInfo, Options, build_info, get_options, options, set_options
@@ -23,9 +24,13 @@ __all__ = [
     "Options",
     "PackedWeight",
     "QTensor",
+    "batched_linear",
     "build_info",
     "get_options",
+    "grouped_linear",
+    "indexed_linear",
     "linear",
+    "masked_linear",
     "options",
     "pack",
     "quantize_fp8",

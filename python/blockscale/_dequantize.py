@@ -5,7 +5,7 @@ from torch import Tensor
 
 from blockscale._checks import FLOAT_TYPES, check_choice
 from blockscale._native import ops
-from blockscale._operands import as_fp8_operand, as_operand, as_output_matrix, blocking
+from blockscale._operands import as_operand, as_output_matrix, blocking
 from blockscale._qtensor import QTensor
 
 
@@ -14,7 +14,7 @@ def dequantize(q: QTensor, dtype: torch.dtype) -> Tensor:
     out = torch.empty(q.shape, dtype=dtype, device=q.device)
     matrix = as_output_matrix("dequantize", "out", out)
     if q.format == "fp8":
-        ops.dequantize_fp8.default(matrix, *as_fp8_operand(q), *blocking(q.shape, q.block))
+        ops.dequantize_fp8.default(matrix, *as_operand(q)[:3], *blocking(q.shape, q.block))
     else:
         ops.dequantize_fp4.default(matrix, *as_operand(q))
     return out

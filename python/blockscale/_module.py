@@ -5,20 +5,22 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from blockscale._checks import bad, check_fits
 from blockscale._linear import linear
 from blockscale._pack import PackedWeight, allocate, pack
-from blockscale._qtensor import QTensor
+from blockscale._qtensor import QTensor, plain
 
 _WEIGHT_KEYS = ("weight_data", "weight_scales", "weight_global_scale")
+_BUFFERS = {"bytes": "packed", "scales": "packed_scales", "global_scale": "packed_global_scale"}
 
 
 class Linear(torch.nn.Module):
     """`linear` with a packed weight and an optional bias.
 
     Casts leave both as they are, and a move to another type of device packs the weight anew. The
-    state dict holds the plain layout, with scales as bytes and a global scale for each row.
+    state dict holds the plain layout, with one-byte types as uint8 and a global scale for each row.
     """
 
     __module__ = "blockscale"  # as pickles name it
@@ -46,17 +48,18 @@ class Linear(torch.nn.Module):
         ):
             input_format = input_format or w.input_format
             w = w.unpack()
-        self.register_buffer("packed", None, persistent=False)
         self.register_buffer("bias", None if bias is None else bias.detach().clone())
         self._hold(pack(w, input_format=input_format) if isinstance(w, QTensor) else w)
 
     def _hold(self, w: PackedWeight) -> None:
         self._spec = w.spec
-        self.packed = w.tensors["bytes"]
+        for name, tensor in w.tensors.items():
+            self.register_buffer(_BUFFERS[name], tensor, persistent=False)
 
     @property
     def weight(self) -> PackedWeight:
-        return PackedWeight(self._spec, {"bytes": self.packed})
+        tensors = {name: getattr(self, _BUFFERS[name]) for name in self._spec.tensor_types}
+        return PackedWeight(self._spec, tensors)
 
     def forward(self, x: Tensor | QTensor) -> Tensor:
         return linear(x, self.weight, bias=self.bias)
@@ -71,7 +74,7 @@ class Linear(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = fn(self.packed.new_empty(1)).device
         if device.type == self._spec.device_type:
-            self.packed = _without_cast(fn, self.packed)
+            self._hold(_pytree.tree_map(lambda tensor: _without_cast(fn, tensor), self.weight))
         elif self.packed.is_meta:
             self._hold(allocate(self._spec, (), device))
         else:
@@ -82,7 +85,7 @@ class Linear(torch.nn.Module):
 
     def _plain_weight(self) -> dict[str, Tensor]:
         w = self.weight.unpack()
-        tensors = (w.data, w.scales.view(torch.uint8), w._global_scale_to(1).contiguous())
+        tensors = (plain(w.data), plain(w.scales), w._global_scale_to(1).contiguous())
         return dict(zip(_WEIGHT_KEYS, tensors, strict=True))
 
     def _save_to_state_dict(
@@ -109,7 +112,7 @@ class Linear(torch.nn.Module):
                 bias = state_dict[prefix + "bias"]
                 check_fits("Linear", "bias", bias, (self.out_features,), bias.device)
             if not absent:
-                w = QTensor(self._spec.format, *(state_dict[key] for key in keys))
+                w = _from_plain(self._spec.format, self._spec.block, [state_dict[k] for k in keys])
                 self._load_weight(w, assign=local_metadata.get("assign_to_params_buffers", False))
             elif absent != keys:
                 raise ValueError(f"a weight is loaded whole, but {absent} are missing")
@@ -136,16 +139,27 @@ class Linear(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """Pickles hold the plain layout too, so that later releases can open them."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        state["_buffers"] = {**state["_buffers"], "packed": None}
-        state["_spec"] = (self._spec.format, self._spec.input_format, self._plain_weight())
+        state["_buffers"] = {
+            name: None if name in _BUFFERS.values() else tensor
+            for name, tensor in state["_buffers"].items()
+        }
+        spec = self._spec
+        state["_spec"] = (spec.format, spec.input_format, self._plain_weight(), spec.block)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        format, input_format, plain = state["_spec"]
-        self._hold(
-            pack(QTensor(format, *(plain[key] for key in _WEIGHT_KEYS)), input_format=input_format)
-        )
+        # Pickles of FP4 layers may lack the block.
+        format, input_format, tensors, block = (*state["_spec"], None)[:4]
+        w = _from_plain(format, block, [tensors[key] for key in _WEIGHT_KEYS])
+        self._hold(pack(w, input_format=input_format))
+
+
+def _from_plain(format: str, block: tuple[int, int] | None, tensors: list[Tensor]) -> QTensor:
+    data, scales, global_scale = tensors
+    if format == "fp8" and isinstance(data, Tensor) and data.dtype == torch.uint8:
+        data = data.view(torch.float8_e4m3fn)
+    return QTensor(format, data, scales, global_scale, block)
 
 
 def _without_cast(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:

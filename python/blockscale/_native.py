@@ -16,11 +16,13 @@ torch.ops.load_library(str(_LIBRARY))
 ops = torch.ops.blockscale
 
 FORMAT_NUMBERS = {"nvfp4": 0, "mxfp4": 1}
+FP8_NUMBERS = {(1, 128): 2, (128, 128): 3, (1, 32): 4, (32, 32): 5}  # by block
 
 _TENSOR_OPERATORS = (
     "check_packable",
     "dequantize_fp4",
     "dequantize_fp8",
+    "grouped_linear",
     "linear",
     "pack",
     "quantize_fp8",

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from blockscale._checks import bad
-from blockscale._native import FORMAT_NUMBERS
-from blockscale._qtensor import QTensor, expand_prefix
+from blockscale._native import FORMAT_NUMBERS, FP8_NUMBERS
+from blockscale._qtensor import QTensor, expand_prefix, plain
 
 # Codes or floats, block scales, global scales, and the format's number.
 Operand = tuple[Tensor, Tensor | None, Tensor | None, int]
@@ -20,16 +20,23 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
+def with_contiguous_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
 def as_matrix(tensor: Tensor) -> Tensor:
     """[..., K] as [rows, K] with contiguous rows; a copy only if no view will do."""
-    tensor = _flat(tensor)
-    return tensor if tensor.stride(1) == 1 else tensor.contiguous()
+    return with_contiguous_rows(_flat(tensor))
+
+
+def check_writable(operation: str, name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise bad(operation, name, "not require a gradient", tensor)
 
 
 def as_output_matrix(operation: str, name: str, tensor: Tensor) -> Tensor:
-    """The same for a tensor to be written, which must be a view."""
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise bad(operation, name, "not require a gradient", tensor)
+    """as_matrix for a tensor to be written, which must be a view."""
+    check_writable(operation, name, tensor)
     if not tensor.is_contiguous():
         steps = [
             (size, tensor.stride(dim)) for dim, size in enumerate(tensor.shape[:-1]) if size != 1
@@ -57,13 +64,13 @@ def e8m0_bytes(scales: Tensor) -> Tensor:
     return torch.where(is_exact, bits >> 23, 255).to(torch.uint8)
 
 
-def as_fp8_operand(q: QTensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    scales = q.scales if q.scales.dtype == torch.float32 else q.scales.view(torch.uint8)
-    return (
-        as_matrix(q.data.view(torch.uint8)),
-        _flat(scales),
-        as_row_scales(q.global_scale, q.data.shape[:-1]),
-    )
+def _native_scales(q: QTensor) -> Tensor:
+    is_converted = q.format != "fp8" and q.scales.dtype == torch.float32
+    return e8m0_bytes(q.scales) if is_converted else plain(q.scales)
+
+
+def _format_number(q: QTensor) -> int:
+    return FP8_NUMBERS[q.block] if q.format == "fp8" else FORMAT_NUMBERS[q.format]
 
 
 def blocking(shape: Sequence[int], block: tuple[int, int]) -> tuple[int, int, int]:
@@ -72,6 +79,13 @@ def blocking(shape: Sequence[int], block: tuple[int, int]) -> tuple[int, int, in
 
 
 def as_operand(q: QTensor) -> Operand:
-    scales = e8m0_bytes(q.scales) if q.scales.dtype == torch.float32 else q.scales.view(torch.uint8)
+    """All leading dimensions become rows."""
     global_scale = as_row_scales(q.global_scale, q.data.shape[:-1])
-    return as_matrix(q.data), _flat(scales), global_scale, FORMAT_NUMBERS[q.format]
+    return as_matrix(plain(q.data)), _flat(_native_scales(q)), global_scale, _format_number(q)
+
+
+def as_stack(q: QTensor) -> Operand:
+    """Both leading dimensions of a three-dimensional tensor stay, with their strides."""
+    scale = q.global_scale
+    global_scale = None if scale is None else expand_prefix(scale, q.data.shape[:-1])
+    return with_contiguous_rows(plain(q.data)), _native_scales(q), global_scale, _format_number(q)

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from blockscale._checks import bad, check_choice, check_device, check_tensor
-from blockscale._native import FORMAT_NUMBERS, ops
-from blockscale._operands import as_operand, e8m0_bytes
-from blockscale._qtensor import BLOCKS, QTensor
+from blockscale._native import FORMAT_NUMBERS, FP8_NUMBERS, ops
+from blockscale._operands import Operand, as_operand, e8m0_bytes
+from blockscale._qtensor import QTensor, scale_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,16 @@ class Spec:
     input_format: str
     gate_up: str | None
     device_type: str
+    block: tuple[int, int]
+    has_float_scales: bool
+
+    @property
+    def tensor_types(self) -> dict[str, torch.dtype]:
+        """FP8 keeps the plain layout, with float32 viewed as int32."""
+        if self.format != "fp8":
+            return {"bytes": torch.uint8}
+        scale_type = torch.int32 if self.has_float_scales else torch.uint8
+        return {"bytes": torch.uint8, "scales": scale_type, "global_scale": torch.int32}
 
 
 class PackedWeight:
@@ -39,11 +49,13 @@ class PackedWeight:
     def __init__(self, spec: Spec, tensors: Mapping[str, Tensor]) -> None:
         if not isinstance(spec, Spec):
             raise bad("PackedWeight", "spec", "be the spec of a PackedWeight", spec)
-        if not isinstance(tensors, Mapping) or list(tensors) != ["bytes"]:
-            raise bad("PackedWeight", "tensors", "be a dict with the one key 'bytes'", tensors)
-        check_tensor("PackedWeight", "tensors['bytes']", tensors["bytes"], (torch.uint8,))
+        types = spec.tensor_types
+        if not isinstance(tensors, Mapping) or sorted(tensors.keys()) != sorted(types.keys()):
+            raise bad("PackedWeight", "tensors", f"be a dict with the keys {list(types)}", tensors)
+        for name, dtype in types.items():
+            check_tensor("PackedWeight", f"tensors['{name}']", tensors[name], (dtype,))
         self.spec = spec
-        self.tensors = dict(tensors)
+        self.tensors = {name: tensors[name] for name in types}
 
     @property
     def format(self) -> str:
@@ -63,20 +75,11 @@ class PackedWeight:
 
     @property
     def nbytes(self) -> int:
-        return self.tensors["bytes"].nbytes
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def unpack(self) -> QTensor:
         """The same values in the plain layout, with the shortest global scale that holds them."""
-        blob = packed_bytes("unpack", "w", self)
-        spec, leading = self.spec, self.shape[:-1]
-        codes = blob.new_empty((*leading, spec.columns // 2))
-        scales = blob.new_empty((*leading, spec.columns // BLOCKS[spec.format][0][1]))
-        global_scale = blob.new_empty(leading, dtype=torch.float32)
-        for e in _experts(self.shape):
-            ops.unpack(codes[e], scales[e], global_scale[e], blob[e], FORMAT_NUMBERS[spec.format])
-        w = QTensor(spec.format, codes, scales, global_scale)
-        if spec.gate_up == "halves":
-            w = _transpose_rows(w, spec.rows // 2, 2)
+        w = _unpack_fp8(self) if self.format == "fp8" else _unpack_fp4(self)
         w.global_scale = _shortest(w)
         return w
 
@@ -86,7 +89,7 @@ class PackedWeight:
             raise bad("PackedWeight.to", "device", "be a device", device)
         spec = self.spec
         if torch.device(device).type == spec.device_type:
-            return PackedWeight(spec, {"bytes": self.tensors["bytes"].to(device)})
+            return PackedWeight(spec, {name: t.to(device) for name, t in self.tensors.items()})
         return pack(self.unpack().to(device), input_format=spec.input_format, gate_up=spec.gate_up)
 
     def __copy__(self) -> "PackedWeight":
@@ -119,13 +122,39 @@ def packed_bytes(operation: str, name: str, w: PackedWeight) -> Tensor:
     return blob
 
 
+def packed_operand(operation: str, w: PackedWeight) -> Operand:
+    blob, spec = packed_bytes(operation, "w", w), w.spec
+    if spec.format != "fp8":
+        return blob, None, None, FORMAT_NUMBERS[spec.format]
+    if blob.shape[-1:] != (spec.rows * spec.columns,):
+        raise bad(operation, "w", "hold the contiguous bytes that pack made for its spec", blob)
+    scales = w.tensors["scales"]
+    return (
+        blob.view(w.shape),
+        scales.view(torch.float32) if spec.has_float_scales else scales,
+        w.tensors["global_scale"].view(torch.float32),
+        FP8_NUMBERS[spec.block],
+    )
+
+
+def default_input_format(format: str) -> str:
+    return "fp8" if format == "fp8" else "bf16"
+
+
 def allocate(spec: Spec, experts: Sequence[int], device: torch.device) -> PackedWeight:
     """A weight of zeros."""
-    size = ops.packed_bytes(
-        device.type == "cuda", FORMAT_NUMBERS[spec.format], spec.rows, spec.columns
-    )
-    blob = torch.zeros((*experts, size), dtype=torch.uint8, device=device)
-    return PackedWeight(dataclasses.replace(spec, device_type=device.type), {"bytes": blob})
+    rows, columns = spec.rows, spec.columns
+    shapes: list[tuple[int, ...]]
+    if spec.format == "fp8":
+        shapes = [(rows * columns,), scale_shape((rows, columns), spec.block), (rows,)]
+    else:
+        number = FORMAT_NUMBERS[spec.format]
+        shapes = [(ops.packed_bytes(device.type == "cuda", number, rows, columns),)]
+    tensors = {
+        name: torch.zeros((*experts, *shape), dtype=dtype, device=device)
+        for (name, dtype), shape in zip(spec.tensor_types.items(), shapes, strict=True)
+    }
+    return PackedWeight(dataclasses.replace(spec, device_type=device.type), tensors)
 
 
 def pack(
@@ -137,14 +166,15 @@ def pack(
 ) -> PackedWeight:
     """Arranges an [N, K] or [E, N, K] weight for its device's kernels. It changes no value.
 
-    `input_format` says how a float x is multiplied: "bf16", "nvfp4" or "fastest". `gate_up` names
-    the order of a fused gate and up projection's rows: "halves" or "interleaved". With `out`, both
-    default to its own, and it is refilled in place; a refused weight leaves it untouched.
+    `input_format` says how a float x is multiplied: "bf16", "fp8", "nvfp4" or "fastest". `gate_up`
+    names the order of a fused gate and up projection's rows: "halves" or "interleaved". With `out`,
+    both default to its own, and it is refilled in place; a refused weight leaves it untouched.
     """
     if out is not None:
         if not isinstance(out, PackedWeight):
             raise bad("pack", "out", "be a PackedWeight", out)
-        input_format = input_format or out.input_format
+        if input_format is None or (input_format == "fastest" and out.input_format != "nvfp4"):
+            input_format = out.input_format
         gate_up = gate_up or out.spec.gate_up
     spec = _make_spec(w, input_format, gate_up)
     if out is not None:
@@ -154,32 +184,53 @@ def pack(
                 f"pack: out must have shape {list(w.shape)} and {spec}, "
                 f"got {list(out.shape)} and {out.spec}"
             )
-    _check_scales(w)
+    _check_scales(w, spec.input_format == "fp8")
     out = allocate(spec, w.shape[:-2], w.device) if out is None else out
-    for e in _experts(w.shape):
-        # Each gate row goes next to its up row, so that one thread holds the sums of both.
-        part = _transpose_rows(w[e], 2, spec.rows // 2) if gate_up == "halves" else w[e]
-        ops.pack(out.tensors["bytes"][e], *as_operand(part))
+    (_pack_fp8 if w.format == "fp8" else _pack_fp4)(w, out)
     return out
 
 
 def _make_spec(w: QTensor, input_format: str | None, gate_up: str | None) -> Spec:
     if not isinstance(w, QTensor):
         raise bad("pack", "w", "be a QTensor", w)
-    check_choice("pack", "w.format", w.format, FORMAT_NUMBERS)
     if w.data.dim() < 2:
         raise ValueError(f"pack: w must have shape [N, K] or [E, N, K], got {list(w.shape)}")
-    check_choice("pack", "input_format", input_format, (None, "bf16", "nvfp4", "fastest"))
+    check_choice("pack", "input_format", input_format, (None, "bf16", "fp8", "nvfp4", "fastest"))
     check_choice("pack", "gate_up", gate_up, (None, "halves", "interleaved"))
     rows, columns = w.shape[-2:]
+    if columns % 16 != 0:
+        raise ValueError(f"pack: w must have K a multiple of 16, got shape {list(w.shape)}")
     if gate_up is not None and rows % 2 != 0:
         raise ValueError(f"pack: a gate_up weight must have an even N, got shape {list(w.shape)}")
-    chosen = "nvfp4" if input_format == "nvfp4" else "bf16"
-    return Spec(w.format, rows, columns, chosen, gate_up, w.device.type)
+    if input_format == "fp8" and w.format == "nvfp4":
+        raise ValueError(
+            "pack: w must be fp8 or mxfp4 for input_format 'fp8', since E4M3 cannot hold the "
+            "products of NVFP4's codes and scales, got nvfp4"
+        )
+    if input_format == "fastest":
+        input_format = "fp8" if _fits_e4m3(w) else "bf16"
+    input_format = input_format or default_input_format(w.format)
+    has_float_scales = w.format == "fp8" and w.scales.dtype == torch.float32
+    return Spec(
+        w.format, rows, columns, input_format, gate_up, w.device.type, w.block, has_float_scales
+    )
 
 
-def _check_scales(w: QTensor) -> None:
+def _fits_e4m3(w: QTensor) -> bool:
+    if w.format != "mxfp4" or w.data.is_meta:
+        return w.format == "fp8"
+    try:
+        _check_scales(w, for_fp8=True)
+    except ValueError:
+        return False
+    return True
+
+
+def _check_scales(w: QTensor, for_fp8: bool) -> None:
     if w.data.is_meta:
+        return
+    if w.format == "fp8":
+        _check_fp8_scales(w)
         return
     if w.scales.dtype == torch.float32:
         wrong = w.scales[e8m0_bytes(w.scales) == 255]
@@ -187,9 +238,56 @@ def _check_scales(w: QTensor) -> None:
             raise bad("pack", "float32 MXFP4 scales", "be finite powers of two", wrong[0].item())
     for e in _experts(w.shape):
         try:
-            ops.check_packable(*as_operand(w[e]))
+            ops.check_packable(*as_operand(w[e]), for_fp8)
         except ValueError as error:
             raise ValueError(f"{error} of w{list(e) or ''}") from None
+
+
+def _check_fp8_scales(w: QTensor) -> None:
+    for name, scales in (("scales", w.scales), ("global scales", w.global_scale)):
+        if scales is None:
+            continue
+        is_bad = (
+            ~scales.isfinite() if scales.dtype == torch.float32 else scales.view(torch.uint8) == 255
+        )
+        if is_bad.any():
+            raise ValueError(
+                f"pack: {name} must be finite, got NaN or infinity at {is_bad.nonzero()[0].tolist()}"
+            )
+
+
+def _pack_fp4(w: QTensor, out: PackedWeight) -> None:
+    spec = out.spec
+    for e in _experts(w.shape):
+        # Each gate row goes next to its up row, so that one thread holds the sums of both.
+        part = _transpose_rows(w[e], 2, spec.rows // 2) if spec.gate_up == "halves" else w[e]
+        ops.pack(out.tensors["bytes"][e], *as_operand(part), spec.input_format == "fp8")
+
+
+def _unpack_fp4(packed: PackedWeight) -> QTensor:
+    blob = packed_bytes("unpack", "w", packed)
+    spec, leading = packed.spec, packed.shape[:-1]
+    codes = blob.new_empty((*leading, spec.columns // 2))
+    scales = blob.new_empty((*leading, spec.columns // spec.block[1]))
+    global_scale = blob.new_empty(leading, dtype=torch.float32)
+    layout = (FORMAT_NUMBERS[spec.format], spec.input_format == "fp8")
+    for e in _experts(packed.shape):
+        ops.unpack(codes[e], scales[e], global_scale[e], blob[e], *layout)
+    w = QTensor(spec.format, codes, scales, global_scale)
+    return _transpose_rows(w, spec.rows // 2, 2) if spec.gate_up == "halves" else w
+
+
+def _pack_fp8(w: QTensor, out: PackedWeight) -> None:
+    sources = (w.data, w.scales, w._global_scale_to(w.data.dim() - 1))
+    for target, source in zip(out.tensors.values(), sources, strict=True):
+        target.view(source.shape).copy_(source.detach().view(target.dtype))
+
+
+def _unpack_fp8(packed: PackedWeight) -> QTensor:
+    codes, scales, global_scale = _pytree.tree_map(
+        torch.clone, packed_operand("unpack", packed)[:3]
+    )
+    return QTensor("fp8", codes.view(torch.float8_e4m3fn), scales, global_scale, packed.spec.block)
 
 
 def _experts(shape: torch.Size) -> Iterator[tuple[int, ...]]:
@@ -207,7 +305,7 @@ def _shortest(w: QTensor) -> Tensor | None:
         return scale
     while scale.dim() > 0 and bool((scale == scale[..., :1]).all()):
         scale = scale[..., 0].clone()
-    return None if w.format == "mxfp4" and bool((scale == 1).all()) else scale
+    return None if w.format != "nvfp4" and bool((scale == 1).all()) else scale
 
 
 def _unflatten(leaves: Iterable[Any], context: Any) -> PackedWeight:

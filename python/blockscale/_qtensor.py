@@ -170,7 +170,7 @@ class QTensor:
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain pickle would write float8 tensors that it cannot read back."""
-        return {**vars(self), "data": _plain(self.data), "scales": _plain(self.scales)}
+        return {**vars(self), "data": plain(self.data), "scales": plain(self.scales)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         data = _as_type(state["data"], _DATA_TYPES[state["format"]][0])
@@ -224,17 +224,17 @@ def _block_slice(part: Any, rows: int, height: int) -> slice:
     raise ValueError(f"QTensor: rows must be sliced in whole blocks of {height}, got {part!r}")
 
 
-def _plain(tensor: Tensor) -> Tensor:
+def plain(tensor: Tensor) -> Tensor:
     """PyTorch lacks many kernels for the float8 types."""
     return _as_type(tensor, torch.uint8)
 
 
 def _index(tensor: Tensor, parts: tuple[Any, ...]) -> Tensor:
-    return _as_type(_plain(tensor)[parts], tensor.dtype)
+    return _as_type(plain(tensor)[parts], tensor.dtype)
 
 
 def _cat_rows(tensors: list[Tensor]) -> Tensor:
-    return _as_type(torch.cat([_plain(tensor) for tensor in tensors], -2), tensors[0].dtype)
+    return _as_type(torch.cat([plain(tensor) for tensor in tensors], -2), tensors[0].dtype)
 
 
 def _check_joinable(parts: list[QTensor]) -> None:

@@ -55,6 +55,14 @@ BS_INLINE auto& code_byte(const BasicQuantizedView<kAccess>& view, int64_t row, 
   return view.codes[row * view.code_row_stride + pair];
 }
 
+// Whether the block holds a code other than zero.
+BS_INLINE bool has_codes(const QuantizedView& view, int64_t row, int64_t block) {
+  const int pairs = block_size(view.format) / 2;
+  uint32_t codes = 0;
+  for (int pair = 0; pair < pairs; ++pair) codes |= code_byte(view, row, block * pairs + pair);
+  return (codes & 0x77) != 0;
+}
+
 // Divides by constants, which is far cheaper than by block_size(format).
 BS_INLINE int64_t block_of(Format format, int64_t column) {
   return format == Format::kNvfp4 ? column / block_size(Format::kNvfp4)
@@ -72,6 +80,21 @@ BS_INLINE float load_code(const QuantizedView& view, int64_t row, int64_t column
 // Code times block scale, without the global scale. It is exact in bfloat16.
 BS_INLINE float load(const QuantizedView& view, int64_t row, int64_t column) {
   return load_code(view, row, column) * load_block_scale(view, row, column);
+}
+
+template <Access kAccess>
+BS_INLINE int scale_bytes(const BasicFp8View<kAccess>& view) {
+  return view.scale_type == ScaleType::kFloat32 ? 4 : 1;
+}
+
+// A float x that meets MXFP4 weights as FP8 gets a scale for this many columns. Tensor cores may
+// sum no more than that before float32 takes over, and each pause for a scale costs speed.
+inline constexpr int kCoarseColumns = 512;
+
+// Of the block's width, which inside the library may also be kCoarseColumns.
+template <Access kAccess>
+BS_INLINE int column_shift(const BasicFp8View<kAccess>& view) {
+  return view.block_columns == 128 ? 7 : view.block_columns == 32 ? 5 : 9;
 }
 
 // How many rows of scales each of the view's matrices has.
@@ -94,13 +117,25 @@ template <Access kAccess>
 BS_INLINE int64_t scale_index(const BasicFp8View<kAccess>& view, int64_t scale_row,
                               int64_t column) {
   return scale_row * view.scale_row_stride +
-         (column >> (view.block_columns == 128 ? 7 : 5)) * view.scale_column_stride;
+         (column >> column_shift(view)) * view.scale_column_stride;
+}
+
+// A GPU waits for a load only when it first computes with it, so kernels call these two apart.
+BS_INLINE uint32_t load_scale_bits(ScaleType type, const void* scales, int64_t index = 0) {
+  if (type == ScaleType::kFloat32) return float_bits(static_cast<const float*>(scales)[index]);
+  return static_cast<const uint8_t*>(scales)[index];
+}
+
+BS_INLINE float scale_to_float(ScaleType type, uint32_t bits) {
+  return type == ScaleType::kFloat32 ? bits_float(bits) : e8m0_to_float(static_cast<uint8_t>(bits));
+}
+
+BS_INLINE uint32_t load_scale_bits(const Fp8View& view, int64_t scale_row, int64_t column) {
+  return load_scale_bits(view.scale_type, view.scales, scale_index(view, scale_row, column));
 }
 
 BS_INLINE float load_block_scale(const Fp8View& view, int64_t row, int64_t column) {
-  const int64_t index = scale_index(view, scale_row_of(view, row), column);
-  if (view.scale_type == ScaleType::kFloat32) return static_cast<const float*>(view.scales)[index];
-  return e8m0_to_float(static_cast<const uint8_t*>(view.scales)[index]);
+  return scale_to_float(view.scale_type, load_scale_bits(view, scale_row_of(view, row), column));
 }
 
 BS_INLINE void store_block_scale(const MutableFp8View& view, int64_t scale_row, int64_t column,

@@ -65,7 +65,7 @@ BS_INLINE float bits_float(uint32_t bits) {
 #endif
 }
 
-// On the device these two are single instructions, which the compiler would otherwise take apart.
+// On the device these three are single instructions, which the compiler would otherwise take apart.
 BS_INLINE uint32_t rotate_left(uint32_t word, int bits) {
 #ifdef __CUDA_ARCH__
   asm("shf.l.wrap.b32 %0, %0, %0, %1;" : "+r"(word) : "r"(bits));
@@ -82,6 +82,18 @@ BS_INLINE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t set) {
 #else
   return (word & mask) | set;
 #endif
+}
+
+// Each of the selector's four low nibbles, all below 8, picks a byte of `low` and `high`.
+BS_INLINE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t picked = 0;
+#ifdef __CUDA_ARCH__
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
+#else
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> (selector >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+#endif
+  return picked;
 }
 
 }  // namespace blockscale

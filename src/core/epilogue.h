@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "blockscale/views.h"
-#include "core/access.h"
+#include "core/groups.h"
 
 namespace blockscale {
 
@@ -16,7 +16,18 @@ struct Epilogue {
   RowScales token_scales;
   float alpha = 1;
   const float* device_alpha = nullptr;
+  // From one group to the next.
+  int64_t out_step = 0;
+  int64_t weight_scale_step = 0;
+  int64_t token_scale_step = 0;
 };
+
+BS_INLINE Epilogue of_group(Epilogue epilogue, int64_t group) {
+  epilogue.out = matrix_at(epilogue.out, {epilogue.out_step}, group);
+  epilogue.weight_scales = advanced(epilogue.weight_scales, group * epilogue.weight_scale_step);
+  epilogue.token_scales = advanced(epilogue.token_scales, group * epilogue.token_scale_step);
+  return epilogue;
+}
 
 struct RowTerms {
   float factor;

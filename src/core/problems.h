@@ -3,19 +3,22 @@
 
 #include <variant>
 
-#include "blockscale/views.h"
+#include "blockscale/linear.h"
 #include "core/epilogue.h"
 
 namespace blockscale {
 
-// Neither `tokens` nor `rows` is zero.
+// There is a token, a row and a group, except that kOffsets may have no group.
 struct LinearProblem {
-  int64_t tokens;
+  Groups groups;
   int64_t rows;
   int64_t columns;
-  std::variant<MatrixView, QuantizedView> x;
-  std::variant<PackedView, QuantizedView> weight;
+  InputView x;
+  Steps x_steps;
+  WeightView weight;
+  Steps weight_steps;
   Epilogue epilogue;  // without weight_scales, whose place depends on the backend's layout
+  int fp8_columns;    // that share a scale if a float x is to be quantized, else 0
   bool out_overlaps_x;
 };
 

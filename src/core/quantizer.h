@@ -22,6 +22,9 @@ struct QuantizeProblem {
   float divisor = 1;
 };
 
+// For a float x that a matrix product quantizes.
+inline constexpr Fp8Rule kInputRule = {.pow2_scales = true};
+
 struct Fp8Problem {
   MatrixView x;
   MutableFp8View out;

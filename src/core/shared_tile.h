@@ -14,11 +14,12 @@ BS_INLINE constexpr int byte_offset(int row, int byte) {
   return row * kRowBytes + (byte ^ row % 8 * 16);
 }
 
-// wgmma's descriptor of such a tile. Adding n to it moves the start by 16 n bytes.
-BS_INLINE constexpr uint64_t descriptor(uint32_t shared_address) {
+// wgmma's descriptor of such a tile, from its shared address over 16. Adding n to it moves the
+// start by 16 n bytes.
+BS_INLINE constexpr uint64_t descriptor(uint32_t chunk) {
   constexpr uint64_t kStride = uint64_t{kAlignment / 16} << 32;
   constexpr uint64_t kMode128 = uint64_t{1} << 62;
-  return (shared_address & 0x3FFFF) / 16 | 1U << 16 | kStride | kMode128;
+  return (chunk & 0x3FFF) | 1U << 16 | kStride | kMode128;
 }
 
 }  // namespace blockscale::shared_tile

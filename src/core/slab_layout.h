@@ -1,7 +1,9 @@
 // The packed layout of FP4 weights on GPUs.
 //
 // A weight is cut into slabs of 64 rows, and a slab into units of 32 columns; both are padded with
-// zeros. Memory holds Unit[slabs][units], a float32 global scale for each padded row, and a Footer.
+// zeros. Memory holds Unit[slabs][units], a float32 factor for each padded row, and at its end a
+// Footer. This file has the units that decode to bfloat16, where the factor is the global scale;
+// slab_e4m3.h has the others.
 //
 // A unit is two k16 steps of one warpgroup's A operand, which wgmma and mma.sync lay out alike.
 // Thread t owns rows 2 * (t / 4) and the next. Tensor cores see those as rows g and g + 8 of a
@@ -73,10 +75,7 @@ BS_INLINE constexpr float decode_factor(bool is_wide) { return is_wide ? 1 : 128
 BS_INLINE bool is_wide_block(const QuantizedView& weight, int64_t row, int64_t block) {
   if (weight.format != Format::kMxfp4) return false;
   const uint8_t byte = scale_byte(weight, row, block);
-  if (byte >= 9) return byte > 135;
-  uint32_t codes = 0;
-  for (int pair = 0; pair < 16; ++pair) codes |= code_byte(weight, row, block * 16 + pair);
-  return (codes & 0x77) != 0;
+  return byte >= 9 ? byte > 135 : has_codes(weight, row, block);
 }
 
 struct alignas(16) Footer {
@@ -136,22 +135,41 @@ struct Codec<Format::kMxfp4> {
   }
 };
 
+struct alignas(16) E4m3Unit {
+  uint32_t codes[kThreads][2];
+  uint8_t scales[kRowPairs];
+};
+
+// Calls visit<the type of the weight's units>().
+template <class Visit>
+void with_unit_type(const PackedView& weight, Visit visit) {
+  if (weight.input_format == InputFormat::kFp8) {
+    visit.template operator()<E4m3Unit>();
+  } else if (weight.format == Format::kNvfp4) {
+    visit.template operator()<Unit<Format::kNvfp4>>();
+  } else {
+    visit.template operator()<Unit<Format::kMxfp4>>();
+  }
+}
+
 struct Layout {
   int64_t slabs;
   int64_t units;  // in a slab
   int64_t unit_bytes;
+  int64_t bytes;  // the same for every input format
 
-  BS_INLINE constexpr Layout(Format format, int64_t rows, int64_t columns)
-      : slabs(ceil_div(rows, kRows)),
-        units(ceil_div(columns, kUnitK)),
-        unit_bytes(format == Format::kNvfp4 ? sizeof(Unit<Format::kNvfp4>)
-                                            : sizeof(Unit<Format::kMxfp4>)) {}
-
-  BS_INLINE constexpr int64_t global_scale_offset() const { return slabs * units * unit_bytes; }
-  BS_INLINE constexpr int64_t footer_offset() const {
-    return global_scale_offset() + slabs * kRows * 4;
+  template <Access kAccess>
+  BS_INLINE constexpr explicit Layout(const BasicPackedView<kAccess>& weight)
+      : slabs(ceil_div(weight.rows, kRows)),
+        units(ceil_div(weight.columns, kUnitK)),
+        unit_bytes(weight.format == Format::kNvfp4 ? sizeof(Unit<Format::kNvfp4>)
+                                                   : sizeof(Unit<Format::kMxfp4>)),
+        bytes(slabs * larger(units * unit_bytes, units * int64_t{sizeof(E4m3Unit)} + kRows) +
+              slabs * kRows * 4 + int64_t{sizeof(Footer)}) {
+    if (weight.input_format == InputFormat::kFp8) unit_bytes = sizeof(E4m3Unit);
   }
-  BS_INLINE constexpr int64_t bytes() const { return footer_offset() + int64_t{sizeof(Footer)}; }
+
+  BS_INLINE constexpr int64_t factor_offset() const { return slabs * units * unit_bytes; }
 };
 
 struct Position {
@@ -203,15 +221,14 @@ BS_INLINE void unpack_thread(const Unit<kFormat>& packed, int64_t slab, int64_t 
 }
 
 template <Access kAccess>
-BS_INLINE BasicRowScales<kAccess> global_scales(const BasicPackedView<kAccess>& weight) {
-  const int64_t offset = Layout(weight.format, weight.rows, weight.columns).global_scale_offset();
-  return {reinterpret_cast<Pointer<kAccess, float>>(weight.bytes + offset), 1};
+BS_INLINE BasicRowScales<kAccess> row_factors(const BasicPackedView<kAccess>& weight) {
+  return {reinterpret_cast<Pointer<kAccess, float>>(weight.bytes + Layout(weight).factor_offset()),
+          1};
 }
 
 template <Access kAccess>
 BS_INLINE Pointer<kAccess, Footer> footer(const BasicPackedView<kAccess>& weight) {
-  const int64_t offset = Layout(weight.format, weight.rows, weight.columns).footer_offset();
-  return reinterpret_cast<Pointer<kAccess, Footer>>(weight.bytes + offset);
+  return reinterpret_cast<Pointer<kAccess, Footer>>(weight.bytes + Layout(weight).bytes) - 1;
 }
 
 }  // namespace blockscale::slab

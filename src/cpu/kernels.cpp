@@ -14,6 +14,13 @@ namespace blockscale::cpu {
 namespace {
 
 #ifdef __x86_64__
+// Not every compiler's __builtin_cpu_supports knows this one.
+bool has_f16c() {
+  unsigned ignored = 0;
+  unsigned features = 0;
+  return __get_cpuid(1, &ignored, &ignored, &features, &ignored) != 0 && (features & bit_F16C) != 0;
+}
+
 // Linux lets a process use the tile registers only once it has asked.
 bool enable_amx() {
   constexpr unsigned kTilesAndBf16 = 1U << 24 | 1U << 22;
@@ -33,14 +40,15 @@ std::span<const Kernels* const> supported_kernels() {
   static const std::vector<const Kernels*> supported = [] {
     std::vector<const Kernels*> found = {&kPortableKernels};
 #ifdef __x86_64__
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !has_f16c())
+      return found;
     found.push_back(&kAvx2Kernels);
     if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl")) return found;
     found.push_back(&kAvx512Kernels);
     if (!enable_amx()) return found;
     static Kernels amx = kAvx512Kernels;
     amx.name = "amx";
-    amx.panels = kAmxPanels;
+    amx.bf16_panels = &kAmxPanels;
     found.push_back(&amx);
 #endif
     return found;

@@ -26,8 +26,9 @@ BS_INLINE void prefetch(const void* base, int64_t bytes) {
 
 // One thread's piece of a matrix product.
 struct Task {
-  QuantizedView weight;
+  QuantizedView weight;  // for the FP4 kernels, with `tables`
   const ValueTables* tables;
+  Fp8View fp8_weight;  // for the others
   int64_t first_row;
   int rows;
   const float* x;  // at the task's first token
@@ -47,6 +48,11 @@ struct Multiplier {
   int least_tokens;  // for which it is the faster one
 };
 
+struct Multipliers {
+  Multiplier rows;    // decodes in registers; a token's sums do not depend on the other tokens
+  Multiplier panels;  // decodes a panel once for many tokens
+};
+
 // Loops over one row, held as floats.
 struct FloatKernels {
   void (*load_row)(const MatrixView& x, int64_t row, bool add, float* values);
@@ -61,8 +67,9 @@ struct FloatKernels {
 
 struct Kernels {
   const char* name;
-  Multiplier rows;    // decodes in registers; a token's sums do not depend on the other tokens
-  Multiplier panels;  // decodes a panel once for many tokens
+  Multipliers fp4;
+  Multipliers fp8;
+  const Multiplier* bf16_panels;  // if set, replaces fp4.panels where x is exact in bfloat16
 
   void (*store_sums)(const Epilogue& epilogue, const Task& task, int64_t first_token);
 

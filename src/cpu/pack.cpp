@@ -24,14 +24,15 @@ void copy(const Context& context, const QuantizedView& from, const MutableQuanti
 
 }  // namespace
 
-std::optional<int64_t> find_unpackable_scale(const Context& context, const QuantizedView& weight) {
-  const int64_t per_row = scales_per_row(weight);
+std::optional<int64_t> find_failed_check(const Context& context, const QuantizedView& weight,
+                                         InputFormat input_format) {
+  const int64_t per_row = checks_per_row(weight);
   std::mutex mutex;
   std::optional<int64_t> first;
   parallel_for(context, weight.rows, row_grain(per_row), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       for (int64_t position = 0; position < per_row; ++position) {
-        if (is_packable_scale(weight, row, position)) continue;
+        if (passes_check(weight, input_format, row, position)) continue;
         const int64_t found = row * per_row + position;
         const std::lock_guard lock(mutex);
         first = std::min(first.value_or(found), found);

@@ -25,8 +25,9 @@ void swizzle(const Context& context, const ScaleBytes& plain, const std::int32_t
              int64_t experts, uint8_t* out);
 void unswizzle(const Context& context, const uint8_t* swizzled, const MutableScaleBytes& out);
 
-// The number of the first such scale, as core/packable.h counts them. Synchronizes.
-std::optional<int64_t> find_unpackable_scale(const Context& context, const QuantizedView& weight);
+// The number of the first one, as core/packable.h counts them. Synchronizes.
+std::optional<int64_t> find_failed_check(const Context& context, const QuantizedView& weight,
+                                         InputFormat input_format);
 void pack(const Context& context, const QuantizedView& weight, const MutablePackedView& out);
 void unpack(const Context& context, const PackedView& weight, const MutableQuantizedView& out);
 

@@ -3,50 +3,99 @@
 
 #include "core/slab_layout.h"
 #include "cuda/backend.h"
-#include "cuda/common/widen.h"
+#include "cuda/common/inputs.h"
+#include "cuda/common/zero_rows.h"
 #include "cuda/runtime/scratch.h"
+#include "cuda/runtime/tensor_map.h"
 #include "cuda/sm80/linear.h"
 
 namespace blockscale::gpu {
 namespace {
 
-// Whether TMA can address the matrix as it is.
-template <Access kAccess>
-bool suits_tma(const BasicMatrixView<kAccess>& matrix) {
-  constexpr int64_t kMaxStride = int64_t{1} << 38;
-  return element_bytes(matrix.dtype) == 2 && rows_are_aligned(matrix, 16) &&
-         (matrix.rows == 1 ||
-          (matrix.row_stride >= matrix.columns && matrix.row_stride < kMaxStride));
+// How the kernels get x.
+enum class Preparation : uint8_t { kNone, kWiden, kQuantize };
+
+Preparation preparation(const LinearProblem& problem) {
+  if (std::holds_alternative<Fp8View>(problem.x)) return Preparation::kNone;
+  if (problem.fp8_columns > 0) return Preparation::kQuantize;
+  const auto* floats = std::get_if<MatrixView>(&problem.x);
+  const bool is_ready =
+      floats != nullptr && floats->dtype == DType::kBFloat16 && !problem.out_overlaps_x &&
+      ByteStack(*floats, problem.groups.matrices(), problem.x_steps.data).suits_tma();
+  return is_ready ? Preparation::kNone : Preparation::kWiden;
 }
 
-void multiply(const Stream& stream, const Options& options, const MatrixView& x,
-              const QuantizedView& weight, Epilogue epilogue) {
+int64_t scratch_bytes(const LinearProblem& problem) {
+  const int64_t rows = int64_t{problem.groups.matrices()} * problem.groups.tokens;
+  switch (preparation(problem)) {
+    case Preparation::kWiden:
+      return rows * problem.columns * 2;
+    case Preparation::kQuantize:
+      return rows * (problem.columns + ceil_div(problem.columns, problem.fp8_columns) * 4);
+    default:
+      return 0;
+  }
+}
+
+void prepare_x(const Stream& stream, const LinearProblem& problem, uint8_t* scratch, Gemm& gemm) {
+  const int64_t tokens = problem.groups.tokens;
+  const int64_t columns = problem.columns;
+  const int64_t stacked_tokens = problem.groups.is_stacked() ? tokens : 0;
+  if (preparation(problem) == Preparation::kWiden) {
+    const MutableMatrixView x{scratch, DType::kBFloat16, tokens, columns, columns};
+    gemm.x = read_only(x);
+    gemm.x_steps = {stacked_tokens * columns};
+    if (columns > 0) widen(stream, problem, x);
+  } else if (preparation(problem) == Preparation::kQuantize) {
+    const int64_t blocks = ceil_div(columns, problem.fp8_columns);
+    const MutableFp8View x{.rows = tokens,
+                           .columns = columns,
+                           .codes = scratch,
+                           .code_row_stride = columns,
+                           .scales = scratch + problem.groups.matrices() * tokens * columns,
+                           .scale_row_stride = blocks,
+                           .block_columns = problem.fp8_columns};
+    gemm.x = read_only(x);
+    gemm.x_steps = {stacked_tokens * columns, stacked_tokens * blocks};
+    if (columns > 0) quantize_input(stream, problem, x);
+  } else if (const auto* fp8 = std::get_if<Fp8View>(&problem.x)) {
+    gemm.x = *fp8;
+  } else {
+    gemm.x = std::get<MatrixView>(problem.x);
+  }
+}
+
+void find_row_factors(const PackedView& weight, const Steps& steps, Epilogue& epilogue) {
+  epilogue.weight_scales = slab::row_factors(weight);
+  epilogue.weight_scale_step = steps.data / int64_t{sizeof(float)};
+}
+
+template <class View>
+void find_row_factors(const View& weight, const Steps& steps, Epilogue& epilogue) {
   epilogue.weight_scales = weight.global_scale;
-  sm80::linear(stream, x, weight, epilogue, options.num_sms);
+  epilogue.weight_scale_step = steps.global_scale;
 }
 
-void multiply(const Stream& stream, const Options& options, const MatrixView& x,
-              const PackedView& weight, Epilogue epilogue) {
-  epilogue.weight_scales = slab::global_scales(weight);
-  if (options.backend == Backend::kPortable || stream.info().compute_capability != 90 ||
-      x.columns == 0) {
-    sm80::linear(stream, x, weight, epilogue, options.num_sms);
+void multiply(const Stream& stream, const Options& options, Gemm gemm) {
+  const bool is_hopper =
+      options.backend != Backend::kPortable && stream.info().compute_capability == 90;
+  std::optional<plan::LinearShape> shape = is_hopper ? sm90::tuned_shape(gemm) : std::nullopt;
+  if (!shape) {
+    sm80::linear(stream, gemm, options.num_sms);
     return;
   }
-  const int64_t part =
-      epilogue.out.dtype == DType::kFloat32 ? plan::float32_part_columns(x.columns) : x.columns;
-  for (int64_t first = 0; first < x.columns; first += part) {
-    const plan::LinearShape shape{
-        .tokens = x.rows,
-        .rows = weight.rows,
-        .columns = smaller(part, x.columns - first),
-        .can_stage = suits_tma(epilogue.out) && weight.rows % 8 == 0,
-        .batch_invariant = options.batch_invariant,
-        .max_blocks = options.num_sms < stream.info().sms ? options.num_sms : 0};
-    plan::LinearPlan plan = plan::plan_linear(shape, sm90::device_facts(stream));
+  shape->batch_invariant = options.batch_invariant;
+  shape->max_blocks = options.num_sms < stream.info().sms ? options.num_sms : 0;
+  const int64_t columns = shape->columns;
+  const bool is_in_parts =
+      gemm.epilogue.out.dtype == DType::kFloat32 && !plan::has_fp8_input(shape->pairing);
+  const int64_t part = is_in_parts ? plan::float32_part_columns(columns) : columns;
+  for (int64_t first = 0; first < columns; first += part) {
+    shape->columns = smaller(part, columns - first);
+    plan::LinearPlan plan = plan::plan_linear(*shape, sm90::device_facts(stream));
     plan.schedule.first_column = static_cast<int>(first);
-    sm90::linear(stream, x, weight, epilogue, plan);
-    epilogue.bias = {};
+    sm90::linear(stream, gemm, shape->pairing, plan);
+    gemm.epilogue.bias = {};
   }
 }
 
@@ -56,18 +105,17 @@ bool is_built() { return true; }
 
 void linear(const Context& context, const Options& options, const LinearProblem& problem) {
   const Stream stream(context);
-  const auto* floats = std::get_if<MatrixView>(&problem.x);
-  const bool is_ready = floats != nullptr && floats->dtype == DType::kBFloat16 &&
-                        suits_tma(*floats) && !problem.out_overlaps_x;
-  const Scratch scratch(context, stream, is_ready ? 0 : problem.tokens * problem.columns * 2);
-  const MatrixView x = is_ready ? *floats
-                                : MatrixView{scratch.as<void>(), DType::kBFloat16, problem.tokens,
-                                             problem.columns, problem.columns};
-  if (scratch.as<void>() != nullptr) {
-    std::visit([&](const auto& source) { widen(stream, source, scratch.as<void>()); }, problem.x);
-  }
-  std::visit([&](const auto& weight) { multiply(stream, options, x, weight, problem.epilogue); },
-             problem.weight);
+  const Scratch scratch(context, stream, scratch_bytes(problem));
+  Gemm gemm{
+      {}, problem.x_steps, problem.weight, problem.weight_steps, problem.groups, problem.epilogue};
+  prepare_x(stream, problem, scratch.as<uint8_t>(), gemm);
+  if (problem.groups.kind == Grouping::kOffsets)
+    zero_unused_rows(stream, problem.groups, problem.epilogue.out);
+  if (problem.groups.count == 0) return;
+  std::visit(
+      [&](const auto& weight) { find_row_factors(weight, problem.weight_steps, gemm.epilogue); },
+      problem.weight);
+  multiply(stream, options, gemm);
 }
 
 }  // namespace blockscale::gpu

@@ -24,7 +24,9 @@ void swizzle(const Context&, const ScaleBytes&, const std::int32_t*, int64_t, ui
   refuse();
 }
 void unswizzle(const Context&, const uint8_t*, const MutableScaleBytes&) { refuse(); }
-std::optional<int64_t> find_unpackable_scale(const Context&, const QuantizedView&) { refuse(); }
+std::optional<int64_t> find_failed_check(const Context&, const QuantizedView&, InputFormat) {
+  refuse();
+}
 void pack(const Context&, const QuantizedView&, const MutablePackedView&) { refuse(); }
 void unpack(const Context&, const PackedView&, const MutableQuantizedView&) { refuse(); }
 void linear(const Context&, const Options&, const LinearProblem&) { refuse(); }

@@ -8,55 +8,66 @@ namespace {
 
 const char* format_name(Format format) { return format == Format::kNvfp4 ? "nvfp4" : "mxfp4"; }
 
-Extent grid_extent(const void* data, int64_t element_size, int64_t rows, int64_t row_stride,
-                   int64_t columns, int64_t column_stride) {
-  if (data == nullptr || rows == 0 || columns == 0) return {};
+struct Axis {
+  int64_t size;
+  int64_t stride;
+};
+
+Extent grid_extent(const void* data, int64_t element_size, std::initializer_list<Axis> axes) {
+  int64_t elements = 1;
+  for (const Axis& axis : axes) {
+    if (data == nullptr || axis.size == 0) return {};
+    elements += (axis.size - 1) * axis.stride;
+  }
   const auto begin = reinterpret_cast<std::uintptr_t>(data);
-  return {begin,
-          begin + ((rows - 1) * row_stride + (columns - 1) * column_stride + 1) * element_size};
+  return {begin, begin + elements * element_size};
+}
+
+template <class View>
+bool parts_overlap(const Extent& extent, const View& view, const Stacking& stacking,
+                   int64_t row_bytes, Shape scales, int scale_size) {
+  const auto [count, steps] = stacking;
+  return extent.overlaps(grid_extent(
+             view.codes, 1,
+             {{count, steps.data}, {view.rows, view.code_row_stride}, {row_bytes, 1}})) ||
+         extent.overlaps(grid_extent(view.scales, scale_size,
+                                     {{count, steps.scales},
+                                      {scales.rows, view.scale_row_stride},
+                                      {scales.columns, view.scale_column_stride}})) ||
+         extent.overlaps(
+             grid_extent(view.global_scale.data, sizeof(float),
+                         {{count, steps.global_scale}, {view.rows, view.global_scale.stride}}));
 }
 
 Shape scale_shape(const Fp8View& view) {
   return {view.matrices * scale_rows_per_matrix(view), ceil_div(view.columns, view.block_columns)};
 }
 
-int scale_bytes(const Fp8View& view) { return view.scale_type == ScaleType::kFloat32 ? 4 : 1; }
-
 }  // namespace
 
 Extent extent(const void* data, int64_t count, int64_t element_size) {
-  return grid_extent(data, element_size, 1, 0, count, 1);
+  return grid_extent(data, element_size, {{count, 1}});
 }
 
-Extent extent(const MatrixView& view) {
-  return grid_extent(view.data, element_bytes(view.dtype), view.rows, view.row_stride, view.columns,
-                     1);
+Extent extent(const MatrixView& view, const Stacking& stacking) {
+  return grid_extent(
+      view.data, element_bytes(view.dtype),
+      {{stacking.count, stacking.steps.data}, {view.rows, view.row_stride}, {view.columns, 1}});
 }
 
-Extent extent(const PackedView& view, DeviceType device_type) {
-  return grid_extent(view.bytes, 1, 1, 0,
-                     packed_bytes(device_type, view.format, view.rows, view.columns), 1);
+Extent extent(const PackedView& view, DeviceType device_type, const Stacking& stacking) {
+  return grid_extent(view.bytes, 1,
+                     {{stacking.count, stacking.steps.data},
+                      {packed_bytes(device_type, view.format, view.rows, view.columns), 1}});
 }
 
-bool overlaps(const Extent& extent, const QuantizedView& view) {
-  return extent.overlaps(
-             grid_extent(view.codes, 1, view.rows, view.code_row_stride, view.columns / 2, 1)) ||
-         extent.overlaps(grid_extent(view.scales, 1, view.rows, view.scale_row_stride,
-                                     block_of(view.format, view.columns),
-                                     view.scale_column_stride)) ||
-         extent.overlaps(grid_extent(view.global_scale.data, sizeof(float), view.rows,
-                                     view.global_scale.stride, 1, 1));
+bool overlaps(const Extent& extent, const QuantizedView& view, const Stacking& stacking) {
+  return parts_overlap(extent, view, stacking, view.columns / 2,
+                       {view.rows, block_of(view.format, view.columns)}, 1);
 }
 
-bool overlaps(const Extent& extent, const Fp8View& view) {
-  const Shape scales = scale_shape(view);
-  return extent.overlaps(
-             grid_extent(view.codes, 1, view.rows, view.code_row_stride, view.columns, 1)) ||
-         extent.overlaps(grid_extent(view.scales, scale_bytes(view), scales.rows,
-                                     view.scale_row_stride, scales.columns,
-                                     view.scale_column_stride)) ||
-         extent.overlaps(grid_extent(view.global_scale.data, sizeof(float), view.rows,
-                                     view.global_scale.stride, 1, 1));
+bool overlaps(const Extent& extent, const Fp8View& view, const Stacking& stacking) {
+  return parts_overlap(extent, view, stacking, view.columns, scale_shape(view), scale_bytes(view));
 }
 
 Checks::Checks(const char* operation, const Context& context) : operation_(operation) {
@@ -85,6 +96,12 @@ void Checks::shape(const char* name, Format format, int64_t rows, int64_t column
 
 void Checks::has_format(const char* name, Format got, Format format) const {
   require(got == format, name, " must be ", format_name(format), ", got ", format_name(got));
+}
+
+void Checks::packed_for(const char* name, Format format, InputFormat input_format) const {
+  require(input_format != InputFormat::kFp8 || format == Format::kMxfp4, name,
+          " must be mxfp4 for input_format 'fp8', since E4M3 cannot hold the products of NVFP4's "
+          "codes and scales, got nvfp4");
 }
 
 void Checks::view(const char* name, const MatrixView& view) const {
@@ -123,6 +140,7 @@ void Checks::view(const char* name, const Fp8View& view) const {
 
 void Checks::view(const char* name, const PackedView& view) const {
   shape(name, view.format, view.rows, view.columns);
+  packed_for(name, view.format, view.input_format);
   memory(name, view.bytes, view.rows, 16);
 }
 

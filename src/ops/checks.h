@@ -18,11 +18,17 @@ struct Extent {
   bool overlaps(const Extent& other) const { return begin < other.end && other.begin < end; }
 };
 
+// A view stands for this many matrices.
+struct Stacking {
+  std::int64_t count = 1;
+  Steps steps;
+};
+
 Extent extent(const void* data, std::int64_t count, std::int64_t element_size);
-Extent extent(const MatrixView& view);
-Extent extent(const PackedView& view, DeviceType device_type);
-bool overlaps(const Extent& extent, const QuantizedView& view);
-bool overlaps(const Extent& extent, const Fp8View& view);
+Extent extent(const MatrixView& view, const Stacking& stacking = {});
+Extent extent(const PackedView& view, DeviceType device_type, const Stacking& stacking = {});
+bool overlaps(const Extent& extent, const QuantizedView& view, const Stacking& stacking = {});
+bool overlaps(const Extent& extent, const Fp8View& view, const Stacking& stacking = {});
 
 inline bool on_gpu(const Context& context) { return context.device_type == DeviceType::kCuda; }
 
@@ -76,6 +82,7 @@ class Checks {
   }
 
   void has_format(const char* name, Format got, Format format) const;
+  void packed_for(const char* name, Format format, InputFormat input_format) const;
 
  private:
   template <class View>

@@ -1,5 +1,7 @@
 #include "blockscale/linear.h"
 
+#include <algorithm>
+
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 #include "ops/checks.h"
@@ -7,63 +9,226 @@
 namespace blockscale {
 namespace {
 
-// A float x is copied if it has to be; everything else is read while `out` is written.
-void check_overlaps(const Checks& checks, const Context& context,
-                    const LinearArguments& arguments) {
-  const Extent out = extent(read_only(arguments.out));
-  const auto* packed = std::get_if<PackedView>(&arguments.weight);
-  checks.require(packed != nullptr ? !out.overlaps(extent(*packed, context.device_type))
-                                   : !overlaps(out, std::get<QuantizedView>(arguments.weight)),
-                 "out must not overlap w");
-  const auto* quantized = std::get_if<QuantizedView>(&arguments.x);
-  checks.require(quantized == nullptr || !overlaps(out, *quantized),
-                 "out must not overlap a quantized x");
-  checks.require(!out.overlaps(extent(arguments.bias)), "out must not overlap bias");
-  checks.require(!out.overlaps(extent({arguments.device_alpha, DType::kFloat32, 1, 1, 0})),
-                 "out must not overlap alpha");
+// What all five products share.
+struct Product {
+  const char* name;
+  LinearArguments arguments;
+  Grouping kind = Grouping::kBatched;
+  int64_t groups = 1;
+  Steps x_steps = {};
+  Steps weight_steps = {};
+  int64_t out_step = 0;
+  const char* index_name = "";
+  const std::int32_t* index = nullptr;
+  int64_t expected_tokens = 0;
+
+  bool is_stacked() const { return Groups{kind}.is_stacked(); }
+  int64_t matrices() const { return is_stacked() ? groups : 1; }
+  Extent out_extent() const { return extent(read_only(arguments.out), {matrices(), {out_step}}); }
+
+  int64_t index_size() const {
+    if (kind == Grouping::kIndexed) return arguments.out.rows;
+    return kind == Grouping::kBatched ? 0 : groups + (kind == Grouping::kOffsets ? 1 : 0);
+  }
+};
+
+// An empty stack has no first matrix, so its view need not point anywhere.
+template <class Operand>
+Shape check_operand(const Checks& checks, const char* name, const Operand& operand,
+                    const Stacking& stacking) {
+  const Steps& steps = stacking.steps;
+  const int64_t least = std::min({steps.data, steps.scales, steps.global_scale});
+  checks.require(least >= 0, name, " must not have a negative step, got ", least);
+  if (stacking.count > 0) return checks.operand(name, operand);
+  const Shape shape = std::visit(
+      [](const auto& view) {
+        return Shape{view.rows, view.columns};
+      },
+      operand);
+  checks.dimensions(name, shape.rows, shape.columns);
+  return shape;
 }
 
-}  // namespace
+void check_out(const Checks& checks, const Product& product, int64_t tokens, int64_t rows) {
+  const MutableMatrixView& out = product.arguments.out;
+  const int64_t matrices = product.matrices();
+  if (matrices > 0) checks.view("out", out);
+  checks.has_shape("out", out, tokens, rows);
+  // Kernels number their tiles in 32 bits. No device holds an output of this size.
+  constexpr int64_t kLimit = int64_t{1} << 39;
+  checks.require(tokens * rows < kLimit / larger<int64_t>(matrices, 1),
+                 "out must have under 2^39 elements, got ", matrices, " of shape [", tokens, ", ",
+                 rows, "]");
+  if (matrices <= 1 || tokens * rows == 0) return;
+  const int64_t step = product.out_step;
+  checks.require(step >= (tokens - 1) * out.row_stride + rows ||
+                     (step >= rows && out.row_stride >= (matrices - 1) * step + rows),
+                 "out must not have overlapping groups, got a step of ", step,
+                 " and a row stride of ", out.row_stride, " for ", rows, " columns");
+}
 
-void linear(const Context& context, const LinearArguments& arguments) {
-  const Checks checks("linear", context);
-  const Shape x = checks.operand("x", arguments.x);
-  const Shape weight = checks.operand("w", arguments.weight);
+void check_groups(const Checks& checks, const Product& product, Shape x, Shape weight) {
+  const Steps& steps = product.x_steps;
+  checks.require(product.is_stacked() ||
+                     (steps.data | steps.scales | steps.global_scale | product.out_step) == 0,
+                 "x and out must be single matrices, got a step other than 0");
+  checks.require(!std::holds_alternative<PackedView>(product.arguments.weight) ||
+                     weight.rows == 0 || product.weight_steps.data % 16 == 0,
+                 "w must have a step that is a multiple of 16, got ", product.weight_steps.data);
+  checks.memory(product.index_name, product.index, product.index_size(), sizeof(std::int32_t));
+  checks.require(product.expected_tokens >= 0, "expected_rows must not be negative, got ",
+                 product.expected_tokens);
+  const int64_t tokens = x.rows * product.matrices();
+  const int64_t rows = weight.rows * product.groups;
+  checks.require(tokens <= kMaxDimension && rows <= kMaxDimension, "x and w must have at most ",
+                 kMaxDimension, " rows in all, got ", tokens, " and ", rows);
+}
+
+// A float x is copied if it has to be; everything else is read while `out` is written.
+void check_overlaps(const Checks& checks, const Context& context, const Product& product) {
+  const LinearArguments& arguments = product.arguments;
+  const Extent out = product.out_extent();
+  const auto touches = [&]<class View>(const View& view, const Stacking& stacking) {
+    if constexpr (std::is_same_v<View, PackedView>) {
+      return out.overlaps(extent(view, context.device_type, stacking));
+    } else if constexpr (std::is_same_v<View, MatrixView>) {
+      return false;
+    } else {
+      return overlaps(out, view, stacking);
+    }
+  };
+  const Stacking weights{product.groups, product.weight_steps};
+  const Stacking inputs{product.matrices(), product.x_steps};
+  checks.require(
+      !std::visit([&](const auto& view) { return touches(view, weights); }, arguments.weight),
+      "out must not overlap w");
+  checks.require(!std::visit([&](const auto& view) { return touches(view, inputs); }, arguments.x),
+                 "out must not overlap a quantized x");
+  checks.require(!out.overlaps(extent(arguments.bias)), "out must not overlap bias");
+  checks.require(!out.overlaps(extent(arguments.device_alpha, 1, sizeof(float))),
+                 "out must not overlap alpha");
+  checks.require(!out.overlaps(extent(product.index, product.index_size(), sizeof(std::int32_t))),
+                 "out must not overlap ", product.index_name);
+}
+
+int fp8_columns(const LinearArguments& arguments) {
+  const auto* packed = std::get_if<PackedView>(&arguments.weight);
+  const bool is_fp8 = std::holds_alternative<Fp8View>(arguments.weight);
+  const InputFormat plain = is_fp8 ? InputFormat::kFp8 : InputFormat::kBf16;
+  const InputFormat format =
+      arguments.input_format.value_or(packed != nullptr ? packed->input_format : plain);
+  if (format != InputFormat::kFp8 || !std::holds_alternative<MatrixView>(arguments.x)) return 0;
+  return is_fp8 ? 128 : kCoarseColumns;
+}
+
+int64_t expected_tokens(const Product& product, int64_t tokens) {
+  if (product.kind == Grouping::kBatched) return tokens;
+  if (product.kind == Grouping::kOffsets)
+    return ceil_div(tokens, larger<int64_t>(product.groups, 1));
+  // Tiles of 128 tokens are not far from the best for any number.
+  return smaller<int64_t>(tokens, product.expected_tokens > 0 ? product.expected_tokens : 128);
+}
+
+RowScales global_scale(const InputView& x) {
+  if (const auto* fp4 = std::get_if<QuantizedView>(&x)) return fp4->global_scale;
+  if (const auto* fp8 = std::get_if<Fp8View>(&x)) return fp8->global_scale;
+  return {};
+}
+
+LinearProblem make_problem(const Product& product, Shape x, Shape weight) {
+  const LinearArguments& arguments = product.arguments;
+  const auto* floats = std::get_if<MatrixView>(&arguments.x);
+  return {
+      .groups = {product.kind, static_cast<int>(product.groups), static_cast<int>(x.rows),
+                 product.index, static_cast<int>(expected_tokens(product, x.rows))},
+      .rows = weight.rows,
+      .columns = x.columns,
+      .x = arguments.x,
+      .x_steps = product.x_steps,
+      .weight = arguments.weight,
+      .weight_steps = product.weight_steps,
+      .epilogue = {.out = arguments.out,
+                   .bias = arguments.bias,
+                   .weight_scales = {},
+                   .token_scales = global_scale(arguments.x),
+                   .alpha = arguments.alpha,
+                   .device_alpha = arguments.device_alpha,
+                   .out_step = product.out_step,
+                   .token_scale_step = product.x_steps.global_scale},
+      .fp8_columns = fp8_columns(arguments),
+      .out_overlaps_x =
+          floats != nullptr &&
+          extent(*floats, {product.matrices(), product.x_steps}).overlaps(product.out_extent())};
+}
+
+void run(const Context& context, const Product& product) {
+  const Checks checks(product.name, context);
+  const LinearArguments& arguments = product.arguments;
+  checks.require(product.groups >= 0 && product.groups <= kMaxDimension,
+                 "groups must be from 0 to ", kMaxDimension, ", got ", product.groups);
+  const Shape x = check_operand(checks, "x", arguments.x, {product.matrices(), product.x_steps});
+  const Shape weight =
+      check_operand(checks, "w", arguments.weight, {product.groups, product.weight_steps});
   checks.require(x.columns == weight.columns, "x must have K = ", weight.columns,
                  " like w, got shape [", x.rows, ", ", x.columns, "]");
-  checks.view("out", arguments.out);
-  checks.has_shape("out", arguments.out, x.rows, weight.rows);
+  checks.require(weight.columns % 16 == 0, "w must have K a multiple of 16, got shape [",
+                 weight.rows, ", ", weight.columns, "]");
+  check_groups(checks, product, x, weight);
+  check_out(checks, product, x.rows, weight.rows);
   if (arguments.bias.data != nullptr) {
     checks.view("bias", arguments.bias);
     checks.has_shape("bias", arguments.bias, 1, weight.rows);
   }
   checks.require(is_aligned(arguments.device_alpha, sizeof(float)),
                  "alpha must be aligned, got address ", arguments.device_alpha);
-  // Kernels number their tiles in 32 bits. No device holds an output of this size.
-  checks.require(x.rows * weight.rows < int64_t{1} << 39,
-                 "out must have under 2^39 elements, got shape [", x.rows, ", ", weight.rows, "]");
-  check_overlaps(checks, context, arguments);
+  if (product.groups > 0) check_overlaps(checks, context, product);
   const Options options = get_options();
   if (x.rows == 0 || weight.rows == 0) return;
+  if (product.groups == 0 && product.kind != Grouping::kOffsets) return;
+  (on_gpu(context) ? gpu::linear : cpu::linear)(context, options, make_problem(product, x, weight));
+}
 
-  const auto* floats = std::get_if<MatrixView>(&arguments.x);
-  const LinearProblem problem{
-      .tokens = x.rows,
-      .rows = weight.rows,
-      .columns = x.columns,
-      .x = arguments.x,
-      .weight = arguments.weight,
-      .epilogue = {.out = arguments.out,
-                   .bias = arguments.bias,
-                   .weight_scales = {},
-                   .token_scales = floats != nullptr
-                                       ? RowScales{}
-                                       : std::get<QuantizedView>(arguments.x).global_scale,
-                   .alpha = arguments.alpha,
-                   .device_alpha = arguments.device_alpha},
-      .out_overlaps_x =
-          floats != nullptr && extent(*floats).overlaps(extent(read_only(arguments.out)))};
-  (on_gpu(context) ? gpu::linear : cpu::linear)(context, options, problem);
+Product grouped(const char* name, const GroupedArguments& arguments, Grouping kind,
+                const char* index_name = "", const std::int32_t* index = nullptr) {
+  return {name,
+          {.x = arguments.x,
+           .weight = arguments.weight,
+           .out = arguments.out,
+           .input_format = arguments.input_format},
+          kind,
+          arguments.groups,
+          arguments.x_steps,
+          arguments.weight_steps,
+          arguments.out_step,
+          index_name,
+          index};
+}
+
+}  // namespace
+
+void linear(const Context& context, const LinearArguments& arguments) {
+  run(context, {"linear", arguments});
+}
+
+void batched_linear(const Context& context, const GroupedArguments& arguments) {
+  run(context, grouped("batched_linear", arguments, Grouping::kBatched));
+}
+
+void masked_linear(const Context& context, const GroupedArguments& arguments,
+                   const std::int32_t* counts, int64_t expected_rows) {
+  Product product = grouped("masked_linear", arguments, Grouping::kMasked, "counts", counts);
+  product.expected_tokens = expected_rows;
+  run(context, product);
+}
+
+void grouped_linear(const Context& context, const GroupedArguments& arguments,
+                    const std::int32_t* offsets) {
+  run(context, grouped("grouped_linear", arguments, Grouping::kOffsets, "offsets", offsets));
+}
+
+void indexed_linear(const Context& context, const GroupedArguments& arguments,
+                    const std::int32_t* row_groups) {
+  run(context, grouped("indexed_linear", arguments, Grouping::kIndexed, "row_experts", row_groups));
 }
 
 }  // namespace blockscale

@@ -11,26 +11,34 @@ namespace blockscale {
 
 int64_t packed_bytes(DeviceType device_type, Format format, int64_t rows, int64_t columns) {
   Checks("pack", {}).shape("w", format, rows, columns);
-  return device_type == DeviceType::kCuda ? slab::Layout(format, rows, columns).bytes()
+  return device_type == DeviceType::kCuda ? slab::Layout(PackedView{format, rows, columns}).bytes
                                           : cpu::Layout(format, rows, columns).bytes;
 }
 
-void check_packable(const Context& context, const QuantizedView& weight) {
+void check_packable(const Context& context, const QuantizedView& weight, InputFormat input_format) {
   const Checks checks("pack", context);
   checks.view("w", weight);
+  checks.packed_for("w", weight.format, input_format);
   if (weight.rows == 0) return;
   const std::optional<int64_t> found =
-      (on_gpu(context) ? gpu::find_unpackable_scale : cpu::find_unpackable_scale)(context, weight);
+      (on_gpu(context) ? gpu::find_failed_check : cpu::find_failed_check)(context, weight,
+                                                                          input_format);
   if (!found) return;
-  const int64_t row = *found / scales_per_row(weight);
-  const int64_t block = *found % scales_per_row(weight);
-  checks.require(block < scales_per_row(weight) - 1,
-                 "global scales must be finite, got NaN or infinity in row ", row);
+  const int64_t row = *found / checks_per_row(weight);
+  const int64_t position = *found % checks_per_row(weight);
+  const int64_t blocks = block_of(weight.format, weight.columns);
+  checks.require(
+      position <= blocks,
+      "input_format 'fp8' needs rows that E4M3 holds exactly, got block scales that span "
+      "more than 2^",
+      kLargestE4m3Span, ", or times the global scale leave float32, in row ", row);
+  checks.require(position < blocks, "global scales must be finite, got NaN or infinity in row ",
+                 row);
   checks.require(false,
                  weight.format == Format::kNvfp4
                      ? "scales must be finite, got NaN"
                      : "MXFP4 scale bytes must be at most 252, got a larger one or NaN",
-                 " in row ", row, ", block ", block);
+                 " in row ", row, ", block ", position);
 }
 
 void pack(const Context& context, const QuantizedView& weight, const MutablePackedView& out) {
@@ -41,7 +49,7 @@ void pack(const Context& context, const QuantizedView& weight, const MutablePack
   checks.has_shape("out", out, weight.rows, weight.columns);
   checks.require(!overlaps(extent(read_only(out), context.device_type), weight),
                  "out must not overlap w");
-  check_packable(context, weight);
+  check_packable(context, weight, out.input_format);
   if (weight.rows > 0) (on_gpu(context) ? gpu::pack : cpu::pack)(context, weight, out);
 }
 

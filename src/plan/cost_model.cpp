@@ -11,41 +11,64 @@ double soft_max(double a, double b) {
   return std::sqrt(std::sqrt(sum));
 }
 
+// As fit_cost_model prints them.
+constexpr CostModel kBf16 = {1758,  389.2, 358.2,   21.66,     0.2595,    20.61,    0.2069,
+                             95.85, 29.09, 0.04071, 0.0001417, 5.383e-05, 0.006326, 458.7,
+                             2.34,  2.739, 0.6387,  0.2622,    0.03285,   0.03131};
+constexpr CostModel kMxfp4Fp8 = {1758,  389.2, 358.2,   15,        0.17,      15,       0.15,
+                                 95.85, 29.09, 0.04071, 0.0001417, 5.383e-05, 0.006326, 458.7,
+                                 2.34,  2.739, 0.6387,  0.2622,    0.03285,   0.03131};
+constexpr CostModel kFp8 = {1758,   389.2,   358.2,   10,        0.17,     15,    0.15, 95.85,
+                            29.09,  0.04071, 0.0003,  5.383e-05, 0.006326, 458.7, 2.34, 2.739,
+                            0.6387, 0.2622,  0.03285, 0.03131,   1,        0.9};
+
 }  // namespace
+
+const CostModel& cost_model(Pairing pairing) {
+  if (pairing == Pairing::kFp8Fp8) return kFp8;
+  return pairing == Pairing::kMxfp4Fp8 ? kMxfp4Fp8 : kBf16;
+}
 
 double CostModel::nanoseconds(const LinearShape& shape, const DeviceFacts& device,
                               const LinearPlan& plan) const {
-  const Tile& size = kTiles.at(plan.tile);
+  const Tile& size = tiles(shape.pairing)[plan.tile];
   const Schedule& schedule = plan.schedule;
   const int split = schedule.split;
-  const int spread_clusters = smaller(schedule.clusters, device.clusters[0].at(split - 1));
-  const double rounds = ceil_div(schedule.tiles(), schedule.clusters);
-  const double busy = smaller(1.0, 1.0 * schedule.clusters * split / device.clusters[0][0]);
-  double tiles_per_sm = ceil_div(schedule.tiles(), larger(spread_clusters, 1));
+  const int blocks = split * size.sharers;
+  const int clusters = smaller(schedule.clusters, plan.likely_tiles());
+  const int spread_clusters = smaller(clusters, device.clusters[0].at(blocks - 1));
+  const double rounds = ceil_div(plan.likely_tiles(), clusters);
+  const double busy = smaller(1.0, 1.0 * clusters * blocks / device.clusters[0][0]);
+  double tiles_per_sm = ceil_div(plan.likely_tiles(), larger(spread_clusters, 1));
   if (size.blocks_per_sm == 2 && split > 2 && tiles_per_sm == 1) tiles_per_sm += collision * busy;
 
   const double stages = ceil_div(schedule.stages, split);
   const double steps = size.stage_k / 16.0;  // in a stage
   const int slabs = size.groups * size.slabs;
-  const double step =
-      soft_max(decode_step, tensor_step_per_token * size.tokens * (1 + crowding * busy));
-  const double lone = soft_max(lone_step, lone_step_per_token * size.tokens);
+  const bool has_token_slabs = size.form == Form::kTokenSlabs;
+  const bool has_few_boxes = has_token_slabs && size.store_boxes < 2 * size.slabs;
+  const double width = size.width() * (shape.has_coarse_scales ? coarse_scales : 1) *
+                       (has_token_slabs ? token_slabs : 1) * (size.sharers > 1 ? sharers : 1) *
+                       (size.store_boxes > 2 ? many_store_boxes_step : 1);
+  const double step = soft_max(decode_step, tensor_step_per_width * width * (1 + crowding * busy));
+  const double lone = soft_max(lone_step, lone_step_per_width * width);
   const double compute = stages * larger(tiles_per_sm * (slabs * step * steps + stage),
                                          rounds * (size.slabs * lone * steps + lone_stage));
 
-  const auto columns = static_cast<double>(shape.columns);
-  const auto tokens = static_cast<double>(shape.tokens);
-  const double weight_bytes = static_cast<double>(shape.rows) * columns * 0.55;
-  const double x_bytes = tokens * columns * 2;
-  const double sm_bytes =
-      tiles_per_sm * stages * steps * (slabs * slab::kRows * 0.55 + schedule.tile_tokens * 2) * 16;
-  const double cache_bytes = weight_bytes * schedule.token_tiles + x_bytes * schedule.row_tiles;
+  const double weight_size = shape.pairing == Pairing::kFp8Fp8 ? 1 : 0.55;
+  const double x_size = has_fp8_input(shape.pairing) ? 1 : 2;
+  const double columns = static_cast<double>(shape.columns) * plan.segments;
+  const double weight_bytes = static_cast<double>(shape.rows) * columns * weight_size;
+  const double x_bytes = static_cast<double>(shape.expected_tokens) * columns * x_size;
+  const double sm_bytes = tiles_per_sm * stages * size.stage_k *
+                          (size.rows() * weight_size + schedule.tiling.tile_tokens * x_size);
+  const double cache_bytes = weight_bytes * plan.token_tiles + x_bytes * schedule.tiling.row_tiles;
   const double loads =
       soft_max(soft_max((weight_bytes + x_bytes) * memory_byte, cache_bytes * cache_byte),
                sm_bytes * sm_byte);
 
-  double ending =
-      tile + size.tokens * slabs * (plan.staged ? store_per_token : direct_store_per_token);
+  double ending = tile + size.width() * slabs * (has_few_boxes ? few_store_boxes : 1) *
+                             (plan.staged ? store_per_width : direct_store_per_width);
   if (split > 1) {
     ending += exchange + split * exchange_per_rank +
               Exchange{size.warps(), split}.slots_of(0) * size.warp_sum_bytes() * exchange_byte;

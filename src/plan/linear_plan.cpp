@@ -1,48 +1,99 @@
 #include "plan/linear_plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "plan/cost_model.h"
 
 namespace blockscale::plan {
+namespace {
+
+Groups groups_of(const LinearShape& shape) {
+  return {shape.grouping, shape.groups, static_cast<int>(shape.tokens)};
+}
+
+// How many tokens a segment should be planned for. Random routing seldom gives a group more.
+int64_t planned_tokens(const LinearShape& shape) {
+  if (shape.grouping == Grouping::kBatched) return shape.tokens;
+  if (shape.grouping == Grouping::kIndexed) return smaller<int64_t>(shape.tokens, kIndexedRun);
+  const auto spread =
+      static_cast<int64_t>(2 * std::sqrt(static_cast<double>(shape.expected_tokens)));
+  return smaller(shape.tokens, shape.expected_tokens + spread);
+}
+
+int likely_segments(const LinearShape& shape) {
+  const Groups groups = groups_of(shape);
+  return shape.grouping == Grouping::kOffsets ? smaller(groups.count, groups.tokens)
+                                              : groups.segments();
+}
+
+// Where the host knows the number of tokens, tiles take even shares of them.
+Tiling make_tiling(const LinearShape& shape, const Tile& size) {
+  const int64_t most = shape.grouping == Grouping::kIndexed ? planned_tokens(shape) : shape.tokens;
+  const bool is_known =
+      shape.grouping == Grouping::kBatched || shape.grouping == Grouping::kIndexed;
+  int64_t tokens =
+      is_known ? ceil_div(most, ceil_div(most, size.tokens)) : smaller<int64_t>(most, size.tokens);
+  if (size.form == Form::kTokenSlabs) tokens = round_up(tokens, 16);  // a warp's share
+  const int rows = size.rows() * size.sharers;
+  return {.tile_rows = rows,
+          .tile_tokens = static_cast<int>(tokens),
+          .row_tiles = static_cast<int>(ceil_div(shape.rows, rows)),
+          .token_tiles = static_cast<int>(ceil_div(shape.tokens, tokens)),
+          .band = 16 / size.sharers};
+}
+
+// A block that has an SM to itself starts too late to prefetch. For the others, this much keeps
+// memory busy between two kernels; more delays their first loads.
+int prefetch_stages(const LinearShape& shape, const Tile& size, const Schedule& schedule) {
+  constexpr int kPrefetchBytes = 4608 << 10;
+  if (size.blocks_per_sm == 1 || shape.grouping != Grouping::kBatched) return 0;
+  const int stage_bytes = size.rows() * size.stage_k / (shape.pairing == Pairing::kFp8Fp8 ? 1 : 2);
+  return ceil_div(kPrefetchBytes / (schedule.clusters * schedule.split), stage_bytes);
+}
+
+}  // namespace
 
 std::optional<LinearPlan> make_plan(const LinearShape& shape, const DeviceFacts& device, int tile,
                                     int split) {
-  const Tile& size = kTiles.at(tile);
-  const int64_t row_tiles = ceil_div(shape.rows, size.rows());
-  const int64_t token_tiles = ceil_div(shape.tokens, size.tokens);
-  if (row_tiles * token_tiles > kMaxDimension) return std::nullopt;
-  Schedule schedule{.row_tiles = static_cast<int>(row_tiles),
-                    .token_tiles = static_cast<int>(token_tiles),
-                    .tile_tokens = static_cast<int>(ceil_div(shape.tokens, token_tiles)),
+  const Tile& size = tiles(shape.pairing)[tile];
+  const Tiling tiling = make_tiling(shape, size);
+  const int64_t most = most_token_tiles(groups_of(shape), tiling.tile_tokens) * tiling.row_tiles;
+  const int blocks = split * size.sharers;
+  if (most > kMaxDimension || (split > 1 && !size.can_split())) return std::nullopt;
+  Schedule schedule{.tiling = tiling,
+                    .box_tokens = size.sharers == 1
+                                      ? tiling.tile_tokens
+                                      : round_up(ceil_div(tiling.tile_tokens, size.sharers), 8),
                     .first_column = 0,
                     .stages = static_cast<int>(ceil_div(shape.columns, size.stage_k)),
                     .split = split,
-                    .clusters = device.clusters.at(size.blocks_per_sm - 1).at(split - 1)};
+                    .clusters = device.clusters.at(size.blocks_per_sm - 1).at(blocks - 1)};
   if (shape.max_blocks > 0)
-    schedule.clusters = std::min(schedule.clusters, shape.max_blocks / split);
-  schedule.clusters = std::min(schedule.clusters, schedule.tiles());
+    schedule.clusters = std::min(schedule.clusters, shape.max_blocks / blocks);
+  schedule.clusters = std::min(schedule.clusters, static_cast<int>(most));
   if (schedule.clusters == 0 || split > schedule.stages) return std::nullopt;
   if (split > 1 &&
-      (schedule.clusters < schedule.tiles() ||
+      (schedule.clusters < most ||
        Exchange{size.warps(), split}.slots_of(0) * size.warp_sum_bytes() > size.inbox_bytes())) {
     return std::nullopt;
   }
-  // A block that has an SM to itself starts too late to prefetch. For the others, this much keeps
-  // memory busy between two kernels; more delays their first loads.
-  constexpr int kPrefetchBytes = 4608 << 10;
-  const int stage_bytes = size.rows() * size.stage_k / 2;
-  const int prefetch = size.blocks_per_sm == 1
-                           ? 0
-                           : ceil_div(kPrefetchBytes / (schedule.clusters * split), stage_bytes);
-  return LinearPlan{tile, schedule, shape.can_stage && size.can_stage() && split == 1, prefetch};
+  const int segments = likely_segments(shape);
+  const int64_t token_tiles = smaller(ceil_div(planned_tokens(shape), tiling.tile_tokens),
+                                      most / tiling.row_tiles / segments);
+  return LinearPlan{tile,
+                    schedule,
+                    shape.can_stage && size.can_stage() && split == 1,
+                    prefetch_stages(shape, size, schedule),
+                    segments,
+                    static_cast<int>(token_tiles)};
 }
 
 std::vector<LinearPlan> all_plans(const LinearShape& shape, const DeviceFacts& device) {
   // A token's sums are the same in every tile, but not under every split.
   const int max_split = shape.batch_invariant ? 1 : kMaxSplit;
   std::vector<LinearPlan> plans;
-  for (int tile = 0; tile < static_cast<int>(kTiles.size()); ++tile) {
+  for (int tile = 0; tile < std::ssize(tiles(shape.pairing)); ++tile) {
     for (int split = 1; split <= max_split; ++split) {
       if (const auto plan = make_plan(shape, device, tile, split)) plans.push_back(*plan);
     }
@@ -60,9 +111,10 @@ LinearPlan plan_linear(const LinearShape& shape, const DeviceFacts& device) {
   thread_local std::array<Entry, 61> recent{};
   Entry& entry = recent.at((shape.tokens * 1021 + shape.rows * 37 + shape.columns) % recent.size());
   if (entry.shape != shape || entry.device != device) {
+    const CostModel& model = cost_model(shape.pairing);
     entry = {shape, device,
              std::ranges::min(all_plans(shape, device), {}, [&](const LinearPlan& plan) {
-               return CostModel{}.nanoseconds(shape, device, plan);
+               return model.nanoseconds(shape, device, plan);
              })};
   }
   return entry.plan;

@@ -23,21 +23,30 @@ inline constexpr DeviceFacts kH100 = {
     {{{132, 66, 39, 30, 22, 17, 15, 15}, {264, 132, 79, 62, 47, 39, 32, 30}}}};
 
 struct LinearShape {
-  int64_t tokens;
+  int64_t tokens;  // in a matrix of x
   int64_t rows;
   int64_t columns;
   bool can_stage;  // the output is 16-bit, with rows aligned to 16 bytes
   bool batch_invariant;
   int max_blocks;  // 0 for no limit
+  Pairing pairing = Pairing::kNvfp4Bf16;
+  bool has_coarse_scales = false;
+  Grouping grouping = Grouping::kBatched;
+  int groups = 1;
+  int64_t expected_tokens = tokens;  // in a group
 
   bool operator==(const LinearShape&) const = default;
 };
 
 struct LinearPlan {
-  int tile;  // in kTiles
+  int tile;  // in tiles(pairing)
   Schedule schedule;
   bool staged;
   int prefetch_stages;  // of weights, into the L2, while the prior kernel ends
+  int segments;         // that are likely to have tokens
+  int token_tiles;      // that each is likely to have
+
+  int likely_tiles() const { return segments * token_tiles * schedule.tiling.row_tiles; }
 };
 
 // The plan with this tile and split, if there is one.

@@ -1,15 +1,11 @@
-// Which block computes what. A cluster of `split` blocks shares an output tile, each block taking
-// a run of K; cluster c takes tiles c, c + clusters, and so on. Under a split, it takes only one.
+// Which block computes what. Cluster c takes tiles c, c + clusters, and so on. If its blocks split
+// K, each takes a run of the stages, and the cluster takes only one tile. Otherwise they may be
+// sharers, which each take some of the tile's rows.
 #pragma once
 
-#include "core/base.h"
+#include "core/tiling.h"
 
 namespace blockscale::plan {
-
-struct TileIndex {
-  int row;
-  int token;
-};
 
 struct StageRange {
   int begin;
@@ -17,29 +13,15 @@ struct StageRange {
 };
 
 struct Schedule {
-  // Tiles are ordered in bands of this many row tiles, so that those in flight together form a
-  // rough square and share their operands in the L2.
-  static constexpr int kBand = 16;
-
-  int row_tiles;
-  int token_tiles;
-  int tile_tokens;   // an even share, which may be less than the kernel multiplies
+  Tiling tiling;     // whose tile_tokens may be less than the kernel multiplies
+  int box_tokens;    // how many each sharer loads
   int first_column;  // of the part of K that this launch sums
   int stages;        // that cover the part
   int split;
   int clusters;
 
-  BS_INLINE constexpr int tiles() const { return row_tiles * token_tiles; }
-
-  BS_INLINE constexpr TileIndex tile(int index) const {
-    if (token_tiles == 1) return {index, 0};
-    const int first_row = index / token_tiles / kBand * kBand;
-    const int height = smaller(kBand, row_tiles - first_row);
-    const int within = index - first_row * token_tiles;
-    return {first_row + within % height, within / height};
-  }
-
   BS_INLINE constexpr StageRange stage_range(int rank) const {
+    if (split == 1) return {0, stages};
     return {stages * rank / split, stages * (rank + 1) / split};
   }
 };

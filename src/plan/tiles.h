@@ -2,25 +2,41 @@
 #pragma once
 
 #include <array>
+#include <span>
 
 #include "core/slab_layout.h"
 
 namespace blockscale::plan {
 
+// The weight's format, then that of x.
+enum class Pairing : uint8_t { kNvfp4Bf16, kMxfp4Bf16, kMxfp4Fp8, kFp8Fp8 };
+
+constexpr bool has_fp8_input(Pairing pairing) { return pairing >= Pairing::kMxfp4Fp8; }
+
+// Which side is wgmma's A operand, and so comes in slabs of 64.
+enum class Form : uint8_t { kWeightSlabs, kTokenSlabs };
+
 struct Tile {
-  int tokens;         // wgmma's N
+  int tokens;
   int groups;         // consumer warpgroups
   int slabs;          // for each of them
   int stage_k;        // columns in one stage of the ring
   int blocks_per_sm;  // 2 lets the next kernel start while this one ends
+  int sharers = 1;    // blocks with neighbouring rows, which load their x together
+  Form form = Form::kWeightSlabs;
+  int store_boxes = 0;  // under kTokenSlabs, how many a warp can have on their way out
 
   bool operator==(const Tile&) const = default;
 
-  constexpr int rows() const { return groups * slabs * slab::kRows; }
+  constexpr int rows() const {
+    return form == Form::kTokenSlabs ? 128 : groups * slabs * slab::kRows;
+  }
+  constexpr int width() const { return form == Form::kTokenSlabs ? rows() : tokens; }  // wgmma's N
   constexpr int warps() const { return groups * 4; }
 
   // Whether results may pass through shared memory. A few are stored sooner without.
   constexpr bool can_stage() const { return tokens > 16; }
+  constexpr bool can_split() const { return sharers == 1 && form == Form::kWeightSlabs; }
 
   constexpr int warp_sum_bytes() const { return rows() / warps() * tokens * 4; }
 
@@ -28,7 +44,7 @@ struct Tile {
   constexpr int inbox_bytes() const { return 176 * 1024 / blocks_per_sm; }
 };
 
-inline constexpr std::array kTiles = {
+inline constexpr std::array kBf16Tiles = {
     Tile{8, 1, 1, 256, 2},   Tile{8, 2, 1, 128, 2},   Tile{16, 1, 1, 256, 2},
     Tile{16, 2, 1, 128, 2},  Tile{24, 2, 1, 128, 2},  Tile{32, 1, 1, 128, 2},
     Tile{32, 2, 1, 128, 2},  Tile{48, 1, 1, 128, 2},  Tile{48, 2, 1, 128, 2},
@@ -44,7 +60,56 @@ inline constexpr std::array kTiles = {
     Tile{256, 2, 1, 64, 1},
 };
 
-inline constexpr int kLargestStageK = 256;  // a multiple of all the others
+inline constexpr std::array kMxfp4Fp8Tiles = {
+    Tile{8, 1, 1, 128, 2},      Tile{8, 2, 1, 128, 2},      Tile{16, 1, 1, 128, 2},
+    Tile{16, 2, 1, 128, 2},     Tile{32, 1, 1, 128, 2},     Tile{32, 2, 1, 128, 2},
+    Tile{48, 2, 1, 128, 1},     Tile{64, 1, 1, 128, 2},     Tile{64, 2, 1, 128, 1},
+    Tile{80, 2, 1, 128, 1},     Tile{96, 2, 1, 128, 1},     Tile{88, 2, 2, 128, 1},
+    Tile{112, 2, 1, 128, 1},    Tile{128, 1, 1, 128, 1},    Tile{128, 2, 1, 128, 1},
+    Tile{112, 3, 1, 128, 1},    Tile{144, 2, 1, 128, 1},    Tile{160, 2, 1, 128, 1},
+    Tile{176, 2, 1, 128, 1},    Tile{184, 2, 1, 128, 1},    Tile{192, 2, 1, 128, 1},
+    Tile{176, 2, 1, 128, 1, 2}, Tile{192, 2, 1, 128, 1, 2},
+};
+
+inline constexpr std::array kFp8Tiles = {
+    Tile{8, 1, 1, 256, 2},
+    Tile{8, 2, 1, 128, 2},
+    Tile{16, 1, 1, 256, 2},
+    Tile{16, 1, 1, 128, 2},
+    Tile{16, 2, 1, 128, 2},
+    Tile{16, 1, 1, 512, 1},
+    Tile{16, 2, 1, 256, 1},
+    Tile{32, 1, 1, 256, 2},
+    Tile{32, 2, 1, 128, 2},
+    Tile{48, 1, 1, 128, 2},
+    Tile{48, 2, 1, 128, 1},
+    Tile{64, 1, 1, 128, 2},
+    Tile{64, 2, 1, 128, 1},
+    Tile{80, 2, 1, 128, 1},
+    Tile{96, 2, 1, 128, 1},
+    Tile{128, 1, 1, 128, 1},
+    Tile{128, 2, 1, 128, 1},
+    Tile{144, 2, 1, 128, 1},
+    Tile{160, 2, 1, 128, 1},
+    Tile{192, 2, 1, 128, 1},
+    Tile{192, 2, 1, 128, 1, 2},
+    Tile{128, 2, 1, 128, 1, 1, Form::kTokenSlabs, 2},
+    Tile{128, 2, 1, 128, 1, 2, Form::kTokenSlabs, 2},
+    Tile{192, 3, 1, 128, 1, 2, Form::kTokenSlabs, 2},
+    Tile{256, 2, 2, 128, 1, 1, Form::kTokenSlabs, 1},
+    Tile{256, 2, 2, 128, 1, 2, Form::kTokenSlabs, 1},
+    Tile{256, 2, 2, 128, 1, 1, Form::kTokenSlabs, 4},
+    Tile{256, 2, 2, 128, 1, 2, Form::kTokenSlabs, 4},
+};
+
+constexpr std::span<const Tile> tiles(Pairing pairing) {
+  if (pairing == Pairing::kFp8Fp8) return kFp8Tiles;
+  if (pairing == Pairing::kMxfp4Fp8) return kMxfp4Fp8Tiles;
+  return kBf16Tiles;
+}
+
+inline constexpr int kMostTiles = 40;       // of one pairing
+inline constexpr int kLargestStageK = 256;  // a multiple of all those for bfloat16
 
 // The largest cluster that every Hopper GPU supports.
 inline constexpr int kMaxSplit = 8;

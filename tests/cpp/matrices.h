@@ -56,14 +56,45 @@ inline Quantized random_weight(Format format, int64_t rows, int64_t columns) {
   return weight;
 }
 
-inline std::vector<float> product(Floats& x, Quantized& weight) {
+struct Fp8 {
+  int64_t rows;
+  int64_t columns;
+  int side;  // of its square blocks
+  std::vector<uint8_t> codes = std::vector<uint8_t>(rows * columns);
+  std::vector<float> scales = std::vector<float>(ceil_div(rows, side) * ceil_div(columns, side));
+
+  MutableFp8View view() {
+    return {.rows = rows,
+            .columns = columns,
+            .codes = codes.data(),
+            .code_row_stride = columns,
+            .scales = scales.data(),
+            .scale_row_stride = ceil_div(columns, side),
+            .block_rows = side,
+            .block_columns = side};
+  }
+};
+
+// With as few bits as random_weight().
+inline Fp8 random_fp8(int64_t rows, int64_t columns, int side) {
+  std::mt19937 random(columns);
+  Fp8 weight{rows, columns, side};
+  for (uint8_t& byte : weight.codes) byte = (0x30 + random() % 16) | random() % 2 << 7;
+  for (float& scale : weight.scales) scale = static_cast<float>(1 + random() % 3);
+  return weight;
+}
+
+template <class View>
+std::vector<float> product(const Floats& x, const View& weight) {
   std::vector<float> result;
   for (int64_t token = 0; token < x.rows; ++token) {
     for (int64_t row = 0; row < weight.rows; ++row) {
       float sum = 0;
-      for (int64_t k = 0; k < x.columns; ++k)
-        sum += x.values[token * x.columns + k] * load(read_only(weight.view()), row, k);
-      result.push_back(sum * weight.global_scales[row]);
+      for (int64_t k = 0; k < x.columns; ++k) {
+        sum += x.values[token * x.columns + k] * load_code(weight, row, k) *
+               load_block_scale(weight, row, k);
+      }
+      result.push_back(sum * load(weight.global_scale, row));
     }
   }
   return result;

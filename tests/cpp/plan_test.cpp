@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <random>
 #include <set>
 
 #include "plan/linear_plan.h"
@@ -7,19 +9,25 @@
 namespace blockscale::plan {
 namespace {
 
+constexpr std::array kPairings = {Pairing::kNvfp4Bf16, Pairing::kMxfp4Fp8, Pairing::kFp8Fp8};
+
 void expect_covers_once(const LinearShape& shape, const LinearPlan& plan) {
   const Schedule& schedule = plan.schedule;
-  const Tile& size = kTiles.at(plan.tile);
-  std::set<std::pair<int, int>> seen;
-  for (int index = 0; index < schedule.tiles(); ++index) {
-    const TileIndex tile = schedule.tile(index);
-    ASSERT_LT(tile.row * size.rows(), shape.rows);
-    ASSERT_LT(tile.token * schedule.tile_tokens, shape.tokens);
-    ASSERT_TRUE(seen.emplace(tile.row, tile.token).second);
+  const Tiling& tiling = schedule.tiling;
+  const Tile& size = tiles(shape.pairing)[plan.tile];
+  const Groups groups{Grouping::kBatched, shape.groups, static_cast<int>(shape.tokens)};
+  std::set<std::tuple<int, int, int>> seen;
+  int64_t covered = 0;
+  for (int index = 0; tiling.batched_work(groups, index).tokens != 0; ++index) {
+    const Work work = tiling.batched_work(groups, index);
+    ASSERT_TRUE(work.group < shape.groups && work.row % tiling.tile_rows == 0 &&
+                work.token % tiling.tile_tokens == 0 && work.token + work.tokens <= shape.tokens);
+    ASSERT_TRUE(seen.emplace(work.group, work.row, work.token).second);
+    covered += work.tokens * smaller<int64_t>(tiling.tile_rows, shape.rows - work.row);
   }
-  EXPECT_GE(schedule.row_tiles * size.rows(), shape.rows);
-  EXPECT_GE(schedule.token_tiles * schedule.tile_tokens, shape.tokens);
-  EXPECT_LE(schedule.tile_tokens, size.tokens);
+  EXPECT_EQ(covered, shape.groups * shape.tokens * shape.rows);
+  EXPECT_GE(schedule.box_tokens * size.sharers, tiling.tile_tokens);
+  EXPECT_LE(schedule.box_tokens * size.sharers, size.tokens);
   int next = 0;
   for (int rank = 0; rank < schedule.split; ++rank) {
     ASSERT_EQ(schedule.stage_range(rank).begin, next);
@@ -27,16 +35,68 @@ void expect_covers_once(const LinearShape& shape, const LinearPlan& plan) {
     next = schedule.stage_range(rank).end;
   }
   EXPECT_EQ(next, ceil_div(shape.columns, size.stage_k));
-  EXPECT_TRUE(schedule.split == 1 || (schedule.clusters == schedule.tiles() && !plan.staged));
+  EXPECT_TRUE(schedule.split == 1 || (schedule.clusters == std::ssize(seen) && !plan.staged));
 }
 
 TEST(Plan, EveryPlanCoversItsProblemOnce) {
-  for (const int64_t tokens : {1, 17, 129, 1025}) {
-    for (const int64_t rows : {1, 232, 2880}) {
-      for (const int64_t columns : {16, 576, 7168}) {
-        const LinearShape shape{tokens, rows, columns, true, false, 0};
-        for (const LinearPlan& plan : all_plans(shape, kH100))
-          ASSERT_NO_FATAL_FAILURE(expect_covers_once(shape, plan));
+  for (const Pairing pairing : kPairings) {
+    for (const int64_t tokens : {1, 17, 129, 1025}) {
+      for (const int64_t rows : {1, 232, 2880}) {
+        for (const int64_t columns : {16, 576, 7168}) {
+          LinearShape shape{tokens, rows, columns, true, false, 0, pairing};
+          shape.groups = columns == 576 ? 3 : 1;
+          for (const LinearPlan& plan : all_plans(shape, kH100))
+            ASSERT_NO_FATAL_FAILURE(expect_covers_once(shape, plan));
+        }
+      }
+    }
+  }
+}
+
+// Returns how many token tiles the segments need.
+int64_t expect_segments_within_bounds(const Groups& groups, int tile_tokens) {
+  int start = 0;
+  int used = 0;
+  int64_t token_tiles = 0;
+  for (int number = 0; number < groups.segments(); ++number) {
+    start = larger(start, groups.least_start(number));
+    const Segment segment = groups.segment(number, start);
+    if (segment.tokens == 0) continue;
+    EXPECT_TRUE(segment.group >= 0 && segment.group < groups.count && segment.tokens > 0);
+    EXPECT_GE(segment.first_token, groups.is_stacked() ? 0 : used);
+    used = segment.first_token + segment.tokens;
+    EXPECT_LE(used, groups.tokens);
+    token_tiles += ceil_div(segment.tokens, tile_tokens);
+  }
+  return token_tiles;
+}
+
+TEST(Plan, NoIndexLeadsOutsideTheTensorsOrBeyondTheGrid) {
+  std::mt19937 random;
+  for (int round = 0; round < 3000; ++round) {
+    const int tokens = 1 + static_cast<int>(random() % 400);
+    const int count = 1 + static_cast<int>(random() % 12);
+    const auto kind = static_cast<Grouping>(1 + round % 3);
+    std::vector<std::int32_t> index(tokens + count);
+    const int range = kind == Grouping::kIndexed ? count : tokens;
+    for (auto& value : index)
+      value = static_cast<int>(random() % 8 == 0 ? random() : random() % (range + 2) - 1);
+    if (round % 2 == 0) std::sort(index.begin(), index.begin() + count + 1);
+    const Groups groups{kind, count, tokens, index.data()};
+    const int tile_tokens = 1 + static_cast<int>(random() % 200);
+    ASSERT_LE(expect_segments_within_bounds(groups, tile_tokens),
+              most_token_tiles(groups, tile_tokens));
+  }
+}
+
+TEST(Plan, EveryGroupingHasAPlanOnOneSm) {
+  for (const Pairing pairing : kPairings) {
+    for (const Grouping kind : {Grouping::kMasked, Grouping::kOffsets, Grouping::kIndexed}) {
+      for (const int64_t tokens : {1, 5, 100000}) {
+        const LinearPlan plan =
+            plan_linear({tokens, 512, 512, true, false, 1, pairing, false, kind, 40, 1}, kH100);
+        EXPECT_EQ(plan.schedule.clusters * tiles(pairing)[plan.tile].sharers, 1);
+        EXPECT_GT(plan.likely_tiles(), 0);
       }
     }
   }
@@ -83,8 +143,8 @@ TEST(Plan, DecodeSizesSpreadOverMostSms) {
 }
 
 TEST(Plan, TheLargestShapesHaveAPlan) {
-  EXPECT_GT(plan_linear({kMaxDimension, 511, 16, true, false, 0}, kH100).schedule.tiles(), 0);
-  EXPECT_GT(plan_linear({1, kMaxDimension, kMaxDimension, true, false, 0}, kH100).schedule.tiles(),
+  EXPECT_GT(plan_linear({kMaxDimension, 511, 16, true, false, 0}, kH100).likely_tiles(), 0);
+  EXPECT_GT(plan_linear({1, kMaxDimension, kMaxDimension, true, false, 0}, kH100).likely_tiles(),
             0);
 }
 

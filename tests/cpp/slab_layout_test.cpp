@@ -1,10 +1,9 @@
-#include "core/slab_layout.h"
-
 #include <gtest/gtest.h>
 
 #include <set>
 
 #include "core/shared_tile.h"
+#include "core/slab_e4m3.h"
 #include "matrices.h"
 
 namespace blockscale::slab {
@@ -13,6 +12,13 @@ namespace {
 using testing::Quantized;
 
 float rounded(float value) { return bf16_to_float(float_to_bf16(value)); }
+
+void expect_same_values(const QuantizedView& got, const QuantizedView& expected) {
+  for (int64_t row = 0; row < expected.rows; ++row) {
+    for (int64_t column = 0; column < expected.columns; ++column)
+      ASSERT_EQ(load(got, row, column), load(expected, row, column));
+  }
+}
 
 // What a GPU thread makes of its share of a unit, with each multiplication rounded to bfloat16.
 template <Format kFormat>
@@ -43,7 +49,7 @@ void expect_exact_packing(Quantized source, bool expect_wide) {
     is_wide |= is_wide_block(weight, i / blocks, i % blocks);
   ASSERT_EQ(is_wide, expect_wide);
 
-  const Layout layout(kFormat, weight.rows, weight.columns);
+  const Layout layout(PackedView{kFormat, weight.rows, weight.columns});
   Quantized unpacked{kFormat, weight.rows, weight.columns};
   for (int64_t index = 0; index < layout.slabs * layout.units; ++index) {
     const int64_t slab = index / layout.units;
@@ -56,11 +62,7 @@ void expect_exact_packing(Quantized source, bool expect_wide) {
       unpack_thread(packed, slab, unit, thread, is_wide, unpacked.view());
     }
   }
-  for (int64_t row = 0; row < weight.rows; ++row) {
-    for (int64_t column = 0; column < weight.columns; ++column) {
-      ASSERT_EQ(load(read_only(unpacked.view()), row, column), load(weight, row, column));
-    }
-  }
+  expect_same_values(read_only(unpacked.view()), weight);
 }
 
 // Random codes under every scale byte from `first` to `last`.
@@ -90,10 +92,83 @@ TEST(SlabLayout, ZeroPaddingDoesNotMakeAWeightWide) {
   expect_exact_packing<Format::kMxfp4>(weight, false);
 }
 
+void expect_decoded_e4m3(const QuantizedView& weight, const E4m3Unit& packed, int64_t slab,
+                         int64_t unit, int thread, bool is_wide) {
+  uint32_t a[4];
+  e4m3::decode(packed.codes[thread][0], packed.codes[thread][1], packed.scales[thread / 4], is_wide,
+               a);
+  for (int i = 0; i < 16; ++i) {
+    const int reg = i / 4;
+    const int64_t row = slab * kRows + (thread / 4 * 2 + reg % 2);
+    const int64_t column = unit * kUnitK + (reg / 2 * 16 + thread % 4 * 4 + i % 4);
+    const float code = e4m3_to_float(static_cast<uint8_t>(a[reg] >> i % 4 * 8));
+    if (row >= weight.rows) {
+      ASSERT_EQ(code, 0);
+    } else {
+      ASSERT_EQ(code * row_range(weight, row).power(), load(weight, row, column))
+          << row << ", " << column;
+    }
+  }
+}
+
+void expect_exact_e4m3(Quantized source, bool expect_wide) {
+  const QuantizedView weight = read_only(source.view());
+  std::vector<uint8_t> tops;
+  bool is_wide = false;
+  for (int64_t row = 0; row < weight.rows; ++row) {
+    ASSERT_TRUE(fits_e4m3(weight, row));
+    tops.push_back(row_range(weight, row).top);
+    is_wide |= e4m3::is_wide_row(row_range(weight, row));
+  }
+  ASSERT_EQ(is_wide, expect_wide);
+  const Layout layout(PackedView{Format::kMxfp4, weight.rows, weight.columns});
+  Quantized unpacked{Format::kMxfp4, weight.rows, weight.columns};
+  for (int64_t index = 0; index < layout.slabs * layout.units; ++index) {
+    const int64_t slab = index / layout.units;
+    const int64_t unit = index % layout.units;
+    E4m3Unit packed{};
+    for (int thread = 0; thread < kThreads; ++thread)
+      e4m3::pack_thread(weight, tops.data(), slab, unit, thread, packed);
+    for (int thread = 0; thread < kThreads; ++thread) {
+      ASSERT_NO_FATAL_FAILURE(expect_decoded_e4m3(weight, packed, slab, unit, thread, is_wide));
+      e4m3::unpack_thread(packed, tops.data(), slab, unit, thread, unpacked.view());
+    }
+  }
+  EXPECT_EQ(unpacked.codes, source.codes);
+  expect_same_values(read_only(unpacked.view()), weight);
+}
+
+TEST(SlabLayout, EveryLevelDecodesExactlyToE4m3) {
+  for (const int first : {0, 120, 238}) {
+    expect_exact_e4m3(with_scales(Format::kMxfp4, 512, first, first + 11), false);
+    expect_exact_e4m3(with_scales(Format::kMxfp4, 512, first, first + 12), true);
+    expect_exact_e4m3(with_scales(Format::kMxfp4, 512, first, first + 14), true);
+  }
+  Quantized too_wide = with_scales(Format::kMxfp4, 512, 120, 135);
+  EXPECT_FALSE(fits_e4m3(read_only(too_wide.view()), 0));
+}
+
+TEST(SlabLayout, BlocksOfZerosMayHaveAnyScaleInE4m3) {
+  Quantized weight = with_scales(Format::kMxfp4, 96, 120, 130);
+  std::fill_n(weight.codes.begin(), 48 + 32, 0x80);
+  weight.scales[0] = weight.scales[3] = 0;
+  weight.scales[1] = weight.scales[4] = 252;
+  expect_exact_e4m3(weight, false);
+}
+
+TEST(SlabLayout, BothKindsOfUnitLeaveRoomForTheRest) {
+  for (const int64_t columns : {0, 32, 64, 96, 4096}) {
+    const Layout layout(PackedView{Format::kMxfp4, 65, columns, nullptr, InputFormat::kFp8});
+    EXPECT_GE(layout.bytes - layout.factor_offset(), 128 * 5 + int64_t{sizeof(Footer)});
+    EXPECT_EQ(layout.bytes, Layout(PackedView{Format::kMxfp4, 65, columns}).bytes);
+    EXPECT_EQ(layout.bytes % 16, 0);
+  }
+}
+
 TEST(SlabLayout, PackingAddsUnderThreePercent) {
   for (const Format format : {Format::kNvfp4, Format::kMxfp4}) {
     const int64_t plain = 256 * (128 + block_of(format, 256));
-    EXPECT_LT(Layout(format, 256, 256).bytes() * 100, plain * 103);
+    EXPECT_LT(Layout(PackedView{format, 256, 256}).bytes * 100, plain * 103);
   }
 }
 

@@ -56,6 +56,17 @@ def format(request):
     return request.param
 
 
+@pytest.fixture(params=["nvfp4", "mxfp4", "fp8"])
+def any_format(request):
+    return request.param
+
+
+@pytest.fixture(params=["mxfp4", "fp8"])
+def fp8_format(request):
+    """The formats of weights that FP8 tensor cores take."""
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

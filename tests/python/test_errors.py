@@ -6,11 +6,14 @@ import pytest
 import torch
 
 import blockscale as bs
-from helpers import NAN, unit_fp4
+from helpers import NAN, unit_fp4, unit_fp8
 
 W = unit_fp4("nvfp4", 8, 64, "cpu")
 X = torch.ones(2, 64)
 EXPERTS = W[None]
+TWO = unit_fp8(2, 8, 64, device="cpu")
+PAIR = torch.arange(2).int()
+SHARED = torch.zeros(2, 8)
 
 CASES = {
     "linear: x must have K = 64 like w, got shape [8, 32]": lambda: bs.linear(torch.ones(8, 32), W),
@@ -46,6 +49,46 @@ CASES = {
     "linear: out must not overlap w": lambda: bs.linear(X, W, out=W.data.view(torch.float32)[:2]),
     "linear: out must not require a gradient": lambda: bs.linear(
         X, W, out=torch.ones(2, 8, requires_grad=True)
+    ),
+    "linear: w must have K a multiple of 16, got shape [8, 24]": lambda: bs.linear(
+        X[:, :24], unit_fp8(8, 24, device="cpu")
+    ),
+    "linear: w must hold the contiguous bytes that pack made for its spec, got torch": lambda: (
+        bs.linear(X, bs.PackedWeight(bs.pack(TWO[0]).spec, bs.pack(TWO[0, :4]).tensors))
+    ),
+    "batched_linear: w must have shape [G, N, K], got shape [8, 64]": lambda: bs.batched_linear(
+        X, W
+    ),
+    "batched_linear: x must have shape [T, 2, K], got shape [2, 1, 64]": lambda: bs.batched_linear(
+        X[:, None], TWO
+    ),
+    "batched_linear: out must not have overlapping groups": lambda: bs.batched_linear(
+        X[None], TWO, out=torch.ones(8).expand(1, 2, 8)
+    ),
+    "batched_linear: out must have contiguous rows": lambda: bs.batched_linear(
+        X[None], TWO, out=torch.ones(1, 8, 2).mT
+    ),
+    "batched_linear: out must not overlap w": lambda: bs.batched_linear(
+        X[None], TWO, out=TWO.data[1, :2, :32].view(torch.float32)[None]
+    ),
+    "masked_linear: x must have shape [2, C, K]": lambda: bs.masked_linear(X[None], TWO, PAIR),
+    "masked_linear: counts must be a tensor of int32 or int64": lambda: bs.masked_linear(
+        X[:, None], TWO, [1, 1]
+    ),
+    "masked_linear: expected_rows must be an integer": lambda: bs.masked_linear(
+        X[:, None], TWO, PAIR, expected_rows=-1
+    ),
+    "grouped_linear: offsets must have shape [3]": lambda: bs.grouped_linear(X, TWO, PAIR),
+    "grouped_linear: x must have shape [M, K]": lambda: bs.grouped_linear(X[None], EXPERTS, PAIR),
+    "grouped_linear: out must not overlap offsets": lambda: bs.grouped_linear(
+        X, EXPERTS, SHARED[1, :2].view(torch.int32), out=SHARED
+    ),
+    "indexed_linear: row_experts must have shape [2]": lambda: bs.indexed_linear(X, TWO, PAIR[:1]),
+    "indexed_linear: x must have K = 64 like w": lambda: bs.indexed_linear(X[:, :32], TWO, PAIR),
+    "pack: w must be fp8 or mxfp4 for input_format 'fp8'": lambda: bs.pack(W, input_format="fp8"),
+    "pack: w must have K a multiple of 16": lambda: bs.pack(unit_fp8(8, 24, device="cpu")),
+    "PackedWeight: tensors must be a dict with the keys": lambda: bs.PackedWeight(
+        bs.pack(TWO).spec, bs.pack(W).tensors
     ),
     "quantize_mxfp4: x must have K a multiple of 32": lambda: bs.quantize_mxfp4(X[:, :48]),
     "quantize_mxfp4: scale_rounding must be one of": lambda: bs.quantize_mxfp4(

@@ -6,21 +6,14 @@ import torch
 import blockscale as bs
 from helpers import (
     FLOAT_TYPES,
-    NAN,
     assert_equal,
     assert_product,
+    inside,
     randn,
     random_fp4,
     scale_bytes,
     unit_fp4,
 )
-
-
-def inside(tensor, stride, offset, fill=NAN):
-    """A copy with that row stride, in a buffer that is otherwise `fill`."""
-    rows, columns = tensor.shape
-    buffer = tensor.new_full((offset + (rows + 300) * stride,), fill)
-    return buffer.as_strided((rows, columns), (stride, 1), offset).copy_(tensor), buffer
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)

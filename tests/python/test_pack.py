@@ -6,7 +6,19 @@ import torch
 from torch.utils import _pytree
 
 import blockscale as bs
-from helpers import INF, NAN, assert_equal, assert_same_bytes, randn, random_fp4, scale_bytes
+from helpers import (
+    FP8_BLOCKS,
+    INF,
+    NAN,
+    assert_equal,
+    assert_same_bytes,
+    randn,
+    random_fp4,
+    random_fp8,
+    random_weight,
+    scale_bytes,
+    unit_fp4,
+)
 
 
 @pytest.mark.parametrize(
@@ -29,13 +41,17 @@ def test_unpack_returns_ordinary_weights_byte_for_byte(auto_device, format, gate
 
 
 @pytest.mark.parametrize(("n", "k"), [(256, 256), (320, 288), (1024, 4096)])
-def test_packing_adds_under_three_percent(auto_device, format, n, k):
-    w = random_fp4(format, n, k, device=auto_device)
+def test_packing_adds_under_three_percent(auto_device, any_format, n, k):
+    w = random_weight(any_format, n, k, device=auto_device)
+    assert bs.pack(w, input_format="fastest").nbytes == bs.pack(w, input_format="bf16").nbytes
     assert bs.pack(w).nbytes < 1.03 * (w.data.nbytes + w.scales.nbytes)
 
 
-def test_spec_and_tensors_are_all_there_is(auto_device, format):
-    packed = bs.pack(random_fp4(format, 70, 64, device=auto_device), input_format="nvfp4")
+@pytest.mark.parametrize("input_format", ["nvfp4", "fastest"])
+def test_spec_and_tensors_are_all_there_is(auto_device, any_format, input_format):
+    packed = bs.pack(
+        random_weight(any_format, 70, 64, device=auto_device), input_format=input_format
+    )
     x = randn(3, 64, device=auto_device)
     assert all(t.is_contiguous() and not t.is_floating_point() for t in packed.tensors.values())
     rebuilt = bs.PackedWeight(packed.spec, {name: t.clone() for name, t in packed.tensors.items()})
@@ -111,3 +127,62 @@ def test_pickles_hold_no_packed_bytes_and_no_private_names(auto_device, format):
     assert b"blockscale._" not in stored
     assert pickle.loads(stored).spec == packed.spec
     assert_same_bytes(pickle.loads(stored).unpack(), w)
+
+
+@pytest.mark.parametrize("gate_up", [None, "halves"])
+@pytest.mark.parametrize("shape", [(70, 32), (3, 130, 480), (0, 8, 64), (4, 0)])
+def test_mxfp4_for_fp8_unpacks_byte_for_byte(auto_device, gate_up, shape):
+    w = random_fp4("mxfp4", *shape, device=auto_device)
+    scale_bytes(w).random_(100, 115)
+    packed = bs.pack(w, input_format="fp8", gate_up=gate_up)
+    for each in (packed, pickle.loads(pickle.dumps(packed))):
+        assert each.input_format == "fp8"
+        assert_same_bytes(each.unpack(), w)
+
+
+@pytest.mark.parametrize("block", FP8_BLOCKS)
+@pytest.mark.parametrize("e8m0", [False, True])
+@pytest.mark.parametrize("gate_up", [None, "halves"])
+def test_fp8_unpacks_byte_for_byte_and_shares_no_memory(auto_device, block, e8m0, gate_up):
+    w = random_fp8(3, 130, 144, device=auto_device, block=block, e8m0=e8m0)
+    source = copy.deepcopy(w)
+    packed = bs.pack(source, gate_up=gate_up)
+    for q in (source, packed.unpack()):
+        scale_bytes(q).zero_()
+    assert (packed.shape, packed.input_format) == (w.shape, "fp8")
+    assert all(len(tensor) == 3 for tensor in packed.tensors.values())
+    assert_same_bytes(pickle.loads(pickle.dumps(packed)).unpack(), w)
+
+
+@pytest.mark.parametrize("field", ["scales", "global_scale"])
+def test_bad_fp8_scales_are_named_and_out_is_kept(auto_device, field):
+    good, w = (random_fp8(3, 8, 64, device=auto_device) for _ in range(2))
+    packed = bs.pack(good)
+    getattr(w, field)[2, 5] = INF
+    with pytest.raises(ValueError, match=r"scales must be finite.* at \[2, 5"):
+        bs.pack(w, out=packed)
+    assert_same_bytes(packed.unpack(), good)
+
+
+def test_a_span_is_measured_row_by_row(auto_device):
+    w = unit_fp4("mxfp4", 4, 64, auto_device)
+    scale_bytes(w).copy_(torch.tensor([[0, 14], [252, 238], [127, 127], [100, 114]]))
+    packed = bs.pack(w, input_format="fastest")
+    assert packed.input_format == "fp8"
+    assert_same_bytes(packed.unpack(), w)
+    scale_bytes(w)[3, 0] = 99
+    assert bs.pack(w, input_format="fastest").input_format == "bf16"
+    with pytest.raises(ValueError, match=r"span more than 2\^14.* in row 3"):
+        bs.pack(w, out=packed)
+
+
+@pytest.mark.parametrize(("byte", "global_scale"), [(250, 1e30), (10, 1.1e-7)])
+def test_a_row_factor_must_fit_float32(auto_device, byte, global_scale):
+    w = unit_fp4("mxfp4", 1, 32, auto_device)
+    w = bs.QTensor("mxfp4", w.data, scale_bytes(w).fill_(byte), global_scale)
+    assert bs.pack(w, input_format="fastest").input_format == "bf16"
+
+
+def test_fastest_keeps_the_input_format_of_out(auto_device):
+    w = random_fp4("mxfp4", 8, 64, device=auto_device)
+    assert bs.pack(w, input_format="fastest", out=bs.pack(w)).input_format == "bf16"

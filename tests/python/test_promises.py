@@ -15,12 +15,13 @@ from helpers import (
     capture,
     randn,
     random_fp4,
+    random_weight,
     scale_bytes,
     unit_fp4,
 )
 
 
-def every_call(x, packed, plain, alpha):
+def every_call(x, packed, plain, alpha, experts):
     """Runs each operation, and returns plain tensors."""
     quantized = [
         bs.quantize_mxfp4(x),
@@ -49,12 +50,29 @@ def every_call(x, packed, plain, alpha):
         bs.swizzle_scales(scale_bytes(fused).flatten(0, -2), offsets),
         bs.linear(x, packed, alpha=alpha, bias=x.new_ones(plain.shape[0]), out=out),
         bs.linear(x.float(), plain, alpha=0.5),
+        *(bs.linear(q, bs.quantize_fp8(plain.dequantize(), block=(128, 128))) for q in [x, *fp8]),
+        *(y for w in experts for y in every_grouped_call(x.flatten(0, -2), w, offsets)),
+    ]
+
+
+def every_grouped_call(x, w, offsets):
+    stacked = torch.stack([x, -x, x * 3])
+    out = x.new_zeros((3, x.shape[0], w.shape[1]))
+    return [
+        bs.batched_linear(bs.quantize_fp8(stacked.transpose(0, 1)), w),
+        bs.masked_linear(stacked, w, offsets[1:], expected_rows=2, out=out),
+        bs.grouped_linear(x, w, offsets),
+        bs.indexed_linear(x, w, offsets[2].expand(x.shape[0])),
     ]
 
 
 def operands(format, device):
     w = random_fp4(format, 192, 256, device=device)
-    return bs.pack(w), w, torch.tensor(0.25, device=device)
+    experts = [
+        bs.pack(random_weight(each, 3, 72, 256, device=device), input_format="fastest")
+        for each in (format, "fp8")
+    ]
+    return bs.pack(w), w, torch.tensor(0.25, device=device), experts
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
@@ -152,8 +170,10 @@ def test_a_graph_sees_a_refilled_weight(gpu):
         assert (y == 128 * 2.0 ** (byte - 127)).all()
 
 
-def test_runs_repeat_while_another_stream_is_busy(device, format):
-    x, w = randn(16, 8192, device=device), bs.pack(random_fp4(format, 512, 8192, device=device))
+@pytest.mark.parametrize("input_format", [None, "fastest"])
+def test_runs_repeat_while_another_stream_is_busy(device, any_format, input_format):
+    x = randn(16, 8192, device=device)
+    w = bs.pack(random_weight(any_format, 512, 8192, device=device), input_format=input_format)
     expected = bs.linear(x, w, out_dtype=torch.float32)
     if device == "cuda":
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -223,6 +243,7 @@ def test_tensors_on_two_devices_are_refused(gpu):
         lambda: bs.linear(x, w, bias=torch.ones(8)),
         lambda: bs.linear(x, w, alpha=torch.ones(())),
         lambda: bs.linear(x, w, out=torch.ones(2, 8)),
+        lambda: bs.grouped_linear(x, w[None], torch.arange(2)),
         lambda: bs.quantize_nvfp4(x, global_scale=torch.ones(())),
         lambda: bs.rmsnorm_quantize_fp8(x, torch.ones(64)),
         lambda: bs.rmsnorm_quantize_nvfp4(x, None, residual=x.cpu()),

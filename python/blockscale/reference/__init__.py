@@ -3,14 +3,24 @@
 Values and products are float64. The quantizers' rules are defined in float32, and so are these.
 """
 
-from blockscale.reference._linear import linear
+from blockscale.reference._linear import (
+    batched_linear,
+    grouped_linear,
+    indexed_linear,
+    linear,
+    masked_linear,
+)
 from blockscale.reference._quantize import dequantize, quantize_fp8, quantize_mxfp4, quantize_nvfp4
 from blockscale.reference._rmsnorm import rmsnorm, rmsnorm_quantize_fp8, rmsnorm_quantize_nvfp4
 from blockscale.reference._swizzle import swizzle_scales, unswizzle_scales
 
 __all__ = [
+    "batched_linear",
     "dequantize",
+    "grouped_linear",
+    "indexed_linear",
     "linear",
+    "masked_linear",
     "quantize_fp8",
     "quantize_mxfp4",
     "quantize_nvfp4",

@@ -1,11 +1,29 @@
-"""Matrix products."""
+"""Matrix products. A float x is first rounded as `input_format` says; by default, as for a QTensor w.
+
+Rows that the native products leave unwritten or unspecified are zero here.
+"""
+
+import itertools
 
 import torch
 from torch import Tensor
 
 from blockscale._checks import bad, check_choice
 from blockscale._qtensor import QTensor
-from blockscale.reference._quantize import dequantize, quantize_nvfp4
+from blockscale.reference._quantize import dequantize, quantize_nvfp4, through_fp8
+
+
+def _input_values(x: Tensor | QTensor, w: QTensor, input_format: str | None) -> Tensor:
+    if not isinstance(w, QTensor):
+        raise bad("reference", "w", "be a QTensor (a PackedWeight has .unpack())", w)
+    check_choice("reference", "input_format", input_format, (None, "bf16", "fp8", "nvfp4"))
+    if isinstance(x, QTensor):
+        return dequantize(x)
+    if input_format == "nvfp4":
+        return dequantize(quantize_nvfp4(x, global_scale="row"))
+    if input_format == "fp8" or (input_format is None and w.format == "fp8"):
+        return through_fp8(x, 128 if w.format == "fp8" else 512)
+    return x.bfloat16().double()
 
 
 def linear(
@@ -14,17 +32,67 @@ def linear(
     *,
     bias: Tensor | None = None,
     alpha: float | Tensor = 1.0,
-    input_format: str = "bf16",
+    input_format: str | None = None,
     out_dtype: torch.dtype = torch.float64,
 ) -> Tensor:
-    """alpha * x @ w.T + bias, with a float x first rounded as `input_format` says."""
-    if not isinstance(w, QTensor):
-        raise bad("reference.linear", "w", "be a QTensor (a PackedWeight has .unpack())", w)
-    check_choice("reference.linear", "input_format", input_format, ("bf16", "nvfp4"))
-    if isinstance(x, Tensor) and input_format == "nvfp4":
-        x = quantize_nvfp4(x, global_scale="row")
-    values = x.bfloat16().double() if isinstance(x, Tensor) else dequantize(x)
-    result = (
-        values @ dequantize(w).T * (alpha.double().view(()) if isinstance(alpha, Tensor) else alpha)
-    )
+    """alpha * x @ w.T + bias."""
+    factor = alpha.double().view(()) if isinstance(alpha, Tensor) else alpha
+    result = _input_values(x, w, input_format) @ dequantize(w).T * factor
     return (result if bias is None else result + bias.double()).to(out_dtype)
+
+
+def batched_linear(
+    x: Tensor | QTensor,
+    w: QTensor,
+    *,
+    input_format: str | None = None,
+    out_dtype: torch.dtype = torch.float64,
+) -> Tensor:
+    values = _input_values(x, w, input_format)
+    return torch.einsum("tgk,gnk->tgn", values, dequantize(w)).to(out_dtype)
+
+
+def masked_linear(
+    x: Tensor | QTensor,
+    w: QTensor,
+    counts: Tensor,
+    *,
+    input_format: str | None = None,
+    out_dtype: torch.dtype = torch.float64,
+) -> Tensor:
+    values = _input_values(x, w, input_format)
+    result = values.new_zeros((*values.shape[:-1], w.shape[1]))
+    for e, count in enumerate(counts.clamp(min=0).tolist()):
+        result[e, :count] = values[e, :count] @ dequantize(w[e]).T
+    return result.to(out_dtype)
+
+
+def grouped_linear(
+    x: Tensor | QTensor,
+    w: QTensor,
+    offsets: Tensor,
+    *,
+    input_format: str | None = None,
+    out_dtype: torch.dtype = torch.float64,
+) -> Tensor:
+    row_experts = offsets.new_full((len(x),), -1)
+    bounds = offsets.clamp(min=0).cummax(0).values.tolist()
+    for e, (start, end) in enumerate(itertools.pairwise(bounds)):
+        row_experts[start:end] = e
+    return indexed_linear(x, w, row_experts, input_format=input_format, out_dtype=out_dtype)
+
+
+def indexed_linear(
+    x: Tensor | QTensor,
+    w: QTensor,
+    row_experts: Tensor,
+    *,
+    input_format: str | None = None,
+    out_dtype: torch.dtype = torch.float64,
+) -> Tensor:
+    values = _input_values(x, w, input_format)
+    result = values.new_zeros((len(values), w.shape[1]))
+    for e in row_experts.unique().tolist():
+        if 0 <= e < len(w):
+            result[row_experts == e] = values[row_experts == e] @ dequantize(w[e]).T
+    return result.to(out_dtype)

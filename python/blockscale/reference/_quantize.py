@@ -104,15 +104,27 @@ def quantize_fp8(
 ) -> QTensor:
     check_floats("quantize_fp8", "x", x)
     pair = checked_block("quantize_fp8", "fp8", block)
+    codes, scales = _fp8_parts(x, pair, pow2_scales, amax_floor)
+    return QTensor("fp8", codes.view(torch.float8_e4m3fn), scales, None, pair)
+
+
+def through_fp8(x: Tensor, columns: int) -> Tensor:
+    """x in float64, after a product has quantized it with a scale for that many columns."""
+    codes, scales = _fp8_parts(x, (1, columns), pow2_scales=True, amax_floor=1e-10)
+    return decode(codes, E4M3) * _over_blocks(scales.double(), (1, columns), x.shape)
+
+
+def _fp8_parts(
+    x: Tensor, block: tuple[int, int], pow2_scales: bool, amax_floor: float
+) -> tuple[Tensor, Tensor]:
     values = x.detach().float()
-    amax = _block_amax(values.abs(), -1, pair[1])
-    if pair[0] > 1:
-        amax = _block_amax(amax, -2, pair[0])
+    amax = _block_amax(values.abs(), -1, block[1])
+    if block[0] > 1:
+        amax = _block_amax(amax, -2, block[0])
     scales = divide(amax.clamp(min=amax_floor), 448)
     if pow2_scales:
         powers = decode(ceil_log2(scales).clamp(-126, 127) + 127, E8M0).float()
         scales = torch.where(scales == 0, 0, powers)
     scales = torch.where(amax.isfinite(), scales, torch.nan).contiguous()
-    each = _over_blocks(scales, pair, x.shape)
-    codes = encode(values * each.reciprocal().clamp(max=FLOAT32_MAX), E4M3) * each.isfinite()
-    return QTensor("fp8", codes.view(torch.float8_e4m3fn), scales, None, pair)
+    each = _over_blocks(scales, block, x.shape)
+    return encode(values * each.reciprocal().clamp(max=FLOAT32_MAX), E4M3) * each.isfinite(), scales

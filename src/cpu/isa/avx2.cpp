@@ -68,6 +68,16 @@ struct Avx2 {
     }
   }
 
+  BS_INLINE static void decode_fp8(const uint8_t* codes, float scale, Vector (&out)[4]) {
+    using Halves = uint16_t __attribute__((vector_size(32)));
+    for (int v = 0; v < 4; v += 2, codes += 16) {
+      const auto halves = reinterpret_cast<__m256i>(e4m3_as_fp16(reinterpret_cast<Halves>(
+          _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))))));
+      out[v] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * 256 * scale;
+      out[v + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * 256 * scale;
+    }
+  }
+
   BS_INLINE static Vector multiply_add(Vector a, Vector b, Vector c) {
     return _mm256_fmadd_ps(a, b, c);
   }

@@ -31,6 +31,15 @@ struct Avx512 {
     out[1] = decode_block(tables.floats[second_scale], codes + 8);
   }
 
+  BS_INLINE static void decode_fp8(const uint8_t* codes, float scale, Vector (&out)[2]) {
+    using Halves = uint16_t __attribute__((vector_size(32)));
+    for (int v = 0; v < 2; ++v, codes += 16) {
+      const auto halves = reinterpret_cast<__m256i>(e4m3_as_fp16(reinterpret_cast<Halves>(
+          _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))))));
+      out[v] = _mm512_maskz_cvtph_ps(0xFFFF, halves) * 256 * scale;
+    }
+  }
+
   BS_INLINE static Vector multiply_add(Vector a, Vector b, Vector c) {
     return _mm512_fmadd_ps(a, b, c);
   }

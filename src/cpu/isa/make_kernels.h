@@ -7,9 +7,9 @@
 namespace blockscale::cpu {
 
 template <class Isa>
-constexpr Kernels make_kernels(const char* name) {
+constexpr Multipliers make_multipliers(bool for_fp8) {
   using M = Multiply<Isa>;
-  Multiplier rows{.multiply = M::rows,
+  Multiplier rows{.multiply = for_fp8 ? M::template rows_of<Fp8Row<Isa>> : M::fp4_rows,
                   .column_order = {},
                   .group_tokens = 1,
                   .x_in_pairs = false,
@@ -17,12 +17,18 @@ constexpr Kernels make_kernels(const char* name) {
                   .task_tokens = kMaxTaskTokens,
                   .least_tokens = 1};
   for (int position = 0; position < kRun; ++position)
-    rows.column_order[position] = Isa::column(position);
+    rows.column_order[position] = for_fp8 ? Fp8Row<Isa>::column(position) : Isa::column(position);
   Multiplier panels = rows;
-  panels.multiply = M::panels;
+  panels.multiply = for_fp8 ? M::template panels_of<Fp8Row<Isa>> : M::fp4_panels;
   panels.group_tokens = M::kGroupTokens;
   panels.least_tokens = M::kGroupTokens * 3 / 4 + 1;
-  return {name, rows, panels, M::store_sums, FloatLoops<Isa>::kKernels};
+  return {rows, panels};
+}
+
+template <class Isa>
+constexpr Kernels make_kernels(const char* name) {
+  return {name,    make_multipliers<Isa>(false), make_multipliers<Isa>(true),
+          nullptr, Multiply<Isa>::store_sums,    FloatLoops<Isa>::kKernels};
 }
 
 }  // namespace blockscale::cpu

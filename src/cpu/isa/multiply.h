@@ -3,6 +3,7 @@
 //   kPanelRows           weight rows that meet two vectors of tokens in registers
 //   column(position)     the order in which decode() delivers a run
 //   decode(...)          16 bytes of codes and two scale bytes to a run of floats
+//   decode_fp8(...)      32 codes and a scale to a run of floats, in their own order
 //   multiply_add(a, b, c)
 //   decode_two(...)      optional: two runs under one scale byte
 //   lane_scales(a, b)    with it: for each lane, the scale of the NVFP4 block that it decodes
@@ -13,8 +14,7 @@
 
 #include <cstring>
 
-#include "core/access.h"
-#include "cpu/kernels.h"
+#include "cpu/isa/weight_rows.h"
 
 namespace blockscale::cpu {
 
@@ -37,32 +37,8 @@ struct Multiply {
     std::memcpy(values, &vector, sizeof vector);
   }
 
-  // One row of the weight. Rows beyond the task repeat its last, and their sums are ignored.
-  template <Format kFormat>
-  struct Row {
-    const uint8_t* codes;
-    const uint8_t* scales;
-
-    BS_INLINE static Row of(const Task& task, int row) {
-      const int64_t index = task.first_row + smaller(row, task.rows - 1);
-      return {&code_byte(task.weight, index, 0), &scale_byte(task.weight, index, 0)};
-    }
-
-    BS_INLINE void decode(const Task& task, int64_t run, Vector (&out)[kRunVectors]) const {
-      constexpr int kBlocks = kRun / block_size(kFormat);
-      const int64_t stride = task.weight.scale_column_stride;
-      const uint8_t* first = scales + run * kBlocks * stride;
-      Isa::decode(*task.tables, codes + run * (kRun / 2), *first, first[(kBlocks - 1) * stride],
-                  out);
-    }
-
-    // An NVFP4 row may end half way through its last run.
-    BS_INLINE void decode_half(const Task& task, int64_t run, Vector (&out)[kRunVectors]) const {
-      uint8_t padded[kRun / 2] = {};
-      std::memcpy(padded, codes + run * (kRun / 2), kRun / 4);
-      Isa::decode(*task.tables, padded, scales[run * 2 * task.weight.scale_column_stride], 0, out);
-    }
-  };
+  using Nvfp4Row = Fp4Row<Isa, Format::kNvfp4>;
+  using Mxfp4Row = Fp4Row<Isa, Format::kMxfp4>;
 
   template <int kTokens>
   BS_INLINE static void add_run(const Vector (&weights)[kRunVectors], const float* x,
@@ -79,7 +55,7 @@ struct Multiply {
   // Scaling a run's sums can be cheaper than fetching two tables, but only for NVFP4 is it safe
   // from overflow. Returns how many runs it has added.
   template <int kRows, int kTokens>
-  BS_INLINE static int64_t add_run_pairs(const Task& task, const Row<Format::kNvfp4> (&rows)[kRows],
+  BS_INLINE static int64_t add_run_pairs(const Task& task, const Nvfp4Row (&rows)[kRows],
                                          int64_t stride, const float* x,
                                          Vector (&sums)[kRows][kTokens]) {
     constexpr uint8_t kOne = 0x38;
@@ -110,27 +86,28 @@ struct Multiply {
   }
 
   // Enough rows run side by side to hide the latency of their sums.
-  template <Format kFormat, int kTokens, int kRows = (kTokens <= 2 ? 4 : 2)>
+  template <class Row, int kTokens, int kRows = (kTokens <= 2 ? 4 : 2)>
   static void dot_rows(const Task& task, int first_token) {
-    const int64_t runs = task.weight.columns / kRun;
+    const auto& weight = Row::weight(task);
+    const int64_t runs = weight.columns / kRun;
     const int64_t stride = task.padded_columns;
     const float* x = task.x + first_token * stride;
     for (int first_row = 0; first_row < task.rows; first_row += kRows) {
-      Row<kFormat> rows[kRows];
-      for (int r = 0; r < kRows; ++r) rows[r] = Row<kFormat>::of(task, first_row + r);
+      Row rows[kRows];
+      for (int r = 0; r < kRows; ++r) rows[r] = Row::of(task, first_row + r);
       Vector sums[kRows][kTokens] = {};
       Vector weights[kRunVectors];
       int64_t run = 0;
-      if constexpr (kFormat == Format::kNvfp4 && requires { Isa::lane_scales(0, 0); }) {
+      if constexpr (std::is_same_v<Row, Nvfp4Row> && requires { Isa::lane_scales(0, 0); }) {
         const int64_t step = task.weight.scale_column_stride;  // a constant one saves registers
         run = step == 1 ? add_run_pairs(task, rows, 1, x, sums)
                         : add_run_pairs(task, rows, step, x, sums);
       }
       for (; run < runs; ++run) {
         // Rows are too short for the hardware's prefetcher. This covers the next ones, if adjacent.
-        prefetch(rows[0].codes, kRows * (task.weight.code_row_stride + run * (kRun / 2)));
-        if (run % 8 == 0)
-          prefetch(rows[0].scales, kRows * (task.weight.scale_row_stride + run * 2));
+        for (int line = 0; line < kRows * Row::kRunBytes; line += 64)
+          prefetch(rows[0].codes, kRows * (weight.code_row_stride + run * Row::kRunBytes) + line);
+        if (run % 8 == 0) rows[0].prefetch_scales(task, kRows, run);
 #pragma GCC unroll 4
         for (int r = 0; r < kRows; ++r) {
           rows[r].decode(task, run, weights);
@@ -158,31 +135,30 @@ struct Multiply {
     return sum;
   }
 
-  template <Format kFormat>
+  template <class Row>
   static void rows_of(const Task& task) {
     int token = 0;
-    for (; token + 4 <= task.tokens; token += 4) dot_rows<kFormat, 4>(task, token);
-    if (task.tokens - token == 3) dot_rows<kFormat, 3>(task, token);
-    if (task.tokens - token == 2) dot_rows<kFormat, 2>(task, token);
-    if (task.tokens - token == 1) dot_rows<kFormat, 1>(task, token);
+    for (; token + 4 <= task.tokens; token += 4) dot_rows<Row, 4>(task, token);
+    if (task.tokens - token == 3) dot_rows<Row, 3>(task, token);
+    if (task.tokens - token == 2) dot_rows<Row, 2>(task, token);
+    if (task.tokens - token == 1) dot_rows<Row, 1>(task, token);
   }
 
-  static void rows(const Task& task) {
-    task.weight.format == Format::kNvfp4 ? rows_of<Format::kNvfp4>(task)
-                                         : rows_of<Format::kMxfp4>(task);
+  static void fp4_rows(const Task& task) {
+    task.weight.format == Format::kNvfp4 ? rows_of<Nvfp4Row>(task) : rows_of<Mxfp4Row>(task);
   }
 
   using PanelRow = float[kPanelColumns + 16];  // the 16 spread the rows over the cache's sets
 
-  template <Format kFormat>
+  template <class Row>
   static void decode_panel(const Task& task, int64_t first_column, int columns, PanelRow* panel) {
     for (int r = 0; r < round_up(task.rows, Isa::kPanelRows); ++r) {
-      const auto row = Row<kFormat>::of(task, r);
-      prefetch(row.codes, first_column / 2 + kPanelColumns);
+      const auto row = Row::of(task, r);
+      prefetch(row.codes, (first_column + 2 * kPanelColumns) / kRun * Row::kRunBytes);
       for (int column = 0; column < columns; column += kRun) {
         const int64_t run = (first_column + column) / kRun;
         Vector weights[kRunVectors];
-        if (run < task.weight.columns / kRun) {
+        if (run < Row::weight(task).columns / kRun) {
           row.decode(task, run, weights);
         } else {
           row.decode_half(task, run, weights);
@@ -219,7 +195,16 @@ struct Multiply {
     }
   }
 
-  static void panels(const Task& task) {
+  template <class Row>
+  static void panels_of(const Task& task) {
+    panels(task, decode_panel<Row>);
+  }
+
+  static void fp4_panels(const Task& task) {
+    task.weight.format == Format::kNvfp4 ? panels_of<Nvfp4Row>(task) : panels_of<Mxfp4Row>(task);
+  }
+
+  static void panels(const Task& task, void (*decode)(const Task&, int64_t, int, PanelRow*)) {
     alignas(64) PanelRow panel[kTaskRows];
     for (int r = 0; r < kTaskRows; ++r) {
       std::memset(task.sums[r], 0, round_up(task.tokens, kGroupTokens) * sizeof(float));
@@ -227,8 +212,6 @@ struct Multiply {
     for (int64_t first = 0; first < task.padded_columns; first += kPanelColumns) {
       const auto columns =
           static_cast<int>(smaller<int64_t>(kPanelColumns, task.padded_columns - first));
-      const auto decode = task.weight.format == Format::kNvfp4 ? decode_panel<Format::kNvfp4>
-                                                               : decode_panel<Format::kMxfp4>;
       decode(task, first, columns, panel);
       for (int token = 0; token < task.tokens; token += kGroupTokens) {
         const float* x = task.x + token * task.padded_columns + first * kGroupTokens;

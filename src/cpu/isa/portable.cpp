@@ -21,6 +21,13 @@ struct Portable {
     }
   }
 
+  BS_INLINE static void decode_fp8(const uint8_t* codes, float scale, Vector (&out)[8]) {
+    const float* table = value_tables(Format::kNvfp4).scales;  // which are E4M3 too
+#pragma GCC unroll 8
+    for (int v = 0; v < 8; ++v, codes += 4)
+      out[v] = Vector{table[codes[0]], table[codes[1]], table[codes[2]], table[codes[3]]} * scale;
+  }
+
   BS_INLINE static Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }
 };
 

@@ -2,7 +2,7 @@
 #include "cuda/backend.h"
 #include "cuda/common/chunks.cuh"
 #include "cuda/common/elementwise.cuh"
-#include "cuda/common/widen.h"
+#include "cuda/common/inputs.h"
 
 namespace blockscale::gpu {
 namespace {
@@ -58,43 +58,47 @@ __global__ void __launch_bounds__(kFlatThreads)
   });
 }
 
-__global__ void __launch_bounds__(kFlatThreads)
-    round_kernel(const MatrixView x, const Items items, const MutableMatrixView out) {
-  begin_kernel();
-  for_each_item(items, [&](int64_t row, int64_t position) {
-    float values[kValues];
-    load_chunk<false>(x, row, position * kValues, values);
-    store_chunk<true>(out, row, position * kValues, values);
-  });
-}
-
 template <class View>
-void launch_dequantize(const Stream& stream, const View& source, const MutableMatrixView& out,
-                       double* doubles) {
-  const Items items(source.rows, ceil_div(source.columns, kValues));
-  launch(stream, dequantize_kernel<View>, items.grid(), source, items, out, doubles);
+__global__ void __launch_bounds__(kFlatThreads)
+    widen_kernel(const View first, const Steps steps, const Groups groups, const Items items,
+                 const MutableMatrixView out) {
+  begin_kernel();
+  for_each_stacked_item(groups, items, [&](int64_t matrix, int64_t row, int64_t position) {
+    const View x = matrix_at(first, steps, matrix);
+    const int64_t column = position * kValues;
+    float values[kValues];
+    if constexpr (std::is_same_v<View, MatrixView>) {
+      load_chunk<false>(x, row, column, values);
+    } else {
+      const float scale = load_block_scale(x, row, column);
+      load_codes(x, row, column, values);
+      BS_UNROLL
+      for (float& value : values) value *= scale;
+    }
+    store_chunk<true>(out, matrix * out.rows + row, column, values);
+  });
 }
 
 }  // namespace
 
 void dequantize(const Context& context, const DequantizeProblem& problem) {
   const Stream stream(context);
-  std::visit(
-      [&](const auto& source) { launch_dequantize(stream, source, problem.out, problem.doubles); },
-      problem.source);
+  const auto run = [&]<class View>(const View& source) {
+    const Items items(source.rows, ceil_div(source.columns, kValues));
+    launch(stream, dequantize_kernel<View>, items.grid(), source, items, problem.out,
+           problem.doubles);
+  };
+  std::visit(run, problem.source);
 }
 
-void widen(const Stream& stream, const MatrixView& x, void* out) {
-  const Items items(x.rows, x.columns / kValues);
-  launch(stream, round_kernel, items.grid(), x, items,
-         {out, DType::kBFloat16, x.rows, x.columns, x.columns});
-}
-
-void widen(const Stream& stream, const QuantizedView& x, void* out) {
-  QuantizedView unscaled = x;
-  unscaled.global_scale = {};
-  launch_dequantize(stream, unscaled, {out, DType::kBFloat16, x.rows, x.columns, x.columns},
-                    nullptr);
+void widen(const Stream& stream, const LinearProblem& problem, const MutableMatrixView& out) {
+  const auto run = [&]<class View>(const View& x) {
+    const Items items(x.rows, x.columns / kValues);
+    launch(stream, widen_kernel<View>, stacked_grid(problem.groups, items), x, problem.x_steps,
+           problem.groups, items, out);
+  };
+  const auto* floats = std::get_if<MatrixView>(&problem.x);
+  floats != nullptr ? run(*floats) : run(std::get<QuantizedView>(problem.x));
 }
 
 }  // namespace blockscale::gpu

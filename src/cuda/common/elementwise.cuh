@@ -1,7 +1,7 @@
 // What the memory-bound kernels share: a flat grid and block-wide reductions.
 #pragma once
 
-#include "core/access.h"
+#include "core/groups.h"
 #include "cuda/ptx/sm80.cuh"
 #include "cuda/runtime/launch.h"
 
@@ -57,6 +57,28 @@ __device__ __forceinline__ void for_each_item(const Items& items, Visit visit) {
   }
 }
 
+// For for_each_stacked_item(). It is sized for twice the expected tokens.
+inline Grid stacked_grid(const Groups& groups, const Items& items) {
+  const int64_t tokens = groups.kind == Grouping::kMasked
+                             ? smaller<int64_t>(groups.tokens, int64_t{2} * groups.expected_tokens)
+                             : groups.tokens;
+  Grid grid = flat_grid(tokens * items.per_row);
+  grid.blocks.y = smaller(groups.matrices(), 65535);
+  return grid;
+}
+
+// Calls visit(matrix, row, position) for this thread's share of the rows of x that may be used.
+template <class Visit>
+__device__ __forceinline__ void for_each_stacked_item(const Groups& groups, Items items,
+                                                      Visit visit) {
+#pragma unroll 1
+  for (int matrix = blockIdx.y; matrix < groups.matrices(); matrix += gridDim.y) {
+    items.count = uint64_t{items.per_row} * groups.tokens_in(matrix);
+    for_each_item(items,
+                  [&](int64_t row, int64_t position) { visit(int64_t{matrix}, row, position); });
+  }
+}
+
 // Every thread of the block calls this, and all get the result. Two calls need a barrier between.
 __device__ __forceinline__ uint32_t block_max(uint32_t value) {
   __shared__ uint32_t warp_values[32];
@@ -77,7 +99,7 @@ __device__ __forceinline__ float warp_sum(float value) {
 // The largest value among kLanes neighbours, all of which call this.
 template <int kLanes>
 __device__ __forceinline__ uint32_t group_max(uint32_t value) {
-  const unsigned mask = ((1U << kLanes) - 1) << (threadIdx.x % 32 / kLanes * kLanes);
+  const unsigned mask = ~0U >> (32 - kLanes) << (threadIdx.x % 32 / kLanes * kLanes);
   BS_UNROLL
   for (int distance = 1; distance < kLanes; distance *= 2)
     value = larger(value, __shfl_xor_sync(mask, value, distance));

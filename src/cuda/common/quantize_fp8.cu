@@ -2,24 +2,48 @@
 #include "cuda/backend.h"
 #include "cuda/common/elementwise.cuh"
 #include "cuda/common/encode.cuh"
+#include "cuda/common/inputs.h"
 
 namespace blockscale::gpu {
 namespace {
 
-// Blocks of one row. `chunks` covers whole blocks, so that every lane of a block takes part.
+// Blocks of one row. Chunks are counted in whole blocks, so that every lane of a block takes part.
+template <bool kIdeal, int kWidth>
+__device__ __forceinline__ void quantize_chunk(const Fp8Problem& problem, const MatrixView& x,
+                                               int64_t row, int64_t out_row, int64_t chunk) {
+  constexpr int kLanes = kWidth / kChunk;
+  float values[kChunk];
+  load_chunk<kIdeal>(x, row, chunk * kChunk, values);
+  const float scale = fp8_block_scale(problem.rule, group_max<kLanes>(chunk_amax(values)));
+  if (chunk % kLanes == 0) store_block_scale(problem.out, out_row, chunk * kChunk, scale);
+  store_fp8(problem.out, out_row, chunk * kChunk, values, scale);
+}
+
+template <bool kIdeal>
+__device__ __forceinline__ void prefetch_first_chunk(const MatrixView& x, const Items& chunks) {
+  prefetch_chunk<kIdeal>(x, chunks.row(first_item()),
+                         int64_t{chunks.position(first_item())} * kChunk);
+}
+
 template <bool kIdeal, int kWidth>
 __global__ void __launch_bounds__(kFlatThreads)
     quantize_strips(const Fp8Problem problem, const Items chunks) {
-  constexpr int kLanes = kWidth / kChunk;
-  prefetch_chunk<kIdeal>(problem.x, chunks.row(first_item()),
-                         int64_t{chunks.position(first_item())} * kChunk);
+  prefetch_first_chunk<kIdeal>(problem.x, chunks);
   begin_kernel();
   for_each_item(chunks, [&](int64_t row, int64_t chunk) {
-    float values[kChunk];
-    load_chunk<kIdeal>(problem.x, row, chunk * kChunk, values);
-    const float scale = fp8_block_scale(problem.rule, group_max<kLanes>(chunk_amax(values)));
-    if (chunk % kLanes == 0) store_block_scale(problem.out, row, chunk * kChunk, scale);
-    store_fp8(problem.out, row, chunk * kChunk, values, scale);
+    quantize_chunk<kIdeal, kWidth>(problem, problem.x, row, row, chunk);
+  });
+}
+
+template <bool kIdeal, int kWidth>
+__global__ void __launch_bounds__(kFlatThreads)
+    quantize_stack(const Fp8Problem problem, const Steps steps, const Groups groups,
+                   const Items chunks) {
+  prefetch_first_chunk<kIdeal>(matrix_at(problem.x, steps, blockIdx.y), chunks);
+  begin_kernel();
+  for_each_stacked_item(groups, chunks, [&](int64_t matrix, int64_t row, int64_t chunk) {
+    quantize_chunk<kIdeal, kWidth>(problem, matrix_at(problem.x, steps, matrix), row,
+                                   matrix * groups.tokens + row, chunk);
   });
 }
 
@@ -101,6 +125,18 @@ void quantize_fp8(const Context& context, const Fp8Problem& problem) {
     (is_ideal(problem.x) ? launch_quantizer<true, 32> : launch_quantizer<false, 32>)(stream,
                                                                                      problem);
   }
+}
+
+void quantize_input(const Stream& stream, const LinearProblem& problem, const MutableFp8View& out) {
+  const auto& x = std::get<MatrixView>(problem.x);
+  const bool ideal = is_ideal(x) && problem.x_steps.data % 8 == 0;
+  const auto kernel =
+      out.block_columns == 128
+          ? (ideal ? quantize_stack<true, 128> : quantize_stack<false, 128>)
+          : (ideal ? quantize_stack<true, kCoarseColumns> : quantize_stack<false, kCoarseColumns>);
+  const Items chunks(out.rows, round_up(out.columns, out.block_columns) / kChunk);
+  launch(stream, kernel, stacked_grid(problem.groups, chunks), {x, out, kInputRule},
+         problem.x_steps, problem.groups, chunks);
 }
 
 }  // namespace blockscale::gpu

@@ -7,7 +7,8 @@
 
 namespace blockscale::gpu {
 
-// wgmma_bf16(sums, a, b_descriptor, accumulate), for every N: A in registers, B in shared memory.
+// wgmma_bf16 and wgmma_e4m3(sums, a, b_descriptor, accumulate), for every N. A is in registers, or
+// for E4M3 also in shared memory.
 #include "wgmma_shapes.cuh"
 
 __device__ __forceinline__ void wgmma_fence() {
@@ -34,6 +35,13 @@ template <int kCount>
 __device__ __forceinline__ void pin(uint32_t (&values)[kCount]) {
   BS_UNROLL
   for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
+// Keeps the compiler from computing what depends on this before a loop, and holding it in
+// registers.
+__device__ __forceinline__ int64_t fresh(int64_t value) {
+  asm volatile("" : "+l"(value));
+  return value;
 }
 
 template <int kRegisters>
@@ -69,6 +77,19 @@ __device__ __forceinline__ uint32_t address_in_rank(const void* local, int rank)
       : "=r"(address)
       : "r"(shared_address(local)), "r"(rank));
   return address;
+}
+
+// The address comes from address_in_rank(). A release to the whole cluster would cost a fence.
+__device__ __forceinline__ void arrive_at_rank(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit values; lane l gives the address of row l % 8 of matrix l / 8.
+__device__ __forceinline__ void store_matrices(void* row, const uint32_t (&values)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(values[0]), "r"(values[1]), "r"(values[2]), "r"(values[3])
+      : "memory");
 }
 
 // Both addresses come from address_in_rank(). The barrier counts the bytes.
@@ -116,6 +137,12 @@ __device__ __forceinline__ void prefetch_box_to_l2(const CUtensorMap& map, const
                : "memory");
 }
 
+__device__ __forceinline__ void prefetch_box_to_l2(const CUtensorMap& map, const int (&corner)[4]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3])
+               : "memory");
+}
+
 enum class Eviction : uint8_t { kNormal, kFirst };
 
 __device__ __forceinline__ uint64_t l2_policy(Eviction eviction) {
@@ -136,6 +163,17 @@ __device__ __forceinline__ void load_box(void* destination, const CUtensorMap& m
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(destination)),
       "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(shared_address(barrier)),
       "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void load_box(void* destination, const CUtensorMap& map,
+                                         const int (&corner)[4], uint64_t* barrier,
+                                         uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]),
+      "r"(shared_address(barrier)), "l"(policy)
       : "memory");
 }
 

@@ -25,7 +25,8 @@ CUtensorMap encode(const void* data, CUtensorMapDataType type, CUtensorMapSwizzl
   std::array<cuuint32_t, kRank> steps{};
   for (std::size_t i = 0; i < kRank; ++i) {
     sizes[i] = dimensions[i].size;
-    strides[i] = dimensions[i].stride_bytes;
+    // With a size of 1 the stride may be anything, but the driver checks it.
+    strides[i] = dimensions[i].size > 1 ? dimensions[i].stride_bytes : 16;
     box[i] = dimensions[i].box;
     steps[i] = 1;
   }
@@ -39,22 +40,53 @@ CUtensorMap encode(const void* data, CUtensorMapDataType type, CUtensorMapSwizzl
 
 }  // namespace
 
-CUtensorMap matrix_map(const MatrixView& matrix, int box_rows) {
-  // A single row's stride may be anything, but the driver checks it.
-  const int64_t stride = matrix.rows > 1 ? matrix.row_stride : round_up(matrix.columns, 8);
-  return encode<2>(
-      matrix.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, CU_TENSOR_MAP_SWIZZLE_128B,
-      {{{matrix.columns, shared_tile::kColumns, 2}, {matrix.rows, box_rows, stride * 2}}});
+ByteStack::ByteStack(const MatrixView& first, int64_t count, int64_t element_step)
+    : data(first.data),
+      element_bytes(blockscale::element_bytes(first.dtype)),
+      rows(first.rows),
+      columns(first.columns),
+      row_stride(first.row_stride * element_bytes),
+      matrices(element_step == 0 ? 1 : count),
+      step(element_step * element_bytes) {}
+
+ByteStack::ByteStack(const Fp8View& first, int64_t count, int64_t element_step)
+    : data(first.codes),
+      element_bytes(1),
+      rows(first.rows),
+      columns(first.columns),
+      row_stride(first.code_row_stride),
+      matrices(element_step == 0 ? 1 : count),
+      step(element_step) {}
+
+bool ByteStack::suits_tma() const {
+  const auto suits = [&](int64_t size, int64_t stride) {
+    return size == 1 ||
+           (stride % 16 == 0 && stride >= columns * element_bytes && stride < int64_t{1} << 39);
+  };
+  return element_bytes <= 2 && is_aligned(data, 16) && suits(rows, row_stride) &&
+         suits(matrices, step);
+}
+
+CUtensorMap matrix_map(const ByteStack& stack, int box_rows) {
+  return encode<3>(
+      stack.data,
+      stack.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8,
+      CU_TENSOR_MAP_SWIZZLE_128B,
+      {{{stack.columns, shared_tile::kRowBytes / stack.element_bytes, stack.element_bytes},
+        {stack.rows, box_rows, stack.row_stride},
+        {stack.matrices, 1, stack.step}}});
 }
 
 // A box spans at most 256 elements a dimension, so a unit is described as 8-byte words.
-CUtensorMap slab_map(const PackedView& weight, int box_slabs, int box_units) {
-  const slab::Layout layout(weight.format, weight.rows, weight.columns);
+CUtensorMap slab_map(const PackedView& first, int64_t count, int64_t step, int box_slabs,
+                     int box_units) {
+  const slab::Layout layout(first);
   const int64_t words = layout.unit_bytes / 8;
-  return encode<3>(weight.bytes, CU_TENSOR_MAP_DATA_TYPE_UINT64, CU_TENSOR_MAP_SWIZZLE_NONE,
+  return encode<4>(first.bytes, CU_TENSOR_MAP_DATA_TYPE_UINT64, CU_TENSOR_MAP_SWIZZLE_NONE,
                    {{{words, words, 8},
                      {layout.units, box_units, layout.unit_bytes},
-                     {layout.slabs, box_slabs, layout.units * layout.unit_bytes}}});
+                     {layout.slabs, box_slabs, layout.units * layout.unit_bytes},
+                     {step == 0 ? 1 : count, 1, step}}});
 }
 
 }  // namespace blockscale::gpu

@@ -1,4 +1,4 @@
-// TMA descriptors.
+// TMA descriptors. The last coordinate of each picks a matrix of a stack.
 #pragma once
 
 #include <cuda.h>
@@ -7,10 +7,28 @@
 
 namespace blockscale::gpu {
 
-// A matrix of 16-bit values with rows aligned to 16 bytes, in swizzled boxes of 64 columns.
-CUtensorMap matrix_map(const MatrixView& matrix, int box_rows);
+// Matrices of 8-bit or 16-bit values. Strides count bytes.
+struct ByteStack {
+  const void* data;
+  int element_bytes;
+  int64_t rows;
+  int64_t columns;
+  int64_t row_stride;
+  int64_t matrices;  // 1 if they are all the same one
+  int64_t step;
 
-// A packed weight, in boxes of whole units.
-CUtensorMap slab_map(const PackedView& weight, int box_slabs, int box_units);
+  ByteStack(const MatrixView& first, int64_t count, int64_t element_step);
+  ByteStack(const Fp8View& first, int64_t count, int64_t element_step);
+
+  // Whether TMA can address them as they are.
+  bool suits_tma() const;
+};
+
+// In swizzled boxes that are 128 bytes wide.
+CUtensorMap matrix_map(const ByteStack& stack, int box_rows);
+
+// Packed weights, in boxes of whole units.
+CUtensorMap slab_map(const PackedView& first, int64_t count, int64_t step, int box_slabs,
+                     int box_units);
 
 }  // namespace blockscale::gpu

@@ -1,15 +1,12 @@
-// The portable GEMM.
+// The general GEMM.
 #pragma once
 
-#include "core/epilogue.h"
+#include "cuda/common/gemm.h"
 #include "cuda/runtime/device.h"
 
 namespace blockscale::gpu::sm80 {
 
-// `x` is bfloat16, with rows aligned to 16 bytes. At most `max_blocks` blocks run, unless it is 0.
-void linear(const Stream& stream, const MatrixView& x, const PackedView& weight,
-            const Epilogue& epilogue, int max_blocks);
-void linear(const Stream& stream, const MatrixView& x, const QuantizedView& weight,
-            const Epilogue& epilogue, int max_blocks);
+// At most `max_blocks` blocks run, unless it is 0.
+void linear(const Stream& stream, const Gemm& gemm, int max_blocks);
 
 }  // namespace blockscale::gpu::sm80

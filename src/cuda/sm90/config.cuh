@@ -1,78 +1,131 @@
 // The Hopper GEMM's compile-time configuration and shared memory.
 #pragma once
 
+#include <type_traits>
+
 #include "core/shared_tile.h"
 #include "core/slab_layout.h"
+#include "cuda/ptx/sm90.cuh"
 #include "cuda/sm90/kernels.h"
+#include "cuda/sm90/ring.cuh"
 #include "plan/tiles.h"
 
 namespace blockscale::gpu::sm90 {
 
-inline constexpr int kWarpThreads = 32;
 inline constexpr int kGroupThreads = 128;
+inline constexpr int kStepBytes = 32;  // of a row of x, in one wgmma
+inline constexpr int kQueueSlots = 4;
+inline constexpr int kScaleSlots = 2;
 
-template <Format kWeightFormat, int kTileIndex>
+template <plan::Pairing kPairing, int kTileIndex>
 struct Config {
-  static constexpr Format kFormat = kWeightFormat;
-  static constexpr int kTokens = plan::kTiles[kTileIndex].tokens;
-  static constexpr int kGroups = plan::kTiles[kTileIndex].groups;
-  static constexpr int kSlabs = plan::kTiles[kTileIndex].slabs;
-  static constexpr int kRows = plan::kTiles[kTileIndex].rows();
-  static constexpr int kStageK = plan::kTiles[kTileIndex].stage_k;
-  static constexpr int kBlocksPerSm = plan::kTiles[kTileIndex].blocks_per_sm;
-  static constexpr int kStageUnits = kStageK / slab::kUnitK;
-  static constexpr int kStageBoxes = kStageK / shared_tile::kColumns;
+  static constexpr plan::Tile tile() { return plan::tiles(kPairing)[kTileIndex]; }
 
-  // Large tiles take registers from the producer, which therefore has to be a whole warpgroup.
-  static constexpr bool kMovesRegisters = kGroups > 2 || (kGroups == 2 && kTokens * kSlabs >= 128);
+  static constexpr bool kIsFp8 = plan::has_fp8_input(kPairing);
+  static constexpr bool kIsPacked = kPairing != plan::Pairing::kFp8Fp8;
+  static constexpr Format kFormat =
+      kPairing == plan::Pairing::kNvfp4Bf16 ? Format::kNvfp4 : Format::kMxfp4;  // if packed
+  static constexpr bool kMayBeWide = kIsPacked && kFormat == Format::kMxfp4;
+
+  static constexpr bool kHasTokenSlabs = tile().form == plan::Form::kTokenSlabs;
+  static constexpr int kTokens = tile().tokens;
+  static constexpr int kRows = tile().rows();
+  static constexpr int kWidth = tile().width();
+  static constexpr int kGroups = tile().groups;
+  static constexpr int kSlabs = tile().slabs;
+  static constexpr int kSharers = tile().sharers;
+  static constexpr int kStageK = tile().stage_k;
+  static constexpr int kBlocksPerSm = tile().blocks_per_sm;
+  static constexpr int kBoxColumns = shared_tile::kRowBytes / (kIsFp8 ? 1 : 2);
+  static constexpr int kStageBoxes = kStageK / kBoxColumns;
+  static constexpr int kStageUnits = kStageK / slab::kUnitK;
+  static_assert(kSharers == 1 || kTokens % (8 * kSharers) == 0);
+  static_assert(kIsPacked || kRows <= 128, "an FP8 tile has one weight scale");
+
+  // After the consumers come the loader's warp and the scale warps. Large tiles take registers from
+  // those, which therefore have to be a whole warpgroup.
+  static constexpr bool kMovesRegisters = kGroups > 2 || (kGroups == 2 && kWidth * kSlabs >= 128);
   static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
-  static constexpr int kWarps = plan::kTiles[kTileIndex].warps();
-  static constexpr int kConsumerThreads = kWarps * kWarpThreads;
-  static constexpr int kThreads =
-      kConsumerThreads + (kMovesRegisters ? kGroupThreads : kWarpThreads);
+  static constexpr int kWarps = tile().warps();
+  static constexpr int kScaleWarps = !kIsFp8 ? 0 : kBlocksPerSm == 1 ? 3 : 1;
+  static constexpr int kThreads = (kWarps + (kMovesRegisters ? 4 : 1 + kScaleWarps)) * kWarpThreads;
   // Each quarter of an SM has 512 registers a lane. Under launch bounds, ptxas may aim lower than
   // this and serialize wgmma.
   static constexpr int kRegisters =
       smaller(512 / ceil_div(kThreads / kWarpThreads * kBlocksPerSm, 4) / 8 * 8, 255);
 
-  // A batch is the units of a slab that are decoded and multiplied together. Two are in flight,
-  // at 8 registers a unit, beside the sums and some 48 registers for everything else.
-  static constexpr int kSpareRegisters =
-      (kMovesRegisters ? kConsumerRegisters : kRegisters) - kSlabs * kTokens / 2 - 48;
-  static constexpr int kBatchUnits = kStageK >= 128 && kSpareRegisters >= 32 * kSlabs ? 2 : 1;
+  // A batch is the units of a packed slab that are decoded and multiplied together. Two are in
+  // flight, at 4 registers a step, beside the sums and some registers for everything else.
+  static constexpr int kUnitSteps = kIsFp8 ? 1 : 2;
+  static constexpr int kSpareRegisters = (kMovesRegisters ? kConsumerRegisters : kRegisters) -
+                                         (kIsFp8 ? kSlabs * kWidth + 30 : kSlabs * kWidth / 2 + 48);
+  static constexpr int kBatchUnits =
+      kStageK >= 128 && kSpareRegisters >= 16 * kUnitSteps * kSlabs ? 2 : 1;
+  static constexpr int kBatchSteps = kBatchUnits * kUnitSteps;
   static constexpr int kStageBatches = kStageUnits / kBatchUnits;
   static_assert(kStageBatches % 2 == 0);
 
-  using Unit = slab::Unit<kFormat>;
-  using Sums = float[kSlabs][kTokens / 2];
-  using Box = uint8_t[kTokens * shared_tile::kRowBytes];  // 64 columns of x, or of the output
+  using Sums = float[kSlabs][kWidth / 2];
+  using Unit = std::conditional_t<kIsFp8, slab::E4m3Unit, slab::Unit<kFormat>>;
+  using Box = uint8_t[kTokens * shared_tile::kRowBytes];  // of x, or of the output
   using StageX = Box[kStageBoxes];
-  using StageWeights = Unit[kGroups * kSlabs][kStageUnits];
+  using StageWeights = std::conditional_t<kIsPacked, Unit[kGroups * kSlabs][kStageUnits],
+                                          uint8_t[kStageBoxes][kRows * shared_tile::kRowBytes]>;
   static constexpr uint32_t kStageBytes = sizeof(StageX) + sizeof(StageWeights);
 
-  static constexpr bool kCanStage = plan::kTiles[kTileIndex].can_stage();
-  static constexpr int kWarpSumBytes = plan::kTiles[kTileIndex].warp_sum_bytes();
+  // Scales travel in chunks of this many blocks of K. Each is the product of a token's scale and
+  // the tile's weight scale, if that is FP8.
+  static constexpr int kChunkBlocks = kTokens <= 16 ? 16 : kTokens <= 128 ? 8 : 4;
+  struct alignas(16) ScaleChunk {
+    float scales[kIsFp8 ? kChunkBlocks : 1][kIsFp8 ? round_up(kTokens, 16) + 4 : 4];
+    RowTerms terms[kHasTokenSlabs ? kRows : 2];  // in a tile's last chunk
+  };
+
+  static constexpr bool kCanStage = tile().can_stage();
+  static constexpr bool kCanSplit = tile().can_split();
+  static constexpr int kWarpSumBytes = tile().warp_sum_bytes();
+  static constexpr int kStoreBoxes = larger(tile().store_boxes, 1);
 
   // Tiles too small to stage still keep room there, as an inbox for a split K.
-  using Staging = Box[kGroups][kCanStage ? kSlabs : 4];
+  using Staging =
+      std::conditional_t<kHasTokenSlabs, uint8_t[kWarps][kStoreBoxes][16 * shared_tile::kRowBytes],
+                         Box[kGroups][kCanStage ? kSlabs : 4]>;
 
   // An SM has 228 KiB, of which CUDA takes one a block. One more is left for the barriers.
-  static constexpr int kSharedBudget = (228 / kBlocksPerSm - 2) * 1024;
+  static constexpr int kSharedBudget =
+      (228 / kBlocksPerSm - 2) * 1024 - (kIsFp8 ? kScaleSlots * sizeof(ScaleChunk) : 0);
   static constexpr int kStages = (kSharedBudget - sizeof(Staging)) / kStageBytes;
   static_assert(kStages >= 3);
-  static_assert(sizeof(Staging) + kStages * kStageBytes >= plan::kTiles[kTileIndex].inbox_bytes());
+  static_assert(!kCanSplit || sizeof(Staging) + kStages * kStageBytes >= tile().inbox_bytes());
 };
 
-// Under a split K, everything before the barriers may serve as the inbox.
+// Under a split K, the staging area and the stages may serve as the inbox.
 template <class C>
 struct alignas(shared_tile::kAlignment) SharedStorage {
   typename C::Staging staging;
   typename C::StageX x[C::kStages];
   typename C::StageWeights weights[C::kStages];
-  uint64_t full[C::kStages];
-  uint64_t empty[C::kStages];
+  typename C::ScaleChunk chunks[kScaleSlots];
+  Work work[kQueueSlots];
+  Ring<C::kStages> stage_ring;
+  Ring<kScaleSlots> scale_ring;
+  Ring<kQueueSlots> queue;
   uint64_t received;
+};
+
+// wgmma's descriptor of a stage's operand from that row on. Its boxes count as further rows.
+template <class Stage, int kStages>
+__device__ __forceinline__ uint64_t describe(const Stage (&stages)[kStages], int slot, int row) {
+  return shared_tile::descriptor(shared_address(stages) / 16 + slot * int{sizeof(Stage) / 16} +
+                                 row * (shared_tile::kRowBytes / 16));
+}
+
+// Which thread of the consumers this is.
+struct Consumer {
+  int warp;  // of the block
+  int group;
+  int thread;  // of the warpgroup
 };
 
 }  // namespace blockscale::gpu::sm90

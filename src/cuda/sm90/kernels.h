@@ -1,10 +1,10 @@
-// The compiled Hopper kernels. Each format has a source file, so that they compile side by side.
+// The compiled Hopper kernels. Each pairing has a source file, so that they compile side by side.
 #pragma once
 
 #include <cuda.h>
 
-#include <array>
 #include <cstddef>
+#include <span>
 
 #include "core/epilogue.h"
 #include "plan/schedule.h"
@@ -12,15 +12,36 @@
 
 namespace blockscale::gpu::sm90 {
 
+// The block scales of a stack of FP8 matrices. Strides count bytes.
+struct ScaleGrid {
+  const char* data = nullptr;
+  ScaleType type = ScaleType::kFloat32;
+  int64_t step = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+};
+
 struct GemmParams {
-  CUtensorMap x;        // [tokens, K]
-  CUtensorMap weights;  // [slabs, units, a unit's 8-byte words]
-  CUtensorMap out;      // [tokens, rows], if `staged`
-  const slab::Footer* footer;
+  CUtensorMap x = {};  // [matrices, tokens, K]
+  CUtensorMap weights =
+      {};                // [matrices, rows, K], or [matrices, slabs, units, a unit's 8-byte words]
+  CUtensorMap out = {};  // [matrices, tokens, rows], if `staged`
+  // A group's matrix in each of the three is its number times this, 0 or 1.
+  int x_stacked = 0;
+  int weights_stacked = 0;
+  int out_stacked = 0;
+  const char* footer = nullptr;  // of packed weights
+  int64_t footer_step = 0;
+  ScaleGrid x_scales = {};
+  ScaleGrid weight_scales = {};
+  int last_scale = 0;   // in a row of either
+  int scale_shift = 0;  // from a column to its scale
   Epilogue epilogue;
+  Groups groups;
   plan::Schedule schedule;
   plan::Exchange exchange;
-  bool staged;  // which of the two epilogues runs
+  bool staged;  // whether results may leave through shared memory
+  bool reads_weights_once;
   int prefetch_stages;
 };
 
@@ -30,9 +51,8 @@ struct Kernel {
   std::size_t shared_bytes;
 };
 
-using KernelTable = std::array<Kernel, plan::kTiles.size()>;
-
-const KernelTable& nvfp4_kernels();
-const KernelTable& mxfp4_kernels();
+// One for each of plan::tiles(kPairing).
+template <plan::Pairing kPairing>
+std::span<const Kernel> kernels();
 
 }  // namespace blockscale::gpu::sm90

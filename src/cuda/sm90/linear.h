@@ -1,7 +1,9 @@
 // The host side of the Hopper GEMM.
 #pragma once
 
-#include "core/epilogue.h"
+#include <optional>
+
+#include "cuda/common/gemm.h"
 #include "cuda/runtime/device.h"
 #include "plan/linear_plan.h"
 
@@ -9,8 +11,10 @@ namespace blockscale::gpu::sm90 {
 
 const plan::DeviceFacts& device_facts(const Stream& stream);
 
-// `x` is bfloat16, with rows aligned to 16 bytes. No dimension is zero.
-void linear(const Stream& stream, const MatrixView& x, const PackedView& weight,
-            const Epilogue& epilogue, const plan::LinearPlan& plan);
+// The shape to plan for, unless the formats, blocks or strides are none that the kernels take.
+std::optional<plan::LinearShape> tuned_shape(const Gemm& gemm);
+
+void linear(const Stream& stream, const Gemm& gemm, plan::Pairing pairing,
+            const plan::LinearPlan& plan);
 
 }  // namespace blockscale::gpu::sm90

@@ -2,6 +2,6 @@
 
 namespace blockscale::gpu::sm90 {
 
-const KernelTable& mxfp4_kernels() { return kernel_table<Format::kMxfp4>(); }
+template std::span<const Kernel> kernels<plan::Pairing::kMxfp4Fp8>();
 
 }  // namespace blockscale::gpu::sm90

@@ -2,6 +2,6 @@
 
 namespace blockscale::gpu::sm90 {
 
-const KernelTable& nvfp4_kernels() { return kernel_table<Format::kNvfp4>(); }
+template std::span<const Kernel> kernels<plan::Pairing::kMxfp4Bf16>();
 
 }  // namespace blockscale::gpu::sm90

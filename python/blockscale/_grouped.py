@@ -1,0 +1,124 @@
+"""Matrix products with one weight for each group of rows. x and w are taken as `linear` takes them."""
+
+import torch
+from torch import Tensor
+
+from blockscale._checks import bad, check_fits
+from blockscale._native import ops
+from blockscale._operands import check_writable
+from blockscale._pack import PackedWeight
+from blockscale._products import check_operands, make_output, native_operands
+from blockscale._qtensor import QTensor
+
+_PRODUCT_NUMBERS = {
+    "batched_linear": 0,
+    "masked_linear": 1,
+    "grouped_linear": 2,
+    "indexed_linear": 3,
+}
+_MOST_ROWS = 1 << 30
+
+
+def batched_linear(
+    x: Tensor | QTensor,
+    w: PackedWeight | QTensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """[T, G, K] x [G, N, K] -> [T, G, N]. Transposed views of x and `out` are not copied."""
+    groups = check_operands("batched_linear", x, w, "GNK")[0]
+    if len(x.shape) != 3 or x.shape[1] != groups:
+        raise _bad_input("batched_linear", f"[T, {groups}, K]", x)
+    return _multiply("batched_linear", x, w, None, out, out_dtype)
+
+
+def masked_linear(
+    x: Tensor | QTensor,
+    w: PackedWeight | QTensor,
+    counts: Tensor,
+    *,
+    expected_rows: int | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """[E, C, K] x [E, N, K] -> [E, C, N], for the first counts[e] rows of each expert.
+
+    The other rows are not written. `expected_rows`, a typical count, only guides the choice of tile.
+    """
+    experts = check_operands("masked_linear", x, w, "ENK")[0]
+    if len(x.shape) != 3 or x.shape[0] != experts:
+        raise _bad_input("masked_linear", f"[{experts}, C, K]", x)
+    hint = 0
+    if expected_rows is not None:
+        if (
+            not isinstance(expected_rows, int)
+            or isinstance(expected_rows, bool)
+            or expected_rows < 0
+        ):
+            raise bad("masked_linear", "expected_rows", "be an integer from 0 up", expected_rows)
+        hint = min(max(expected_rows, 1), _MOST_ROWS)
+    counts = _as_index("masked_linear", "counts", counts, experts, w.device)
+    return _multiply("masked_linear", x, w, counts, out, out_dtype, hint)
+
+
+def grouped_linear(
+    x: Tensor | QTensor,
+    w: PackedWeight | QTensor,
+    offsets: Tensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """[M, K] x [E, N, K] -> [M, N]. Rows offsets[e]:offsets[e + 1] use w[e]; all others are zero."""
+    experts = check_operands("grouped_linear", x, w, "ENK")[0]
+    if len(x.shape) != 2:
+        raise _bad_input("grouped_linear", "[M, K]", x)
+    offsets = _as_index("grouped_linear", "offsets", offsets, experts + 1, w.device)
+    return _multiply("grouped_linear", x, w, offsets, out, out_dtype)
+
+
+def indexed_linear(
+    x: Tensor | QTensor,
+    w: PackedWeight | QTensor,
+    row_experts: Tensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """[M, K] x [E, N, K] -> [M, N]. Row m uses w[row_experts[m]].
+
+    Each expert's rows start at a multiple of 128. -1 marks padding, whose results are unspecified.
+    """
+    check_operands("indexed_linear", x, w, "ENK")
+    if len(x.shape) != 2:
+        raise _bad_input("indexed_linear", "[M, K]", x)
+    row_experts = _as_index("indexed_linear", "row_experts", row_experts, x.shape[0], w.device)
+    return _multiply("indexed_linear", x, w, row_experts, out, out_dtype)
+
+
+def _bad_input(operation: str, shape: str, x: Tensor | QTensor) -> ValueError:
+    return ValueError(f"{operation}: x must have shape {shape}, got shape {list(x.shape)}")
+
+
+def _as_index(operation: str, name: str, index: Tensor, size: int, device: torch.device) -> Tensor:
+    check_fits(operation, name, index, (size,), device, (torch.int32, torch.int64))
+    if index.dtype == torch.int64:
+        index = index.clamp(-1, _MOST_ROWS).int()
+    return index.contiguous()
+
+
+def _multiply(
+    operation: str,
+    x: Tensor | QTensor,
+    w: PackedWeight | QTensor,
+    index: Tensor | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    expected_rows: int = 0,
+) -> Tensor:
+    out = make_output(operation, x, w.shape[1], out, out_dtype)
+    check_writable(operation, "out", out)
+    operands = native_operands(operation, x, w, is_stacked=out.dim() == 3)
+    ops.grouped_linear.default(out, *operands, _PRODUCT_NUMBERS[operation], index, expected_rows)
+    return out

@@ -1,0 +1,59 @@
+// How a matrix product is cut into tiles. They are numbered segment by segment.
+#pragma once
+
+#include "core/groups.h"
+
+namespace blockscale {
+
+// One tile of the output. There is none if `tokens` is 0.
+struct alignas(16) Work {
+  int group;
+  int row;  // the first of the weight's
+  int token;
+  int tokens;
+};
+
+struct Tiling {
+  int tile_rows;
+  int tile_tokens;
+  int row_tiles;
+  int token_tiles;  // in a whole matrix of x
+
+  // Tiles are ordered in bands of this many row tiles, so that those in flight together form a
+  // rough square and share their operands in the L2.
+  int band = 16;
+
+  // `count` is the segment's number of token tiles, and `index` counts from its first tile.
+  BS_INLINE constexpr Work work(const Segment& segment, int count, int index) const {
+    int row = index;
+    int token = 0;
+    if (count > 1) {
+      const int first_row = index / (count * band) * band;
+      const int height = smaller(band, row_tiles - first_row);
+      const int within = index - first_row * count;
+      row = first_row + within % height;
+      token = within / height * tile_tokens;
+    }
+    return {segment.group, row * tile_rows, segment.first_token + token,
+            smaller(segment.tokens - token, tile_tokens)};
+  }
+
+  // For Grouping::kBatched, whose segments are all alike.
+  BS_INLINE constexpr Work batched_work(const Groups& groups, int index) const {
+    const int each = row_tiles * token_tiles;
+    if (index >= each * groups.count) return {};
+    const int group = groups.count == 1 ? 0 : index / each;
+    return work({group, 0, groups.tokens}, token_tiles, index - group * each);
+  }
+};
+
+// The most token tiles that any index can ask for.
+constexpr int64_t most_token_tiles(const Groups& groups, int64_t tile_tokens) {
+  if (groups.kind == Grouping::kIndexed)
+    return groups.segments() * ceil_div(int64_t{kIndexedRun}, tile_tokens);
+  if (groups.is_stacked()) return groups.count * ceil_div(int64_t{groups.tokens}, tile_tokens);
+  const int64_t used = smaller(groups.count, groups.tokens);
+  return used + (groups.tokens - used) / tile_tokens;
+}
+
+}  // namespace blockscale

@@ -1,0 +1,163 @@
+// The Hopper GEMM's loader warp. It finds the block's tiles, announces each in the queue, and fills
+// the stages with TMA.
+//
+// TMA supplies zeros beyond the edges of both operands, so the main loops know no edges. That is
+// slow, though, so only the schedule's tile_tokens are loaded. The other tokens' sums come from
+// stale memory, as those beyond a group's end come from the next group; neither is ever stored.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "cuda/common/tile_walk.cuh"
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/ptx/sm90.cuh"
+#include "cuda/sm90/config.cuh"
+
+namespace blockscale::gpu::sm90 {
+
+// The grid is (blocks in a cluster, clusters).
+template <class C>
+__device__ __forceinline__ plan::StageRange my_stages(const GemmParams& params) {
+  return C::kCanSplit ? params.schedule.stage_range(blockIdx.x)
+                      : plan::StageRange{0, params.schedule.stages};
+}
+
+__device__ __forceinline__ const slab::Footer* footer_of(const GemmParams& params, int group) {
+  return reinterpret_cast<const slab::Footer*>(params.footer + group * params.footer_step);
+}
+
+// A consumer warp calls this once its wgmma has read the slot. Sharers write into each other's.
+template <class C>
+__device__ __forceinline__ void release_stage(SharedStorage<C>& shared, int slot) {
+  if constexpr (C::kSharers == 1) {
+    if (lane_index() == 0) cuda::ptx::mbarrier_arrive(&shared.stage_ring.empty[slot]);
+  } else if (lane_index() < C::kSharers) {
+    arrive_at_rank(address_in_rank(&shared.stage_ring.empty[slot], lane_index()));
+  }
+}
+
+// Calls visit(the box's number in the stage, its corner).
+template <class C, class Visit>
+__device__ __forceinline__ void for_each_weight_box(const GemmParams& params, const Work& work,
+                                                    int column, Visit visit) {
+  const int matrix = work.group * params.weights_stacked;
+  if constexpr (C::kIsPacked) {
+    const int corner[4] = {0, column / slab::kUnitK, work.row / slab::kRows, matrix};
+    visit(0, corner);
+  } else {
+    BS_UNROLL
+    for (int box = 0; box < C::kStageBoxes; ++box) {
+      const int corner[3] = {column + box * C::kBoxColumns, work.row, matrix};
+      visit(box, corner);
+    }
+  }
+}
+
+template <class C>
+__device__ __forceinline__ void load_stage(const GemmParams& params, SharedStorage<C>& shared,
+                                           int slot, const Work& work, int column,
+                                           uint64_t policy) {
+  namespace ptx = cuda::ptx;
+  uint64_t* full = &shared.stage_ring.full[slot];
+  const int box_tokens = params.schedule.box_tokens;
+  const uint32_t bytes = sizeof(typename C::StageWeights) +
+                         box_tokens * (C::kSharers * C::kStageBoxes * shared_tile::kRowBytes);
+  ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full, bytes);
+  for_each_weight_box<C>(params, work, column, [&](int box, const auto& corner) {
+    load_box(shared.weights[slot][box], params.weights, corner, full, policy);
+  });
+  const int first = C::kSharers == 1 ? 0 : static_cast<int>(blockIdx.x) * box_tokens;
+  BS_UNROLL
+  for (int box = 0; box < C::kStageBoxes; ++box) {
+    const int corner[3] = {column + box * C::kBoxColumns, work.token + first,
+                           work.group * params.x_stacked};
+    uint8_t* target = &shared.x[slot][box][first * shared_tile::kRowBytes];
+    if constexpr (C::kSharers == 1) {
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &params.x, corner,
+                                full);
+    } else {
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &params.x, corner,
+                                full, uint16_t{(1 << C::kSharers) - 1});
+    }
+  }
+}
+
+// The prior kernel may yet write these weights, which the L2 would see and a stage would not.
+template <class C>
+__device__ __forceinline__ void prefetch_weights(const GemmParams& params, const Work& work,
+                                                 plan::StageRange stages) {
+  const int end = smaller(stages.end, stages.begin + params.prefetch_stages);
+#pragma unroll 1
+  for (int stage = stages.begin; stage < end; ++stage) {
+    for_each_weight_box<C>(
+        params, work, params.schedule.first_column + stage * C::kStageK,
+        [&](int, const auto& corner) { prefetch_box_to_l2(params.weights, corner); });
+  }
+}
+
+// Runs on one thread.
+template <class C>
+__device__ __forceinline__ void load_tile(const GemmParams& params, SharedStorage<C>& shared,
+                                          const Work& work, plan::StageRange stages, bool is_first,
+                                          RingPosition<C::kStages>& position) {
+  if (C::kMayBeWide) prefetch_to_l2(footer_of(params, work.group));
+  // Weights that are read once should not push x and the model's other data out of the L2.
+  const uint64_t policy =
+      l2_policy(params.reads_weights_once ? Eviction::kFirst : Eviction::kNormal);
+  if (is_first) {
+    prefetch_weights<C>(params, work, stages);
+    if (params.staged) prefetch_tensor_map(params.out);
+    wait_for_prior_kernel();
+  }
+#pragma unroll 1
+  for (int stage = stages.begin; stage < stages.end; ++stage, position.advance()) {
+    shared.stage_ring.wait_until_empty(position);
+    load_stage(params, shared, position.slot, work,
+               params.schedule.first_column + stage * C::kStageK, policy);
+  }
+}
+
+template <class C>
+__device__ __forceinline__ void run_loader(const GemmParams& params, SharedStorage<C>& shared) {
+  if (elect_one()) {
+    prefetch_tensor_map(params.x);
+    prefetch_tensor_map(params.weights);
+  }
+  const plan::StageRange stages = my_stages<C>(params);
+  if (params.groups.kind != Grouping::kBatched) wait_for_prior_kernel();
+  TileWalk walk(params.groups, params.schedule.tiling);
+  RingPosition<kQueueSlots> entry;
+  RingPosition<C::kStages> position;  // of the elected lane, which is always the same
+  for (int index = blockIdx.y;; index += params.schedule.clusters, entry.advance()) {
+    Work work = walk.find(index);
+    if (C::kSharers > 1) work.row += static_cast<int>(blockIdx.x) * C::kRows;
+    shared.queue.wait_until_empty(entry);
+    if (lane_index() == 0) shared.work[entry.slot] = work;
+    shared.queue.mark_full(entry);
+    if (work.tokens == 0) break;
+    if (elect_one()) load_tile(params, shared, work, stages, index == blockIdx.y, position);
+    __syncwarp();
+  }
+  // Any earlier, the next kernel's prefetches would compete with these loads.
+  allow_next_kernel();
+  // A block must outlive its sharers' last arrivals.
+  if (C::kSharers > 1 && elect_one()) {
+    for (int i = 0; i < C::kStages; ++i, position.advance())
+      shared.stage_ring.wait_until_empty(position);
+  }
+}
+
+// Calls visit(work) for each tile that the loader announces, while it returns true. `work` stays in
+// shared memory, where it takes no registers.
+template <class C, class Visit>
+__device__ __forceinline__ void for_each_work(SharedStorage<C>& shared, Visit visit) {
+  for (RingPosition<kQueueSlots> entry;; entry.advance()) {
+    shared.queue.wait_until_full(entry);
+    const Work& work = shared.work[entry.slot];
+    // The vote tells the compiler that a warp takes one branch.
+    if (__any_sync(~0U, work.tokens == 0) || !visit(work)) return;
+    shared.queue.mark_empty(entry);
+  }
+}
+
+}  // namespace blockscale::gpu::sm90

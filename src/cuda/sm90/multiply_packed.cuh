@@ -1,0 +1,138 @@
+// The main loop for packed FP4 weights, which are decoded in registers and are wgmma's A operand.
+//
+// A consumer decodes one batch while the tensor cores multiply the one before. Weight bytes bound
+// the loop up to about 64 tokens, tensor cores beyond.
+#pragma once
+
+#include "core/slab_e4m3.h"
+#include "cuda/common/pairs.cuh"
+#include "cuda/sm90/scales.cuh"
+
+namespace blockscale::gpu::sm90 {
+
+template <class C>
+struct PackedBatch {
+  uint2 codes[C::kSlabs][C::kBatchUnits];
+  uint32_t scales[C::kSlabs][C::kBatchUnits];
+};
+
+template <class C>
+using DecodedBatch = uint32_t[C::kBatchSteps][C::kSlabs][4];
+
+template <class C>
+__device__ __forceinline__ PackedBatch<C> read_batch(const typename C::StageWeights& weights,
+                                                     Consumer me, int batch) {
+  PackedBatch<C> packed;
+  BS_UNROLL
+  for (int s = 0; s < C::kSlabs; ++s) {
+    BS_UNROLL
+    for (int u = 0; u < C::kBatchUnits; ++u) {
+      const auto& unit = weights[me.group * C::kSlabs + s][batch * C::kBatchUnits + u];
+      packed.codes[s][u] = reinterpret_cast<const uint2*>(unit.codes)[me.thread];
+      packed.scales[s][u] = unit.scales[me.thread / 4];
+    }
+  }
+  return packed;
+}
+
+template <class C>
+__device__ __forceinline__ void decode_batch(const PackedBatch<C>& packed, bool is_wide,
+                                             DecodedBatch<C>& a) {
+  BS_UNROLL
+  for (int step = 0; step < C::kBatchSteps; ++step) {
+    BS_UNROLL
+    for (int s = 0; s < C::kSlabs; ++s) {
+      const uint2 codes = packed.codes[s][step / C::kUnitSteps];
+      const uint32_t scales = packed.scales[s][step / C::kUnitSteps];
+      if constexpr (C::kIsFp8) {
+        slab::e4m3::decode(codes.x, codes.y, scales, is_wide, a[step][s]);
+      } else {
+        decode_word(step % 2 == 0 ? codes.x : codes.y,
+                    slab::Codec<C::kFormat>::multipliers(scales, step % 2), is_wide, a[step][s]);
+      }
+      pin(a[step][s]);
+    }
+  }
+}
+
+template <class C>
+__device__ __forceinline__ void multiply_batch(const DecodedBatch<C>& a, uint64_t x_descriptor,
+                                               int batch, bool accumulate, typename C::Sums& sums) {
+  wgmma_fence();
+  BS_UNROLL
+  for (int step = 0; step < C::kBatchSteps; ++step) {
+    const int byte = (batch * C::kBatchSteps + step) * kStepBytes;
+    const int offset =
+        byte / shared_tile::kRowBytes * sizeof(typename C::Box) + byte % shared_tile::kRowBytes;
+    BS_UNROLL
+    for (int s = 0; s < C::kSlabs; ++s) {
+      if constexpr (C::kIsFp8) {
+        wgmma_e4m3(sums[s], a[step][s], x_descriptor + offset / 16, accumulate || byte > 0);
+      } else {
+        wgmma_bf16(sums[s], a[step][s], x_descriptor + offset / 16, accumulate || byte > 0);
+      }
+    }
+  }
+  wgmma_commit();
+}
+
+// The tensor cores' own sums over that many stages. meanwhile() runs during the last of it.
+template <bool kIsWide, class C, class Meanwhile>
+__device__ __forceinline__ void sum_stages(SharedStorage<C>& shared, Consumer me, int stages,
+                                           RingPosition<C::kStages>& position,
+                                           typename C::Sums& sums, Meanwhile meanwhile) {
+  DecodedBatch<C> decoded[2];
+  int prior_slot = 0;
+  // Given a path around this loop, ptxas would define the sums on it and serialize wgmma.
+  int stage = 0;
+#pragma unroll 1
+  do {
+    const auto& weights = shared.weights[position.slot];
+    const uint64_t x = describe(shared.x, position.slot, 0);
+    shared.stage_ring.wait_until_full(position);
+    PackedBatch<C> packed = read_batch<C>(weights, me, 0);
+    BS_UNROLL
+    for (int batch = 0; batch < C::kStageBatches; ++batch) {
+      const PackedBatch<C> current = packed;
+      if (batch + 1 < C::kStageBatches) packed = read_batch<C>(weights, me, batch + 1);
+      decode_batch(current, kIsWide, decoded[batch % 2]);
+      multiply_batch<C>(decoded[batch % 2], x, batch, stage > 0, sums);
+      wgmma_wait<1>();
+      if (batch == 0 && stage > 0) release_stage(shared, prior_slot);
+    }
+    prior_slot = position.slot;
+    position.advance();
+  } while (++stage < stages);
+  meanwhile();
+  wgmma_wait<0>();
+  release_stage(shared, prior_slot);
+  BS_UNROLL
+  for (auto& slab_sums : sums) pin(slab_sums);
+}
+
+// FP8 tensor cores keep only about 14 bits of a sum, so float32 takes over at each scale of x.
+template <bool kIsWide, class C>
+__device__ __forceinline__ void multiply_packed(const GemmParams& params, SharedStorage<C>& shared,
+                                                Consumer me, plan::StageRange stages,
+                                                RingPosition<C::kStages>& position,
+                                                ScaleReader<C>& scales, typename C::Sums& sums) {
+  if constexpr (C::kIsFp8) {
+    static_assert(C::kStageK == 128, "a stage has one scale");
+    const int mask = (1 << params.scale_shift) / C::kStageK - 1;
+    int stage = stages.begin;
+#pragma unroll 1
+    do {
+      const int end = smaller((stage | mask) + 1, stages.end);
+      const float* token_scales = nullptr;
+      typename C::Sums part;
+      sum_stages<kIsWide>(shared, me, end - stage, position, part,
+                          [&] { token_scales = scales.next(); });
+      add_scaled<C>(part, token_scales, sums);
+      stage = end;
+    } while (stage < stages.end);
+  } else {
+    sum_stages<kIsWide>(shared, me, stages.end - stages.begin, position, sums, [] {});
+  }
+}
+
+}  // namespace blockscale::gpu::sm90

@@ -1,0 +1,61 @@
+// A ring of slots in shared memory that one side fills and the other empties.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "core/base.h"
+
+namespace blockscale::gpu::sm90 {
+
+inline constexpr int kWarpThreads = 32;
+
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpThreads); }
+
+template <int kSlots>
+struct RingPosition {
+  int slot = 0;
+  uint32_t phase = 0;
+
+  __device__ void advance() {
+    if (++slot == kSlots) {
+      slot = 0;
+      phase ^= 1;
+    }
+  }
+};
+
+template <int kSlots>
+struct Ring {
+  static_assert(kSlots <= kWarpThreads);
+  using Position = RingPosition<kSlots>;
+
+  uint64_t full[kSlots];
+  uint64_t empty[kSlots];
+
+  // A whole warp calls this.
+  __device__ void initialize(int fillers, int emptiers) {
+    if (lane_index() >= kSlots) return;
+    cuda::ptx::mbarrier_init(&full[lane_index()], fillers);
+    cuda::ptx::mbarrier_init(&empty[lane_index()], emptiers);
+  }
+
+  __device__ void wait_until_full(Position at) { wait(full[at.slot], at.phase); }
+  __device__ void wait_until_empty(Position at) { wait(empty[at.slot], at.phase ^ 1); }
+
+  // A whole warp calls these, and counts once.
+  __device__ void mark_full(Position at) { arrive(full[at.slot]); }
+  __device__ void mark_empty(Position at) { arrive(empty[at.slot]); }
+
+ private:
+  static __device__ void wait(uint64_t& barrier, uint32_t phase) {
+    while (!cuda::ptx::mbarrier_try_wait_parity(&barrier, phase)) {
+    }
+  }
+
+  static __device__ void arrive(uint64_t& barrier) {
+    __syncwarp();
+    if (lane_index() == 0) cuda::ptx::mbarrier_arrive(&barrier);
+  }
+};
+
+}  // namespace blockscale::gpu::sm90
