@@ -1,7 +1,8 @@
 """Runs a language model's linear layers in FP4, on the activations that real text gives them.
 
 For each layer it prints the relative error against the float64 reference, which is the kernel's,
-and against the unquantized layer, which is the format's.
+and against the unquantized layer, which is the format's. Last comes what FP8 activations add to the
+MXFP4 layer, with a scale for 128 channels and with the one for 512 that `linear` gives a float x.
 
     python examples/real_layers.py --save layers.safetensors    # downloads the model
     python examples/real_layers.py --load layers.safetensors    # needs no network
@@ -87,16 +88,27 @@ def errors(x: Tensor, weight: Tensor, format: str) -> tuple[float, float]:
     )
 
 
+def fp8_input_errors(x: Tensor, weight: Tensor) -> tuple[float, ...]:
+    """Against the same MXFP4 layer with x as it is."""
+    quantized = bs.quantize_mxfp4(weight)
+    packed = bs.pack(quantized, input_format="fp8")
+    expected = bs.reference.linear(x, quantized)
+    return tuple(
+        relative_error(bs.linear(each, packed, out_dtype=torch.float32), expected)
+        for each in (bs.quantize_fp8(x, pow2_scales=True), x)
+    )
+
+
 def report(tensors: dict[str, Tensor], device: torch.device) -> bool:
     """Returns whether every layer agrees with the reference."""
     names = sorted(key.removesuffix(".input") for key in tensors if key.endswith(".input"))
     if not names or any(f"{name}.weight" not in tensors for name in names):
         sys.exit("the file must hold pairs of NAME.input and NAME.weight, as --save writes them")
     print("on", torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU")
-    print(f"{'':42}" + "".join(f"{format + ' against':>24}" for format in QUANTIZERS))
-    print(
-        f"{'layer':24}{'M x N x K':>18}" + f"{'reference':>12}{'unquantized':>12}" * len(QUANTIZERS)
-    )
+    titles = [*(f"{format} against" for format in QUANTIZERS), "fp8 x, a scale for"]
+    headings = [*["reference", "unquantized"] * len(QUANTIZERS), "128", "512"]
+    print(f"{'':42}" + "".join(f"{title:>24}" for title in titles))
+    print(f"{'layer':24}{'M x N x K':>18}" + "".join(f"{heading:>12}" for heading in headings))
     agrees = True
     for name in names:
         x, weight = tensors[f"{name}.input"].to(device), tensors[f"{name}.weight"].to(device)
@@ -106,6 +118,7 @@ def report(tensors: dict[str, Tensor], device: torch.device) -> bool:
         print(
             f"{name:24}{shape:>18}"
             + "".join(f"{kernel:12.1e}{total:12.3f}" for kernel, total in figures)
+            + "".join(f"{error:12.6f}" for error in fp8_input_errors(x, weight))
         )
     return agrees
 

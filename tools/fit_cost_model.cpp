@@ -39,12 +39,13 @@ std::vector<Problem> read_problems() {
     std::string kind;
     const LinearShape shape = read_shape(fields, kind);
     Tile tile{};
+    int form = 0;
     int split = 0;
     int errors = 0;
     double microseconds = 0;
     fields >> tile.tokens >> tile.groups >> tile.slabs >> tile.stage_k >> tile.blocks_per_sm >>
-        tile.sharers >> tile.store_boxes >> split >> errors >> microseconds;
-    tile.form = tile.store_boxes > 0 ? Form::kTokenSlabs : Form::kWeightSlabs;
+        tile.sharers >> form >> split >> errors >> microseconds;
+    tile.form = static_cast<Form>(form);
     const std::span<const Tile> compiled = tiles(shape.pairing);
     const auto known = std::ranges::find(compiled, tile);
     if (!fields || known == compiled.end()) continue;

@@ -1,8 +1,9 @@
 // Times the Hopper GEMM under many plans, for fit_cost_model.
 //
 // Reads lines of "KIND G M N K CANDIDATES" and times the CANDIDATES plans that the present cost
-// model likes best for a batch of G products, each by one replay of a graph over rotating inputs.
-// Each is first compared with the general kernel; the CSV counts the differences as errors.
+// model likes best for a batch of G products, each by the faster of two replays of a graph over
+// rotating inputs. Each is first compared with the general kernel; the CSV counts the differences
+// as errors.
 #include <algorithm>
 #include <cstdio>
 #include <iostream>
@@ -111,7 +112,7 @@ class Tuner {
     // A rest lets the clock recover, which otherwise sinks by 15% over a run of large products.
     std::this_thread::sleep_for(std::chrono::microseconds(
         shape_.groups * shape_.tokens * shape_.rows * shape_.columns * copies_ / 150'000'000));
-    std::array<float, 2> times{};
+    std::array<float, 3> times{};
     for (float& time : times) {
       must(cudaEventRecord(start_, stream_.handle()));
       must(cudaGraphLaunch(executable, stream_.handle()));
@@ -121,7 +122,7 @@ class Tuner {
     }
     must(cudaGraphExecDestroy(executable));
     must(cudaGraphDestroy(graph));
-    return times[1] * 1000 / static_cast<float>(copies_);
+    return std::min(times[1], times[2]) * 1000 / static_cast<float>(copies_);
   }
 
   const plan::DeviceFacts& facts() const { return sm90::device_facts(stream_); }
@@ -248,7 +249,7 @@ void tune(Tuner& tuner, const std::string& line) {
     const int errors = tuner.count_errors(plan);
     std::printf("%s,%d,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.2f\n", kind.c_str(), shape.groups,
                 shape.tokens, shape.rows, shape.columns, tile.tokens, tile.groups, tile.slabs,
-                tile.stage_k, tile.blocks_per_sm, tile.sharers, tile.store_boxes,
+                tile.stage_k, tile.blocks_per_sm, tile.sharers, static_cast<int>(tile.form),
                 plan.schedule.split, errors, tuner.microseconds(plan));
   }
   std::fflush(stdout);
@@ -262,7 +263,6 @@ int main() {
   cudaStream_t stream = nullptr;
   gpu::must(cudaStreamCreate(&stream));
   gpu::Tuner tuner({.device_type = DeviceType::kCuda, .stream = stream});
-  std::puts(
-      "kind,g,m,n,k,tokens,groups,slabs,stage_k,blocks_per_sm,sharers,store_boxes,split,errors,us");
+  std::puts("kind,g,m,n,k,tokens,groups,slabs,stage_k,blocks_per_sm,sharers,form,split,errors,us");
   for (std::string line; std::getline(std::cin, line);) gpu::tune(tuner, line);
 }

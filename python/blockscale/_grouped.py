@@ -1,4 +1,4 @@
-"""Matrix products with one weight for each group of rows. x and w are taken as `linear` takes them."""
+"""Matrix products with a weight for each group of rows. They take x and w as `linear` does."""
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ def masked_linear(
 ) -> Tensor:
     """[E, C, K] x [E, N, K] -> [E, C, N], for the first counts[e] rows of each expert.
 
-    The other rows are not written. `expected_rows`, a typical count, only guides the choice of tile.
+    The other rows are not written. `expected_rows`, a typical count, only guides the tile size.
     """
     experts = check_operands("masked_linear", x, w, "ENK")[0]
     if len(x.shape) != 3 or x.shape[0] != experts:
@@ -70,7 +70,7 @@ def grouped_linear(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """[M, K] x [E, N, K] -> [M, N]. Rows offsets[e]:offsets[e + 1] use w[e]; all others are zero."""
+    """[M, K] x [E, N, K] -> [M, N]. Rows offsets[e]:offsets[e + 1] use w[e]; others are zero."""
     experts = check_operands("grouped_linear", x, w, "ENK")[0]
     if len(x.shape) != 2:
         raise _bad_input("grouped_linear", "[M, K]", x)

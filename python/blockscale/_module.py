@@ -150,8 +150,8 @@ class Linear(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         # Pickles of FP4 layers may lack the block.
-        format, input_format, tensors, block = (*state["_spec"], None)[:4]
-        w = _from_plain(format, block, [tensors[key] for key in _WEIGHT_KEYS])
+        format, input_format, tensors, *rest = state["_spec"]
+        w = _from_plain(format, rest[0] if rest else None, [tensors[key] for key in _WEIGHT_KEYS])
         self._hold(pack(w, input_format=input_format))
 
 

@@ -251,9 +251,8 @@ def _check_fp8_scales(w: QTensor) -> None:
             ~scales.isfinite() if scales.dtype == torch.float32 else scales.view(torch.uint8) == 255
         )
         if is_bad.any():
-            raise ValueError(
-                f"pack: {name} must be finite, got NaN or infinity at {is_bad.nonzero()[0].tolist()}"
-            )
+            place = is_bad.nonzero()[0].tolist()
+            raise ValueError(f"pack: {name} must be finite, got NaN or infinity at {place}")
 
 
 def _pack_fp4(w: QTensor, out: PackedWeight) -> None:

@@ -14,12 +14,11 @@ BS_INLINE constexpr int byte_offset(int row, int byte) {
   return row * kRowBytes + (byte ^ row % 8 * 16);
 }
 
-// wgmma's descriptor of such a tile, from its shared address over 16. Adding n to it moves the
-// start by 16 n bytes.
-BS_INLINE constexpr uint64_t descriptor(uint32_t chunk) {
+// wgmma's descriptor of the tile that lies 16 n bytes beyond an address. Adding to it adds to n.
+BS_INLINE constexpr uint64_t descriptor(uint32_t shared_address, uint32_t n) {
   constexpr uint64_t kStride = uint64_t{kAlignment / 16} << 32;
   constexpr uint64_t kMode128 = uint64_t{1} << 62;
-  return (chunk & 0x3FFF) | 1U << 16 | kStride | kMode128;
+  return (((shared_address & 0x3FFFF) / 16 | 1U << 16) + n) | kStride | kMode128;
 }
 
 }  // namespace blockscale::shared_tile

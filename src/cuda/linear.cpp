@@ -25,13 +25,18 @@ Preparation preparation(const LinearProblem& problem) {
   return is_ready ? Preparation::kNone : Preparation::kWiden;
 }
 
+// The Hopper kernel loads four scales at once if it can.
+int64_t scale_stride(const LinearProblem& problem) {
+  return round_up(ceil_div(problem.columns, problem.fp8_columns), 4);
+}
+
 int64_t scratch_bytes(const LinearProblem& problem) {
   const int64_t rows = int64_t{problem.groups.matrices()} * problem.groups.tokens;
   switch (preparation(problem)) {
     case Preparation::kWiden:
       return rows * problem.columns * 2;
     case Preparation::kQuantize:
-      return rows * (problem.columns + ceil_div(problem.columns, problem.fp8_columns) * 4);
+      return rows * (problem.columns + scale_stride(problem) * 4);
     default:
       return 0;
   }
@@ -47,7 +52,7 @@ void prepare_x(const Stream& stream, const LinearProblem& problem, uint8_t* scra
     gemm.x_steps = {stacked_tokens * columns};
     if (columns > 0) widen(stream, problem, x);
   } else if (preparation(problem) == Preparation::kQuantize) {
-    const int64_t blocks = ceil_div(columns, problem.fp8_columns);
+    const int64_t blocks = scale_stride(problem);
     const MutableFp8View x{.rows = tokens,
                            .columns = columns,
                            .codes = scratch,

@@ -17,10 +17,12 @@ constexpr CostModel kBf16 = {1758,  389.2, 358.2,   21.66,     0.2595,    20.61,
                              2.34,  2.739, 0.6387,  0.2622,    0.03285,   0.03131};
 constexpr CostModel kMxfp4Fp8 = {1758,  389.2, 358.2,   15,        0.17,      15,       0.15,
                                  95.85, 29.09, 0.04071, 0.0001417, 5.383e-05, 0.006326, 458.7,
-                                 2.34,  2.739, 0.6387,  0.2622,    0.03285,   0.03131};
-constexpr CostModel kFp8 = {1758,   389.2,   358.2,   10,        0.17,     15,    0.15, 95.85,
-                            29.09,  0.04071, 0.0003,  5.383e-05, 0.006326, 458.7, 2.34, 2.739,
-                            0.6387, 0.2622,  0.03285, 0.03131,   1,        0.9};
+                                 2.34,  2.739, 0.6387,  0.2622,    0.03285,   0.03131,  0.8,
+                                 1,     1,     1,       50};
+constexpr CostModel kFp8 = {1758,  389.2, 358.2,   10,     0.17,      15,       0.15,
+                            95.85, 29.09, 0.04071, 0.0003, 5.383e-05, 0.006326, 458.7,
+                            2.34,  2.739, 0.6387,  0.2622, 0.03285,   0.03131,  1,
+                            0.8,   1,     1,       20};
 
 }  // namespace
 
@@ -46,14 +48,14 @@ double CostModel::nanoseconds(const LinearShape& shape, const DeviceFacts& devic
   const double steps = size.stage_k / 16.0;  // in a stage
   const int slabs = size.groups * size.slabs;
   const bool has_token_slabs = size.form == Form::kTokenSlabs;
-  const bool has_few_boxes = has_token_slabs && size.store_boxes < 2 * size.slabs;
   const double width = size.width() * (shape.has_coarse_scales ? coarse_scales : 1) *
-                       (has_token_slabs ? token_slabs : 1) * (size.sharers > 1 ? sharers : 1) *
-                       (size.store_boxes > 2 ? many_store_boxes_step : 1);
+                       (has_token_slabs ? token_slabs : 1) * (size.sharers > 1 ? sharers : 1);
+  const double scales = size.slabs * size.stage_k / (shape.has_coarse_scales ? 512.0 : 128.0);
   const double step = soft_max(decode_step, tensor_step_per_width * width * (1 + crowding * busy));
   const double lone = soft_max(lone_step, lone_step_per_width * width);
-  const double compute = stages * larger(tiles_per_sm * (slabs * step * steps + stage),
-                                         rounds * (size.slabs * lone * steps + lone_stage));
+  const double compute =
+      stages * larger(tiles_per_sm * (slabs * step * steps + stage),
+                      rounds * (size.slabs * lone * steps + lone_stage + scales * scale));
 
   const double weight_size = shape.pairing == Pairing::kFp8Fp8 ? 1 : 0.55;
   const double x_size = has_fp8_input(shape.pairing) ? 1 : 2;
@@ -67,7 +69,7 @@ double CostModel::nanoseconds(const LinearShape& shape, const DeviceFacts& devic
       soft_max(soft_max((weight_bytes + x_bytes) * memory_byte, cache_bytes * cache_byte),
                sm_bytes * sm_byte);
 
-  double ending = tile + size.width() * slabs * (has_few_boxes ? few_store_boxes : 1) *
+  double ending = tile + size.width() * slabs * (has_token_slabs ? token_slab_stores : 1) *
                              (plan.staged ? store_per_width : direct_store_per_width);
   if (split > 1) {
     ending += exchange + split * exchange_per_rank +

@@ -28,12 +28,13 @@ struct CostModel {
   double exchange_byte;
   double collision;  // how much of a second block a cluster's SMs get by chance
 
-  // Factors on a step's time, and on the stores, in the cases named.
+  // Factors on a step's width, in the cases named.
   double coarse_scales = 1;
   double token_slabs = 1;
   double sharers = 1;
-  double few_store_boxes = 1;
-  double many_store_boxes_step = 1;  // which leave fewer stages
+
+  double token_slab_stores = 1;  // a factor too
+  double scale = 0;              // for each one that a warpgroup stops for
 
   double nanoseconds(const LinearShape& shape, const DeviceFacts& device,
                      const LinearPlan& plan) const;

@@ -32,9 +32,8 @@ Tiling make_tiling(const LinearShape& shape, const Tile& size) {
   const int64_t most = shape.grouping == Grouping::kIndexed ? planned_tokens(shape) : shape.tokens;
   const bool is_known =
       shape.grouping == Grouping::kBatched || shape.grouping == Grouping::kIndexed;
-  int64_t tokens =
+  const int64_t tokens =
       is_known ? ceil_div(most, ceil_div(most, size.tokens)) : smaller<int64_t>(most, size.tokens);
-  if (size.form == Form::kTokenSlabs) tokens = round_up(tokens, 16);  // a warp's share
   const int rows = size.rows() * size.sharers;
   return {.tile_rows = rows,
           .tile_tokens = static_cast<int>(tokens),
@@ -46,7 +45,7 @@ Tiling make_tiling(const LinearShape& shape, const Tile& size) {
 // A block that has an SM to itself starts too late to prefetch. For the others, this much keeps
 // memory busy between two kernels; more delays their first loads.
 int prefetch_stages(const LinearShape& shape, const Tile& size, const Schedule& schedule) {
-  constexpr int kPrefetchBytes = 4608 << 10;
+  constexpr int kPrefetchBytes = 3584 << 10;
   if (size.blocks_per_sm == 1 || shape.grouping != Grouping::kBatched) return 0;
   const int stage_bytes = size.rows() * size.stage_k / (shape.pairing == Pairing::kFp8Fp8 ? 1 : 2);
   return ceil_div(kPrefetchBytes / (schedule.clusters * schedule.split), stage_bytes);

@@ -24,7 +24,6 @@ struct Tile {
   int blocks_per_sm;  // 2 lets the next kernel start while this one ends
   int sharers = 1;    // blocks with neighbouring rows, which load their x together
   Form form = Form::kWeightSlabs;
-  int store_boxes = 0;  // under kTokenSlabs, how many a warp can have on their way out
 
   bool operator==(const Tile&) const = default;
 
@@ -61,24 +60,21 @@ inline constexpr std::array kBf16Tiles = {
 };
 
 inline constexpr std::array kMxfp4Fp8Tiles = {
-    Tile{8, 1, 1, 128, 2},      Tile{8, 2, 1, 128, 2},      Tile{16, 1, 1, 128, 2},
-    Tile{16, 2, 1, 128, 2},     Tile{32, 1, 1, 128, 2},     Tile{32, 2, 1, 128, 2},
-    Tile{48, 2, 1, 128, 1},     Tile{64, 1, 1, 128, 2},     Tile{64, 2, 1, 128, 1},
-    Tile{80, 2, 1, 128, 1},     Tile{96, 2, 1, 128, 1},     Tile{88, 2, 2, 128, 1},
-    Tile{112, 2, 1, 128, 1},    Tile{128, 1, 1, 128, 1},    Tile{128, 2, 1, 128, 1},
-    Tile{112, 3, 1, 128, 1},    Tile{144, 2, 1, 128, 1},    Tile{160, 2, 1, 128, 1},
-    Tile{176, 2, 1, 128, 1},    Tile{184, 2, 1, 128, 1},    Tile{192, 2, 1, 128, 1},
-    Tile{176, 2, 1, 128, 1, 2}, Tile{192, 2, 1, 128, 1, 2},
+    Tile{8, 1, 1, 128, 2},   Tile{8, 2, 1, 128, 2},   Tile{16, 1, 1, 128, 2},
+    Tile{16, 2, 1, 128, 2},  Tile{24, 2, 1, 128, 2},  Tile{32, 1, 1, 128, 2},
+    Tile{32, 2, 1, 128, 2},  Tile{48, 2, 1, 128, 1},  Tile{64, 1, 1, 128, 2},
+    Tile{64, 2, 1, 128, 1},  Tile{64, 3, 1, 128, 1},  Tile{80, 2, 1, 128, 1},
+    Tile{96, 2, 1, 128, 1},  Tile{112, 2, 1, 128, 1}, Tile{112, 3, 1, 128, 1},
+    Tile{128, 1, 1, 128, 1}, Tile{128, 2, 1, 128, 1}, Tile{144, 2, 1, 128, 1},
+    Tile{160, 2, 1, 128, 1}, Tile{176, 2, 1, 128, 1}, Tile{184, 2, 1, 128, 1},
+    Tile{192, 2, 1, 128, 1},
 };
 
 inline constexpr std::array kFp8Tiles = {
     Tile{8, 1, 1, 256, 2},
     Tile{8, 2, 1, 128, 2},
     Tile{16, 1, 1, 256, 2},
-    Tile{16, 1, 1, 128, 2},
     Tile{16, 2, 1, 128, 2},
-    Tile{16, 1, 1, 512, 1},
-    Tile{16, 2, 1, 256, 1},
     Tile{32, 1, 1, 256, 2},
     Tile{32, 2, 1, 128, 2},
     Tile{48, 1, 1, 128, 2},
@@ -86,20 +82,17 @@ inline constexpr std::array kFp8Tiles = {
     Tile{64, 1, 1, 128, 2},
     Tile{64, 2, 1, 128, 1},
     Tile{80, 2, 1, 128, 1},
+    Tile{96, 1, 1, 128, 1},
     Tile{96, 2, 1, 128, 1},
     Tile{128, 1, 1, 128, 1},
     Tile{128, 2, 1, 128, 1},
     Tile{144, 2, 1, 128, 1},
     Tile{160, 2, 1, 128, 1},
     Tile{192, 2, 1, 128, 1},
-    Tile{192, 2, 1, 128, 1, 2},
-    Tile{128, 2, 1, 128, 1, 1, Form::kTokenSlabs, 2},
-    Tile{128, 2, 1, 128, 1, 2, Form::kTokenSlabs, 2},
-    Tile{192, 3, 1, 128, 1, 2, Form::kTokenSlabs, 2},
-    Tile{256, 2, 2, 128, 1, 1, Form::kTokenSlabs, 1},
-    Tile{256, 2, 2, 128, 1, 2, Form::kTokenSlabs, 1},
-    Tile{256, 2, 2, 128, 1, 1, Form::kTokenSlabs, 4},
-    Tile{256, 2, 2, 128, 1, 2, Form::kTokenSlabs, 4},
+    Tile{128, 2, 1, 128, 1, 1, Form::kTokenSlabs},
+    Tile{192, 3, 1, 128, 1, 1, Form::kTokenSlabs},
+    Tile{256, 2, 2, 128, 1, 1, Form::kTokenSlabs},
+    Tile{256, 2, 2, 128, 1, 2, Form::kTokenSlabs},
 };
 
 constexpr std::span<const Tile> tiles(Pairing pairing) {

@@ -11,7 +11,9 @@ from blockscale.cli import app
 @pytest.fixture
 def bench(monkeypatch):
     """`blockscale bench` on a tiny model."""
-    monkeypatch.setitem(_models.MODELS, "v4-pro", _models.Model(256, {"only": (128, 256)}))
+    model = _models.Model(256, {"wkv": (128, 256), "gate + up": (128, 256)}, (2, 128, 256))
+    monkeypatch.setitem(_models.MODELS, "v4-pro", model)
+    monkeypatch.setattr(_runner, "_REST_SECONDS", 0)
     monkeypatch.setattr(_timing, "_MAX_COPIES", 2)
     return lambda *arguments: CliRunner().invoke(app, ["bench", *map(str, arguments)])
 
@@ -23,7 +25,7 @@ def test_info_names_the_kernels():
 
 
 def test_bench_prints_saves_and_plots(auto_device, bench, tmp_path):
-    operations = [name for name in _runner.DEFAULT_OPERATIONS if name != "linear"]
+    operations = [name for name in _runner.OPERATIONS if not name.endswith("sweep")]
     result = bench(
         *operations,
         "--device",

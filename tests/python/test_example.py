@@ -28,7 +28,11 @@ def test_recorded_layers_run_offline(auto_device, tmp_path, monkeypatch, capsys)
     EXAMPLE["main"]()
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("1.")]
     assert len(rows) == 7
-    assert all(float(row[-2]) < 2e-5 and 0.05 < float(row[-1]) < 0.2 for row in rows)
+    for kernel, total, narrow, wide in (map(float, row[-4:]) for row in rows):
+        assert kernel < 2e-5
+        assert 0.05 < total < 0.2
+        assert 0.01 < narrow < 0.05
+        assert wide == pytest.approx(narrow, rel=0.01)
 
 
 def test_a_damaged_file_is_named(tmp_path, monkeypatch):

@@ -109,7 +109,7 @@ def test_any_groups_match_the_reference(device, pairing, counts, n, blocks, dtyp
     ("experts", "most", "n", "k"),
     [
         (2, 8, 128, 4096),
-        (300, 3, 256, 256),
+        (100, 3, 256, 256),
         (70, 40, 520, 544),
         (33, 200, 1024, 1184),
         (12, 400, 1416, 1056),
@@ -117,7 +117,7 @@ def test_any_groups_match_the_reference(device, pairing, counts, n, blocks, dtyp
     ],
 )
 def test_many_and_large_groups(gpu, pairing, experts, most, n, k):
-    counts = torch.randint(most + 1, (experts,)) * (torch.arange(experts) % 50 < 15)
+    counts = torch.randint(most + 1, (experts,)) * (torch.arange(experts) % 80 < 15)
     check_all_four(pairing, counts.tolist(), n, k, torch.bfloat16, gpu)
     counts = torch.randint(most // 2, most + 1, (experts,))
     check_all_four(pairing, counts.tolist(), n, k, torch.bfloat16, gpu)

@@ -49,5 +49,5 @@ class Result:
     peer_us: dict[str, float]
 
 
-def random_values(rows: int, columns: int, device: torch.device) -> Tensor:
-    return torch.randn(rows, columns, device=device, dtype=torch.bfloat16)
+def random_values(*shape: int, device: torch.device) -> Tensor:
+    return torch.randn(shape, device=device, dtype=torch.bfloat16)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -11,63 +11,66 @@ from torch import Tensor
 import blockscale as bs
 from blockscale.bench._case import Call, Case, Workload, random_values
 from blockscale.bench._models import Model
+from blockscale.bench._operands import TOLERANCE, VARIANTS, make_weight, worst_row_error
 
-_QUANTIZERS: dict[str, Callable[[Tensor], bs.QTensor]] = {
-    "nvfp4": bs.quantize_nvfp4,
-    "mxfp4": bs.quantize_mxfp4,
-}
-
-
-@functools.lru_cache(maxsize=1)
-def _weight(format: str, n: int, k: int, device: torch.device) -> tuple[bs.PackedWeight, Tensor]:
-    """The packed weight, and the reference's values of it."""
-    w = _QUANTIZERS[format](random_values(n, k, device) * 0.05)
-    return bs.pack(w), bs.reference.dequantize(w)
+_BF16_VARIANTS = ("nvfp4", "mxfp4")
+_FP8_VARIANTS = ("fp8", "mxfp4 x fp8", "mxfp4 x to fp8")
 
 
-def _worst_row_error(x: Tensor, values: Tensor, y: Tensor) -> float:
-    errors = []
-    for x_part, y_part in zip(x.split(1024), y.split(1024), strict=True):
-        expected = x_part.double() @ values.T
-        errors.append((y_part - expected).norm(dim=1) / expected.norm(dim=1))
-    return float(torch.cat(errors).max())
+def _one_scale_fp8(x: Tensor, w: Tensor, one: Tensor) -> Tensor:
+    return torch._scaled_mm(x, w.T, one, one, out_dtype=torch.bfloat16)
 
 
-def _prepare(format: str, shape: tuple[int, int, int], device: torch.device) -> Workload:
-    m, n, k = shape
-    packed, values = _weight(format, n, k, device)
-    x = random_values(m, k, device)
-    dense = torch.nn.functional.linear
-    if device.type == "cuda":
-        peers = {"cuBLAS bf16": Call(dense, (x, values.bfloat16()))}
-    else:
-        peers = {
-            "torch bf16": Call(dense, (x, values.bfloat16())),
+def _peers(x: Tensor, w: bs.QTensor, with_fp8: bool) -> dict[str, Call]:
+    dense, values = torch.nn.functional.linear, w.dequantize(torch.bfloat16)
+    if not x.is_cuda:
+        return {
+            "torch bf16": Call(dense, (x, values)),
             "torch f32": Call(dense, (x.float(), values.float())),
         }
+    peers = {"cuBLAS bf16": Call(dense, (x, values))}
+    if with_fp8 and torch.cuda.get_device_capability(x.device) >= (8, 9):
+        codes = [bs.quantize_fp8(each).data for each in (x, values)]
+        peers["cuBLAS FP8"] = Call(_one_scale_fp8, (*codes, torch.ones((), device=x.device)))
+    return peers
+
+
+def _prepare(variant: str, shape: tuple[int, int, int], device: torch.device) -> Workload:
+    m, n, k = shape
+    w, prepared = make_weight(variant, (n, k), device)
+    floats = random_values(m, k, device=device)
+    x = VARIANTS[variant].make_x(floats)
+    reference = functools.partial(bs.reference.linear, input_format=VARIANTS[variant].input_format)
     return Workload(
-        Call(bs.linear, (x, packed)),
-        peers,
-        functools.partial(_worst_row_error, x, values),
-        tolerance=2.5e-3,  # rounding to bfloat16 alone gives 1.7e-3
-        moved_bytes=packed.nbytes + 2 * m * (k + n),
+        Call(bs.linear, (x, prepared)),
+        _peers(floats, w, variant in _FP8_VARIANTS),
+        lambda y: worst_row_error(y, reference(x, w)),
+        TOLERANCE,
+        moved_bytes=prepared.nbytes + x.nbytes + 2 * m * n,
         flops=2 * math.prod(shape),
     )
 
 
 def _cases(
-    operation: str, layers: Iterable[tuple[int, int]], token_counts: Iterable[int]
+    operation: str,
+    layers: Iterable[tuple[int, int]],
+    token_counts: Iterable[int],
+    variants: Iterable[str] = _BF16_VARIANTS,
 ) -> list[Case]:
     return [
-        Case(operation, format, (m, n, k), functools.partial(_prepare, format, (m, n, k)))
-        for (n, k), format, m in itertools.product(layers, _QUANTIZERS, token_counts)
+        Case(operation, variant, (m, n, k), functools.partial(_prepare, variant, (m, n, k)))
+        for (n, k), variant, m in itertools.product(layers, variants, token_counts)
     ]
 
 
-def square(model: Model, on_gpu: bool) -> list[Case]:
-    if on_gpu:
-        return _cases("linear", [(model.hidden, model.hidden)], [1, 16, 32, 64, 128, 512, 4096])
-    return _cases("linear", [(4096, 4096)], [1, 16, 512])
+def _square(operation: str, variants: Iterable[str], model: Model, on_gpu: bool) -> list[Case]:
+    side = model.hidden if on_gpu else min(model.hidden, 4096)
+    counts = [1, 16, 32, 64, 128, 512, 4096] if on_gpu else [1, 16, 512]
+    return _cases(operation, [(side, side)], counts, variants)
+
+
+square = functools.partial(_square, "linear", _BF16_VARIANTS)
+fp8_square = functools.partial(_square, "fp8", _FP8_VARIANTS)
 
 
 def _layers(model: Model, on_gpu: bool) -> list[tuple[int, int]]:
@@ -78,10 +81,18 @@ def layers(model: Model, on_gpu: bool) -> list[Case]:
     return _cases("linear-layers", _layers(model, on_gpu), [16, 2048] if on_gpu else [1])
 
 
-def sweep(model: Model, on_gpu: bool) -> list[Case]:
+def fp8_layers(model: Model, on_gpu: bool) -> list[Case]:
+    return _cases("fp8-layers", _layers(model, on_gpu), [16, 2048] if on_gpu else [1], ["fp8"])
+
+
+def _sweep(operation: str, variants: Iterable[str], model: Model, on_gpu: bool) -> list[Case]:
     """Looks for cliffs: at each power of two, one past it, and half way to the next."""
     largest = 8192 if on_gpu else 128
     counts = {
         count for e in range(14) for count in (2**e, 2**e + 1, 3 * 2**e // 2) if count <= largest
     }
-    return _cases("linear-sweep", _layers(model, on_gpu), sorted(counts))
+    return _cases(operation, _layers(model, on_gpu), sorted(counts), variants)
+
+
+sweep = functools.partial(_sweep, "linear-sweep", _BF16_VARIANTS)
+fp8_sweep = functools.partial(_sweep, "fp8-sweep", ["fp8"])

@@ -7,6 +7,7 @@ import dataclasses
 class Model:
     hidden: int
     layers: dict[str, tuple[int, int]]  # (N, K)
+    projection: tuple[int, int, int]  # wo_a as (G, N, K)
 
 
 MODELS = {
@@ -24,6 +25,7 @@ MODELS = {
             "gate + up": (4096, 4096),
             "down": (4096, 2048),
         },
+        (8, 1024, 4096),
     ),
     "v4-pro": Model(
         7168,
@@ -39,5 +41,6 @@ MODELS = {
             "gate + up": (6144, 7168),
             "down": (7168, 3072),
         },
+        (16, 1024, 4096),
     ),
 }

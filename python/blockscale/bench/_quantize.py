@@ -46,13 +46,13 @@ def _plain_pass(x: Tensor) -> dict[str, Call]:
 
 def _quantize(variant: str, shape: Shape, device: torch.device) -> Workload:
     name, options = _QUANTIZERS[variant]
-    x = random_values(*shape, device)
+    x = random_values(*shape, device=device)
     ours = Call(functools.partial(getattr(bs, name), **options), (x,))
     return _exact(ours, getattr(bs.reference, name)(x, **options), x)
 
 
 def _dequantize(variant: str, shape: Shape, device: torch.device) -> Workload:
-    x = random_values(*shape, device)
+    x = random_values(*shape, device=device)
     q = getattr(bs, f"quantize_{variant}")(x)
     ours = Call(functools.partial(bs.QTensor.dequantize, dtype=torch.bfloat16), (q,))
     return _exact(ours, bs.reference.dequantize(q).float().bfloat16(), x)
@@ -67,8 +67,11 @@ def _swizzle(variant: str, shape: Shape, device: torch.device) -> Workload:
 
 def _rmsnorm(variant: str, shape: Shape, device: torch.device) -> Workload:
     name = f"rmsnorm_quantize_{variant.split()[0]}"
-    x, weight = random_values(*shape, device), 1 + 0.1 * random_values(1, shape[1], device)[0]
-    residuals = (random_values(*shape, device),) if "residual" in variant else ()
+    x, weight = (
+        random_values(*shape, device=device),
+        1 + 0.1 * random_values(1, shape[1], device=device)[0],
+    )
+    residuals = (random_values(*shape, device=device),) if "residual" in variant else ()
 
     def ours(x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Any:
         return getattr(bs, name)(x, weight, residual=residual)

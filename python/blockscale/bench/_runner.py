@@ -2,25 +2,33 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from blockscale.bench import _linear, _quantize
+from blockscale.bench import _grouped, _linear, _quantize
 from blockscale.bench._case import Case, Result
-from blockscale.bench._models import MODELS
+from blockscale.bench._models import MODELS, Model
 from blockscale.bench._timing import microseconds
 
-OPERATIONS = {
+OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "linear": _linear.square,
     "linear-layers": _linear.layers,
     "linear-sweep": _linear.sweep,
+    "fp8": _linear.fp8_square,
+    "fp8-layers": _linear.fp8_layers,
+    "fp8-sweep": _linear.fp8_sweep,
+    "projection": _grouped.projection,
+    "masked": _grouped.masked,
+    "grouped": _grouped.grouped,
+    "indexed": _grouped.indexed,
     "quantize": _quantize.quantize,
     "rmsnorm": _quantize.rmsnorm,
     "dequantize": _quantize.dequantize,
     "swizzle": _quantize.swizzle,
 }
-DEFAULT_OPERATIONS = [name for name in OPERATIONS if name != "linear-sweep"]
+ONLY_BY_NAME = ["linear-sweep", "fp8-layers", "fp8-sweep", "grouped", "indexed"]
+DEFAULT_OPERATIONS = [name for name in OPERATIONS if name not in ONLY_BY_NAME]
 
 # A kernel that only reads takes this many microseconds, plus its bytes at this many TB/s.
 _FLOORS = {"NVIDIA H100 80GB HBM3": (1.9, 3.17)}

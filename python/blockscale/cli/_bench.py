@@ -47,7 +47,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[OPERATION]...",
-            help=f"Any of {', '.join(_runner.OPERATIONS)}. By default, all but linear-sweep.",
+            help=f"Any of {', '.join(_runner.OPERATIONS)}. "
+            f"By default, all but {', '.join(_runner.ONLY_BY_NAME)}.",
         ),
     ] = None,
     model: Annotated[str, typer.Option(help=f"Whose shapes: {' or '.join(MODELS)}.")] = "v4-pro",

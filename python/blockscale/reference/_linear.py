@@ -1,6 +1,6 @@
-"""Matrix products. A float x is first rounded as `input_format` says; by default, as for a QTensor w.
+"""Matrix products. A float x is first rounded as `input_format` says.
 
-Rows that the native products leave unwritten or unspecified are zero here.
+Its default is that of `pack`. Rows that the native products leave unspecified are zero here.
 """
 
 import itertools

@@ -44,9 +44,10 @@ struct Config {
 
   // After the consumers come the loader's warp and the scale warps. Large tiles take registers from
   // those, which therefore have to be a whole warpgroup.
-  static constexpr bool kMovesRegisters = kGroups > 2 || (kGroups == 2 && kWidth * kSlabs >= 128);
-  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
+  static constexpr bool kMovesRegisters = kGroups > 2 ||
+                                          (kGroups == 2 && kWidth * kSlabs >= (kIsFp8 ? 112 : 128));
+  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : kIsFp8 ? 56 : 32;
+  static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kGroups / 8 * 8;
   static constexpr int kWarps = tile().warps();
   static constexpr int kScaleWarps = !kIsFp8 ? 0 : kBlocksPerSm == 1 ? 3 : 1;
   static constexpr int kThreads = (kWarps + (kMovesRegisters ? 4 : 1 + kScaleWarps)) * kWarpThreads;
@@ -79,18 +80,19 @@ struct Config {
   static constexpr int kChunkBlocks = kTokens <= 16 ? 16 : kTokens <= 128 ? 8 : 4;
   struct alignas(16) ScaleChunk {
     float scales[kIsFp8 ? kChunkBlocks : 1][kIsFp8 ? round_up(kTokens, 16) + 4 : 4];
-    RowTerms terms[kHasTokenSlabs ? kRows : 2];  // in a tile's last chunk
+    // In a tile's last chunk, under token slabs. Each scale warp says whether its terms change a
+    // sum.
+    RowTerms terms[kHasTokenSlabs ? kRows : 2];
+    bool terms_matter[3];
   };
 
   static constexpr bool kCanStage = tile().can_stage();
   static constexpr bool kCanSplit = tile().can_split();
   static constexpr int kWarpSumBytes = tile().warp_sum_bytes();
-  static constexpr int kStoreBoxes = larger(tile().store_boxes, 1);
 
   // Tiles too small to stage still keep room there, as an inbox for a split K.
-  using Staging =
-      std::conditional_t<kHasTokenSlabs, uint8_t[kWarps][kStoreBoxes][16 * shared_tile::kRowBytes],
-                         Box[kGroups][kCanStage ? kSlabs : 4]>;
+  using Staging = std::conditional_t<kHasTokenSlabs, uint8_t[kWarps][16 * shared_tile::kRowBytes],
+                                     Box[kGroups][kCanStage ? kSlabs : 4]>;
 
   // An SM has 228 KiB, of which CUDA takes one a block. One more is left for the barriers.
   static constexpr int kSharedBudget =
@@ -117,8 +119,8 @@ struct alignas(shared_tile::kAlignment) SharedStorage {
 // wgmma's descriptor of a stage's operand from that row on. Its boxes count as further rows.
 template <class Stage, int kStages>
 __device__ __forceinline__ uint64_t describe(const Stage (&stages)[kStages], int slot, int row) {
-  return shared_tile::descriptor(shared_address(stages) / 16 + slot * int{sizeof(Stage) / 16} +
-                                 row * (shared_tile::kRowBytes / 16));
+  return shared_tile::descriptor(
+      shared_address(stages), slot * int{sizeof(Stage) / 16} + row * (shared_tile::kRowBytes / 16));
 }
 
 // Which thread of the consumers this is.

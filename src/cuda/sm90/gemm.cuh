@@ -61,13 +61,17 @@ __device__ __forceinline__ void run_consumer(const GemmParams& params, SharedSto
     }
     return true;
   });
-  if (lane_index() == 0) wait_for_staged_stores();
+  if (!C::kHasTokenSlabs && me.thread == 0) wait_for_staged_stores();
 }
 
 template <class C>
 __device__ __forceinline__ void initialize(const GemmParams& params, SharedStorage<C>& shared,
                                            int warp) {
   namespace ptx = cuda::ptx;
+  if (warp == C::kWarps && elect_one()) {
+    prefetch_tensor_map(params.weights);
+    prefetch_tensor_map(params.x);
+  }
   if (warp == 0) {
     shared.stage_ring.initialize(1, C::kWarps * C::kSharers);
     ptx::fence_proxy_async(ptx::space_shared);

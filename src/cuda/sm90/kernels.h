@@ -19,13 +19,18 @@ struct ScaleGrid {
   int64_t step = 0;
   int64_t row_stride = 0;
   int64_t column_stride = 0;
+  bool has_aligned_quads = false;  // of float32, in every row
+
+  BS_INLINE const char* row(int64_t group, int64_t index) const {
+    return data + group * step + index * row_stride;
+  }
 };
 
 struct GemmParams {
   CUtensorMap x = {};  // [matrices, tokens, K]
   CUtensorMap weights =
       {};                // [matrices, rows, K], or [matrices, slabs, units, a unit's 8-byte words]
-  CUtensorMap out = {};  // [matrices, tokens, rows], if `staged`
+  CUtensorMap out = {};  // [matrices, tokens, rows], if weight slabs are `staged`
   // A group's matrix in each of the three is its number times this, 0 or 1.
   int x_stacked = 0;
   int weights_stacked = 0;
@@ -34,8 +39,8 @@ struct GemmParams {
   int64_t footer_step = 0;
   ScaleGrid x_scales = {};
   ScaleGrid weight_scales = {};
-  int last_scale = 0;   // in a row of either
-  int scale_shift = 0;  // from a column to its scale
+  int scale_columns = 0;  // in a row of either
+  int scale_shift = 0;    // from a column to its scale
   Epilogue epilogue;
   Groups groups;
   plan::Schedule schedule;
@@ -43,6 +48,7 @@ struct GemmParams {
   bool staged;  // whether results may leave through shared memory
   bool reads_weights_once;
   int prefetch_stages;
+  int most_tiles;
 };
 
 struct Kernel {

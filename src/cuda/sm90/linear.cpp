@@ -80,8 +80,13 @@ std::optional<Pairing> find_pairing(const Gemm& gemm) {
 
 ScaleGrid scale_grid(const Fp8View& view, const Steps& steps) {
   const int bytes = scale_bytes(view);
-  return {static_cast<const char*>(view.scales), view.scale_type, steps.scales * bytes,
-          view.scale_row_stride * bytes, view.scale_column_stride * bytes};
+  return {static_cast<const char*>(view.scales),
+          view.scale_type,
+          steps.scales * bytes,
+          view.scale_row_stride * bytes,
+          view.scale_column_stride * bytes,
+          bytes == 4 && view.scale_column_stride == 1 && is_aligned(view.scales, 16) &&
+              (steps.scales | view.scale_row_stride) % 4 == 0};
 }
 
 void describe_x(const Gemm& gemm, GemmParams& params) {
@@ -91,7 +96,7 @@ void describe_x(const Gemm& gemm, GemmParams& params) {
   if (const auto* x = std::get_if<Fp8View>(&gemm.x)) {
     params.x_scales = scale_grid(*x, gemm.x_steps);
     params.scale_shift = column_shift(*x);
-    params.last_scale = static_cast<int>((x->columns - 1) >> params.scale_shift);
+    params.scale_columns = static_cast<int>(ceil_div(x->columns, x->block_columns));
   }
 }
 
@@ -147,12 +152,14 @@ void linear(const Stream& stream, const Gemm& gemm, Pairing pairing, const plan:
                     .exchange = {tile.warps(), plan.schedule.split},
                     .staged = plan.staged,
                     .reads_weights_once = plan.token_tiles == 1,
-                    .prefetch_stages = plan.prefetch_stages};
+                    .prefetch_stages = plan.prefetch_stages,
+                    .most_tiles = static_cast<int>(
+                        most_token_tiles(gemm.groups, plan.schedule.tiling.tile_tokens) *
+                        plan.schedule.tiling.row_tiles)};
   describe_x(gemm, params);
   describe_weights(gemm, tile, params);
-  if (plan.staged) {
-    const bool by_warps = tile.form == plan::Form::kTokenSlabs;
-    params.out = matrix_map(out_stack(gemm), by_warps ? 16 : plan.schedule.tiling.tile_tokens);
+  if (plan.staged && tile.form == plan::Form::kWeightSlabs) {
+    params.out = matrix_map(out_stack(gemm), plan.schedule.tiling.tile_tokens);
     params.out_stacked = gemm.groups.is_stacked() ? 1 : 0;
   }
   const Kernel& kernel = prepared_kernel(stream, pairing, plan.tile);

@@ -98,31 +98,32 @@ __device__ __forceinline__ void prefetch_weights(const GemmParams& params, const
 // Runs on one thread.
 template <class C>
 __device__ __forceinline__ void load_tile(const GemmParams& params, SharedStorage<C>& shared,
-                                          const Work& work, plan::StageRange stages, bool is_first,
+                                          const Work& work, plan::StageRange stages, int index,
                                           RingPosition<C::kStages>& position) {
   if (C::kMayBeWide) prefetch_to_l2(footer_of(params, work.group));
   // Weights that are read once should not push x and the model's other data out of the L2.
   const uint64_t policy =
       l2_policy(params.reads_weights_once ? Eviction::kFirst : Eviction::kNormal);
-  if (is_first) {
+  if (index == blockIdx.y) {
     prefetch_weights<C>(params, work, stages);
-    if (params.staged) prefetch_tensor_map(params.out);
+    if (!C::kHasTokenSlabs && params.staged) prefetch_tensor_map(params.out);
     wait_for_prior_kernel();
   }
+  // Any earlier, the next kernel's prefetches would compete with these loads.
+  constexpr int kHandoverStages = 3;
+  const bool is_last = index + params.schedule.clusters >= params.most_tiles;
+  const int handover = is_last ? stages.end - kHandoverStages : stages.end;
 #pragma unroll 1
   for (int stage = stages.begin; stage < stages.end; ++stage, position.advance()) {
     shared.stage_ring.wait_until_empty(position);
     load_stage(params, shared, position.slot, work,
                params.schedule.first_column + stage * C::kStageK, policy);
+    if (stage >= handover) allow_next_kernel();
   }
 }
 
 template <class C>
 __device__ __forceinline__ void run_loader(const GemmParams& params, SharedStorage<C>& shared) {
-  if (elect_one()) {
-    prefetch_tensor_map(params.x);
-    prefetch_tensor_map(params.weights);
-  }
   const plan::StageRange stages = my_stages<C>(params);
   if (params.groups.kind != Grouping::kBatched) wait_for_prior_kernel();
   TileWalk walk(params.groups, params.schedule.tiling);
@@ -135,10 +136,9 @@ __device__ __forceinline__ void run_loader(const GemmParams& params, SharedStora
     if (lane_index() == 0) shared.work[entry.slot] = work;
     shared.queue.mark_full(entry);
     if (work.tokens == 0) break;
-    if (elect_one()) load_tile(params, shared, work, stages, index == blockIdx.y, position);
+    if (elect_one()) load_tile(params, shared, work, stages, index, position);
     __syncwarp();
   }
-  // Any earlier, the next kernel's prefetches would compete with these loads.
   allow_next_kernel();
   // A block must outlive its sharers' last arrivals.
   if (C::kSharers > 1 && elect_one()) {

@@ -26,68 +26,101 @@ __device__ __forceinline__ void start_box(uint64_t a_descriptor, uint64_t b_desc
   wgmma_commit();
 }
 
+// A stage is kParts products. For each, start(slot, part) begins it, fetch(part) runs meanwhile,
+// and add(part) takes the result. The tensor cores idle for whatever else lies between one product
+// and the next, so all branches come while one runs.
+template <int kParts, class C, class Start, class Fetch, class Add>
+__device__ __forceinline__ void run_stages(SharedStorage<C>& shared, int stages,
+                                           RingPosition<C::kStages>& position, Start start,
+                                           Fetch fetch, Add add) {
+  shared.stage_ring.wait_until_full(position);
+  start(position.slot, 0);
+  int slot = 0;
+#pragma unroll 1
+  while (true) {
+    slot = position.slot;
+    BS_UNROLL
+    for (int part = 0; part + 1 < kParts; ++part) {
+      fetch(part);
+      wgmma_wait<0>();
+      add(part);
+      start(slot, part + 1);
+    }
+    fetch(kParts - 1);
+    position.advance();
+    if (--stages == 0) break;
+    shared.stage_ring.wait_until_full(position);
+    wgmma_wait<0>();
+    release_stage(shared, slot);
+    add(kParts - 1);
+    start(position.slot, 0);
+  }
+  wgmma_wait<0>();
+  release_stage(shared, slot);
+  add(kParts - 1);
+}
+
 template <class C>
 __device__ __forceinline__ void multiply_weight_slabs(SharedStorage<C>& shared, Consumer me,
-                                                      int slot, ScaleReader<C>& scales,
+                                                      int stages,
+                                                      RingPosition<C::kStages>& position,
+                                                      ScaleReader<C>& scales,
                                                       typename C::Sums& sums) {
   static_assert(C::kSlabs == 1);
-  BS_UNROLL
-  for (int box = 0; box < C::kStageBoxes; ++box) {
-    typename C::Sums part;
-    start_box(describe(shared.weights, slot, box * C::kRows + me.group * slab::kRows),
-              describe(shared.x, slot, box * C::kTokens), part[0]);
-    const float* token_scales = scales.next();
-    wgmma_wait<0>();
-    pin(part[0]);
-    if (box + 1 == C::kStageBoxes) release_stage(shared, slot);
-    add_scaled<C>(part, token_scales, sums);
-  }
+  typename C::Sums product;
+  const float* token_scales = nullptr;
+  run_stages<C::kStageBoxes>(
+      shared, stages, position,
+      [&](int slot, int box) {
+        start_box(describe(shared.weights, slot, box * C::kRows + me.group * slab::kRows),
+                  describe(shared.x, slot, box * C::kTokens), product[0]);
+      },
+      [&](int) { token_scales = scales.next(); },
+      [&](int) {
+        pin(product[0]);
+        add_scaled<C>(product, token_scales, sums);
+        pin(sums[0]);
+      });
 }
 
 template <int kUsedSlabs, class C>
 __device__ __forceinline__ void multiply_token_slabs(SharedStorage<C>& shared, Consumer me,
-                                                     int slot, ScaleReader<C>& scales,
+                                                     int stages, RingPosition<C::kStages>& position,
+                                                     ScaleReader<C>& scales,
                                                      typename C::Sums& sums) {
   static_assert(C::kStageBoxes == 1);
+  float product[C::kWidth / 2];
   const float* token_scales = nullptr;
-  BS_UNROLL
-  for (int s = 0; s < kUsedSlabs; ++s) {
-    float part[C::kWidth / 2];
-    start_box(describe(shared.x, slot, (s * C::kGroups + me.group) * slab::kRows),
-              describe(shared.weights, slot, 0), part);
-    if (s == 0) token_scales = scales.next();
-    const float2 mine = *reinterpret_cast<const float2*>(
-        &token_scales[first_token_of_warp<C>(me, s) + lane_index() / 4 * 2]);
-    wgmma_wait<0>();
-    pin(part);
-    if (s + 1 == kUsedSlabs) release_stage(shared, slot);
-    BS_UNROLL
-    for (int i = 0; i < C::kWidth / 2; ++i)
-      sums[s][i] = fmaf(part[i], i % 4 < 2 ? mine.x : mine.y, sums[s][i]);
-    pin(sums[s]);
-  }
+  float2 mine = {};
+  run_stages<kUsedSlabs>(
+      shared, stages, position,
+      [&](int slot, int s) {
+        start_box(describe(shared.x, slot, (s * C::kGroups + me.group) * slab::kRows),
+                  describe(shared.weights, slot, 0), product);
+      },
+      [&](int s) {
+        if (s == 0) token_scales = scales.next() + lane_index() / 4 * 2;
+        mine = *reinterpret_cast<const float2*>(token_scales + first_token_of_warp<C>(me, s));
+      },
+      [&](int s) {
+        pin(product);
+        BS_UNROLL
+        for (int i = 0; i < C::kWidth / 2; ++i)
+          sums[s][i] = fmaf(product[i], i % 4 < 2 ? mine.x : mine.y, sums[s][i]);
+        pin(sums[s]);
+      });
 }
 
 template <class C>
 __device__ __forceinline__ void multiply_fp8(SharedStorage<C>& shared, Consumer me, int tokens,
                                              int stages, RingPosition<C::kStages>& position,
                                              ScaleReader<C>& scales, typename C::Sums& sums) {
-  const auto for_each_stage = [&](auto multiply) {
-    int stage = 0;
-#pragma unroll 1
-    do {
-      shared.stage_ring.wait_until_full(position);
-      multiply(position.slot);
-      position.advance();
-    } while (++stage < stages);
-  };
   if constexpr (!C::kHasTokenSlabs) {
-    for_each_stage([&](int slot) { multiply_weight_slabs(shared, me, slot, scales, sums); });
+    multiply_weight_slabs(shared, me, stages, position, scales, sums);
   } else if (C::kSlabs == 1 || __any_sync(~0U, tokens <= (C::kGroups + me.group) * slab::kRows)) {
-    for_each_stage([&](int slot) { multiply_token_slabs<1>(shared, me, slot, scales, sums); });
+    multiply_token_slabs<1>(shared, me, stages, position, scales, sums);
   } else {
-    for_each_stage(
-        [&](int slot) { multiply_token_slabs<C::kSlabs>(shared, me, slot, scales, sums); });
+    multiply_token_slabs<C::kSlabs>(shared, me, stages, position, scales, sums);
   }
 }
 

@@ -76,39 +76,65 @@ __device__ __forceinline__ void multiply_batch(const DecodedBatch<C>& a, uint64_
   wgmma_commit();
 }
 
-// The tensor cores' own sums over that many stages. meanwhile() runs during the last of it.
-template <bool kIsWide, class C, class Meanwhile>
-__device__ __forceinline__ void sum_stages(SharedStorage<C>& shared, Consumer me, int stages,
-                                           RingPosition<C::kStages>& position,
-                                           typename C::Sums& sums, Meanwhile meanwhile) {
-  DecodedBatch<C> decoded[2];
-  int prior_slot = 0;
-  // Given a path around this loop, ptxas would define the sums on it and serialize wgmma.
-  int stage = 0;
+// Walks through one tile's stages. Between two calls, the next stage's first batch is decoded
+// already.
+template <bool kIsWide, class C>
+class PackedLoop {
+ public:
+  __device__ PackedLoop(SharedStorage<C>& shared, Consumer me, int stages,
+                        RingPosition<C::kStages>& position)
+      : shared_(shared), me_(me), position_(position), remaining_(stages) {
+    open_stage();
+  }
+
+  // The tensor cores' own sums over that many stages. meanwhile() runs during the last of it.
+  template <class Meanwhile>
+  __device__ __forceinline__ void sum(int stages, typename C::Sums& sums, Meanwhile meanwhile) {
+    int prior_slot = 0;
+    // Given a path around this loop, ptxas would define the sums on it and serialize wgmma.
+    int stage = 0;
 #pragma unroll 1
-  do {
-    const auto& weights = shared.weights[position.slot];
-    const uint64_t x = describe(shared.x, position.slot, 0);
-    shared.stage_ring.wait_until_full(position);
-    PackedBatch<C> packed = read_batch<C>(weights, me, 0);
+    do {
+      const uint64_t x = describe(shared_.x, position_.slot, 0);
+      BS_UNROLL
+      for (int batch = 0; batch < C::kStageBatches; ++batch) {
+        if (batch > 0) decode(batch);
+        multiply_batch<C>(decoded_[batch % 2], x, batch, stage > 0, sums);
+        wgmma_wait<1>();
+        if (batch == 0 && stage > 0) release_stage(shared_, prior_slot);
+      }
+      prior_slot = position_.slot;
+      position_.advance();
+      if (--remaining_ > 0) open_stage();
+    } while (++stage < stages);
+    meanwhile();
+    wgmma_wait<0>();
+    release_stage(shared_, prior_slot);
     BS_UNROLL
-    for (int batch = 0; batch < C::kStageBatches; ++batch) {
-      const PackedBatch<C> current = packed;
-      if (batch + 1 < C::kStageBatches) packed = read_batch<C>(weights, me, batch + 1);
-      decode_batch(current, kIsWide, decoded[batch % 2]);
-      multiply_batch<C>(decoded[batch % 2], x, batch, stage > 0, sums);
-      wgmma_wait<1>();
-      if (batch == 0 && stage > 0) release_stage(shared, prior_slot);
-    }
-    prior_slot = position.slot;
-    position.advance();
-  } while (++stage < stages);
-  meanwhile();
-  wgmma_wait<0>();
-  release_stage(shared, prior_slot);
-  BS_UNROLL
-  for (auto& slab_sums : sums) pin(slab_sums);
-}
+    for (auto& slab_sums : sums) pin(slab_sums);
+  }
+
+ private:
+  __device__ __forceinline__ void open_stage() {
+    shared_.stage_ring.wait_until_full(position_);
+    packed_ = read_batch<C>(shared_.weights[position_.slot], me_, 0);
+    decode(0);
+  }
+
+  __device__ __forceinline__ void decode(int batch) {
+    const PackedBatch<C> current = packed_;
+    if (batch + 1 < C::kStageBatches)
+      packed_ = read_batch<C>(shared_.weights[position_.slot], me_, batch + 1);
+    decode_batch(current, kIsWide, decoded_[batch % 2]);
+  }
+
+  SharedStorage<C>& shared_;
+  Consumer me_;
+  RingPosition<C::kStages>& position_;
+  int remaining_;
+  PackedBatch<C> packed_;
+  DecodedBatch<C> decoded_[2];
+};
 
 // FP8 tensor cores keep only about 14 bits of a sum, so float32 takes over at each scale of x.
 template <bool kIsWide, class C>
@@ -116,6 +142,7 @@ __device__ __forceinline__ void multiply_packed(const GemmParams& params, Shared
                                                 Consumer me, plan::StageRange stages,
                                                 RingPosition<C::kStages>& position,
                                                 ScaleReader<C>& scales, typename C::Sums& sums) {
+  PackedLoop<kIsWide, C> loop(shared, me, stages.end - stages.begin, position);
   if constexpr (C::kIsFp8) {
     static_assert(C::kStageK == 128, "a stage has one scale");
     const int mask = (1 << params.scale_shift) / C::kStageK - 1;
@@ -125,13 +152,12 @@ __device__ __forceinline__ void multiply_packed(const GemmParams& params, Shared
       const int end = smaller((stage | mask) + 1, stages.end);
       const float* token_scales = nullptr;
       typename C::Sums part;
-      sum_stages<kIsWide>(shared, me, end - stage, position, part,
-                          [&] { token_scales = scales.next(); });
+      loop.sum(end - stage, part, [&] { token_scales = scales.next(); });
       add_scaled<C>(part, token_scales, sums);
       stage = end;
     } while (stage < stages.end);
   } else {
-    sum_stages<kIsWide>(shared, me, stages.end - stages.begin, position, sums, [] {});
+    loop.sum(stages.end - stages.begin, sums, [] {});
   }
 }
 

@@ -1,8 +1,7 @@
 // Brings FP8 block scales, in any strides and of either type, to the consumers.
 //
-// The scale warps fill a ring of their own, a chunk at a time. Neighbouring lanes take neighbouring
-// blocks of K, so a load touches only a few sectors whether scales are stored by rows or by
-// columns.
+// The scale warps fill a ring of their own, a chunk at a time. Each instruction of theirs slows the
+// tensor cores, so a thread takes four neighbouring scales of a token, in one load if it can.
 #pragma once
 
 #include "cuda/sm90/loader.cuh"
@@ -25,54 +24,105 @@ __device__ __forceinline__ plan::StageRange scale_range(const GemmParams& params
           ((stages.end * C::kStageK - 1) >> params.scale_shift) + 1};
 }
 
-// `thread` counts the scale warps' threads. Blocks beyond K multiply zeros, so any scale will do.
-template <class C, ScaleType kType>
-__device__ __forceinline__ void fill_chunk(const GemmParams& params, const Work& work,
-                                           int first_block, int thread,
-                                           typename C::ScaleChunk& chunk) {
-  constexpr int kPassTokens = C::kScaleWarps * kWarpThreads / C::kChunkBlocks;
-  constexpr int kPasses = ceil_div(C::kTokens, kPassTokens);
-  constexpr int kInFlight = ceil_div(kPasses, ceil_div(kPasses, C::kGroups > 2 ? 6 : 16));
-  const int block = smaller(first_block + thread % C::kChunkBlocks, params.last_scale);
-  uint32_t weight_bits = 0;
-  if constexpr (!C::kIsPacked) {
-    const ScaleGrid& grid = params.weight_scales;
-    const int row = smaller(work.row, static_cast<int>(params.epilogue.out.columns) - 1);
-    weight_bits =
-        load_scale_bits(grid.type, grid.data + work.group * grid.step +
-                                       row / 128 * grid.row_stride + block * grid.column_stride);
-  }
-  const ScaleGrid& grid = params.x_scales;
-  const int tokens = work.tokens;
-  int token = thread / C::kChunkBlocks;
-  const char* source = grid.data + work.group * grid.step + (work.token + token) * grid.row_stride +
-                       block * grid.column_stride;
-  float* scales = chunk.scales[thread % C::kChunkBlocks];
-#pragma unroll 1
-  for (; token < tokens; token += kInFlight * kPassTokens) {
-    uint32_t bits[kInFlight] = {};
+// A scale warp thread's share of one tile: the same four blocks of each chunk, for some tokens.
+template <class C>
+class ScaleShare {
+ public:
+  __device__ ScaleShare(const GemmParams& params, const Work& work, int thread)
+      : params_(params),
+        block_(thread % kQuads * 4),
+        token_(thread / kQuads),
+        tokens_(work.tokens),
+        x_(params.x_scales.row(work.group, work.token + token_)),
+        weight_(params.weight_scales.row(
+            work.group,
+            smaller(work.row, static_cast<int>(params.epilogue.out.columns) - 1) / 128)) {}
+
+  // Blocks beyond K multiply zeros, so they take any scale. Nothing waits before all is fetched.
+  __device__ void fill(int first_block, typename C::ScaleChunk& chunk) const {
+    const ScaleGrid& weights = params_.weight_scales;
+    const int weight_block =
+        smaller(first_block + lane_index() % C::kChunkBlocks, params_.scale_columns - 1);
+    const uint32_t weight_bits =
+        C::kIsPacked
+            ? 0
+            : load_scale_bits(weights.type, weight_ + weight_block * weights.column_stride);
+    float values[kPasses][4] = {};
+    fetch(first_block + block_, values);
+    const float weight_scale = scale_to_float(weights.type, weight_bits);
     BS_UNROLL
-    for (int i = 0; i < kInFlight; ++i, source += kPassTokens * grid.row_stride) {
-      if (token + i * kPassTokens < tokens) bits[i] = load_scale_bits(kType, source);
-    }
-    const float factor = C::kIsPacked ? 1 : scale_to_float(params.weight_scales.type, weight_bits);
-    BS_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      const int mine = token + i * kPassTokens;
-      if (mine < tokens) scales[scale_place<C>(mine)] = scale_to_float(kType, bits[i]) * factor;
+    for (int i = 0; i < 4; ++i) {
+      const float factor = C::kIsPacked ? 1 : __shfl_sync(~0U, weight_scale, block_ + i);
+      float* scales = &chunk.scales[block_ + i][scale_place<C>(token_)];
+      BS_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (token_ + pass * kPassTokens < C::kTokens)
+          scales[scale_place<C>(pass * kPassTokens)] = values[pass][i] * factor;
+      }
     }
   }
-}
+
+ private:
+  static constexpr int kQuads = C::kChunkBlocks / 4;
+  static constexpr int kPassTokens = C::kScaleWarps * kWarpThreads / kQuads;
+  static constexpr int kPasses = ceil_div(C::kTokens, kPassTokens);
+  static_assert(kPasses == 1 || kPassTokens == 8 || kPassTokens % 16 == 0, "places must add up");
+
+  __device__ void fetch(int block, float (&values)[kPasses][4]) const {
+    const ScaleGrid& grid = params_.x_scales;
+    const int count = params_.scale_columns - block;
+    const auto for_each_token = [&](auto read) {
+      const char* source = x_ + block * grid.column_stride;
+      BS_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass, source += kPassTokens * grid.row_stride) {
+        if (token_ + pass * kPassTokens < tokens_) read(source, values[pass]);
+      }
+    };
+    const auto one_by_one = [&](ScaleType type) {
+      for_each_token([&](const char* source, float(&four)[4]) {
+        BS_UNROLL
+        for (int i = 0; i < 4; ++i, source += grid.column_stride) {
+          if (i < count) four[i] = bits_float(load_scale_bits(type, source));
+        }
+      });
+    };
+    if (grid.has_aligned_quads && block % 4 == 0 && count >= 4) {
+      for_each_token([](const char* source, float(&four)[4]) {
+        const float4 all = *reinterpret_cast<const float4*>(source);
+        four[0] = all.x, four[1] = all.y, four[2] = all.z, four[3] = all.w;
+      });
+    } else if (grid.type == ScaleType::kFloat32) {
+      one_by_one(ScaleType::kFloat32);
+    } else {
+      one_by_one(ScaleType::kE8m0);
+      BS_UNROLL
+      for (int i = 0; i < kPasses * 4; ++i)
+        values[i / 4][i % 4] = scale_to_float(ScaleType::kE8m0, float_bits(values[i / 4][i % 4]));
+    }
+  }
+
+  const GemmParams& params_;
+  int block_;
+  int token_;
+  int tokens_;
+  const char* x_;
+  const char* weight_;
+};
 
 template <class C>
 __device__ __forceinline__ void fill_terms(const GemmParams& params, const Work& work, int thread,
                                            typename C::ScaleChunk& chunk) {
   const Epilogue epilogue = of_group(params.epilogue, work.group);
+  bool changes_sums = false;
 #pragma unroll 1
   for (int i = thread; i < C::kRows; i += C::kScaleWarps * kWarpThreads) {
     const int row = smaller(work.row + i, static_cast<int>(epilogue.out.columns) - 1);
-    chunk.terms[i] = row_terms(epilogue, fetch_row_terms(epilogue, row));
+    const RowTerms terms = row_terms(epilogue, fetch_row_terms(epilogue, row));
+    chunk.terms[i] = terms;
+    changes_sums |= terms.factor != 1 || terms.bias != 0;
   }
+  changes_sums = __any_sync(~0U, changes_sums);
+  if (lane_index() == 0) chunk.terms_matter[thread / kWarpThreads] = changes_sums;
 }
 
 template <class C>
@@ -82,15 +132,12 @@ __device__ __forceinline__ void run_scale_warp(const GemmParams& params, SharedS
   RingPosition<kScaleSlots> position;
   wait_for_prior_kernel();
   for_each_work(shared, [&](const Work& work) {
+    const ScaleShare<C> share(params, work, thread);
 #pragma unroll 1
     for (int first = blocks.begin; first < blocks.end; first += C::kChunkBlocks) {
       shared.scale_ring.wait_until_empty(position);
       auto& chunk = shared.chunks[position.slot];
-      if (params.x_scales.type == ScaleType::kFloat32) {
-        fill_chunk<C, ScaleType::kFloat32>(params, work, first, thread, chunk);
-      } else {
-        fill_chunk<C, ScaleType::kE8m0>(params, work, first, thread, chunk);
-      }
+      share.fill(first, chunk);
       if (C::kHasTokenSlabs && first + C::kChunkBlocks >= blocks.end)
         fill_terms<C>(params, work, thread, chunk);
       shared.scale_ring.mark_full(position);

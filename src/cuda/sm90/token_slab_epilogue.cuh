@@ -1,5 +1,6 @@
-// The Hopper GEMM's epilogue when tokens are wgmma's A operand. Each warp stages boxes of its own
-// 16 tokens by 64 rows, so no warp waits for another.
+// The Hopper GEMM's epilogue when tokens are wgmma's A operand. A warp stages its own 16 tokens,
+// 64 rows at a time, and reads them back as whole lines to store. Staging the whole tile for TMA
+// would take a stage from the ring, which costs more than it saves.
 #pragma once
 
 #include "cuda/sm90/multiply_fp8.cuh"
@@ -18,12 +19,11 @@ class TokenSlabEpilogue {
 
   __device__ void run(SharedStorage<C>& shared, ScaleReader<C>& scales, Sums& sums) const {
     if (params_.epilogue.token_scales.data != nullptr) scale_tokens(sums);
-    finish_rows(scales.chunk().terms, sums);
+    const auto& chunk = scales.chunk();
+    if (__any_sync(~0U, chunk.terms_matter[lane_index() % C::kScaleWarps]))
+      finish_rows(chunk.terms, sums);
     scales.release();
-    const int tokens = work_.tokens;
-    const bool has_partial_box = params_.groups.kind != Grouping::kBatched && tokens % 16 != 0 &&
-                                 tokens / 16 % C::kWarps == me_.warp;
-    if (__all_sync(~0U, params_.staged && !has_partial_box)) {
+    if (params_.staged) {
       with_pair_maker(params_, [&](auto make_pair) { store_staged(shared, sums, make_pair); });
     } else {
       store_direct<C>(params_, work_, [&](auto* first, auto write) { visit(first, sums, write); });
@@ -64,16 +64,12 @@ class TokenSlabEpilogue {
     }
   }
 
-  // Each box makes a group of stores, even an empty one, so that counting them finds a free box.
   template <class MakePair>
   __device__ void store_staged(SharedStorage<C>& shared, const Sums& sums,
                                MakePair make_pair) const {
-    static_assert(C::kSlabs * kSlabBoxes % C::kStoreBoxes == 0);
-    const Work work = work_;
+    uint8_t* box = shared.staging[me_.warp];
     BS_UNROLL
     for (int i = 0; i < C::kSlabs * kSlabBoxes; ++i) {
-      uint8_t* box = shared.staging[me_.warp][i % C::kStoreBoxes];
-      if (lane_index() == 0) wait_for_staged_stores<C::kStoreBoxes - 1>();
       __syncwarp();
       BS_UNROLL
       for (int part = 0; part < 4; ++part) {
@@ -83,15 +79,30 @@ class TokenSlabEpilogue {
             {make_pair(v[0], v[1]), make_pair(v[2], v[3]), make_pair(v[4], v[5]),
              make_pair(v[6], v[7])});
       }
-      cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
       __syncwarp();
-      if (lane_index() != 0) continue;
-      const int first = first_token_of_warp<C>(me_, i / kSlabBoxes);
-      if (first < work.tokens) {
-        store_box(params_, box, work.group, work.row + i % kSlabBoxes * shared_tile::kColumns,
-                  work.token + first);
-      }
-      cuda::ptx::cp_async_bulk_commit_group();
+      store_lines(box, first_token_of_warp<C>(me_, i / kSlabBoxes),
+                  i % kSlabBoxes * shared_tile::kColumns);
+    }
+  }
+
+  // Eight lanes share a token.
+  __device__ void store_lines(const uint8_t* box, int first_token, int first_row) const {
+    const MutableMatrixView& out = params_.epilogue.out;
+    const int token = first_token + lane_index() / 8;
+    const int row = first_row + lane_index() % 8 * 8;
+    const int tokens = work_.row + row < out.columns ? work_.tokens : 0;
+    const int64_t stride = fresh(out.row_stride);
+    uint16_t* at =
+        static_cast<uint16_t*>(out.data) + first_element(params_, work_) + token * stride + row;
+    uint4 lines[4];
+    BS_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      lines[i] = *reinterpret_cast<const uint4*>(
+          box + shared_tile::byte_offset(lane_index() / 8 + 4 * i, lane_index() % 8 * 16));
+    }
+    BS_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (token + 4 * i < tokens) *reinterpret_cast<uint4*>(at + 4 * i * stride) = lines[i];
     }
   }
 
@@ -113,7 +124,7 @@ class TokenSlabEpilogue {
 
   const GemmParams& params_;
   Consumer me_;
-  const Work& work_;
+  Work work_;
 };
 
 }  // namespace blockscale::gpu::sm90

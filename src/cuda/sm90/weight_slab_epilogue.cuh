@@ -1,9 +1,17 @@
-// The Hopper GEMM's epilogue when weights are wgmma's A operand. A warpgroup stages whole slabs.
+// The Hopper GEMM's epilogue when weights are wgmma's A operand. A warpgroup stages whole slabs,
+// and TMA stores them while the next tile runs. TMA knows no end but the whole tensor's, so the
+// last tile of a group is stored directly.
 #pragma once
+
+#include <cuda/ptx>
 
 #include "cuda/sm90/store.cuh"
 
 namespace blockscale::gpu::sm90 {
+
+__device__ __forceinline__ void wait_for_staged_stores() {
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+}
 
 // A thread's sums[s][4 * j + 2 * r + t] is for row(s) + r and token(j) + t of the tile.
 template <class C>
@@ -117,8 +125,12 @@ class WeightSlabEpilogue {
     named_barrier(barrier, kGroupThreads);
     if (me_.thread != 0) return;
     BS_UNROLL
-    for (int s = 0; s < C::kSlabs; ++s)
-      store_box(params_, boxes[s], work_.group, work_.row + first_row(s), work_.token);
+    for (int s = 0; s < C::kSlabs; ++s) {
+      const int corner[3] = {work_.row + first_row(s), work_.token,
+                             work_.group * params_.out_stacked};
+      cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared,
+                                      &params_.out, corner, boxes[s]);
+    }
     cuda::ptx::cp_async_bulk_commit_group();
   }
 

@@ -1,0 +1,46 @@
+"""The operands of the matrix products' cases, and the check of their results."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import blockscale as bs
+from blockscale.bench._case import random_values
+
+TOLERANCE = 2.5e-3  # rounding to bfloat16 alone gives 1.7e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    quantize_weight: Callable[[Tensor], bs.QTensor]
+    input_format: str
+    is_x_quantized: bool = False
+
+    def make_x(self, floats: Tensor) -> Tensor | bs.QTensor:
+        return bs.quantize_fp8(floats) if self.is_x_quantized else floats
+
+
+VARIANTS = {
+    "nvfp4": Variant(bs.quantize_nvfp4, "bf16"),
+    "mxfp4": Variant(bs.quantize_mxfp4, "bf16"),
+    "fp8": Variant(functools.partial(bs.quantize_fp8, block=(128, 128)), "fp8", True),
+    "mxfp4 x fp8": Variant(bs.quantize_mxfp4, "fp8", True),
+    "mxfp4 x to fp8": Variant(bs.quantize_mxfp4, "fp8"),
+}
+
+
+@functools.lru_cache(maxsize=1)
+def make_weight(
+    variant: str, shape: tuple[int, ...], device: torch.device
+) -> tuple[bs.QTensor, bs.PackedWeight | bs.QTensor]:
+    """The plain weight, and the one to multiply by."""
+    chosen = VARIANTS[variant]
+    w = chosen.quantize_weight(random_values(*shape, device=device) * 0.05)
+    return w, w if w.format == "fp8" else bs.pack(w, input_format=chosen.input_format)
+
+
+def worst_row_error(got: Tensor, expected: Tensor) -> float:
+    return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
