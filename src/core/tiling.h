@@ -21,15 +21,15 @@ struct Tiling {
 
   // Tiles are ordered in bands of this many row tiles, so that those in flight together form a
   // rough square and share their operands in the L2.
-  int band = 16;
+  static constexpr int kBand = 16;
 
   // `count` is the segment's number of token tiles, and `index` counts from its first tile.
   BS_INLINE constexpr Work work(const Segment& segment, int count, int index) const {
     int row = index;
     int token = 0;
     if (count > 1) {
-      const int first_row = index / (count * band) * band;
-      const int height = smaller(band, row_tiles - first_row);
+      const int first_row = index / count / kBand * kBand;
+      const int height = smaller(kBand, row_tiles - first_row);
       const int within = index - first_row * count;
       row = first_row + within % height;
       token = within / height * tile_tokens;

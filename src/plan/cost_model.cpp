@@ -15,14 +15,13 @@ double soft_max(double a, double b) {
 constexpr CostModel kBf16 = {1758,  389.2, 358.2,   21.66,     0.2595,    20.61,    0.2069,
                              95.85, 29.09, 0.04071, 0.0001417, 5.383e-05, 0.006326, 458.7,
                              2.34,  2.739, 0.6387,  0.2622,    0.03285,   0.03131};
-constexpr CostModel kMxfp4Fp8 = {1758,  389.2, 358.2,   15,        0.17,      15,       0.15,
-                                 95.85, 29.09, 0.04071, 0.0001417, 5.383e-05, 0.006326, 458.7,
-                                 2.34,  2.739, 0.6387,  0.2622,    0.03285,   0.03131,  0.8,
-                                 1,     1,     1,       50};
-constexpr CostModel kFp8 = {1758,  389.2, 358.2,   10,     0.17,      15,       0.15,
-                            95.85, 29.09, 0.04071, 0.0003, 5.383e-05, 0.006326, 458.7,
-                            2.34,  2.739, 0.6387,  0.2622, 0.03285,   0.03131,  1,
-                            0.8,   1,     1,       20};
+constexpr CostModel kMxfp4Fp8 = {1476,     1391,   920.2, 14.98,  0.2074,    0.002793,
+                                 0.01969,  169.7,  65.62, 0.1749, 0.0003103, 0.0001054,
+                                 0.002256, 227.4,  3.005, 2.305,  199.1,     5.67e-06,
+                                 0.0344,   0.5558, 0.621, 611,    0.1215,    130};
+constexpr CostModel kFp8 = {1610,  1477,     1406,      15.21,     0.157,    11,     0.1291, 61.35,
+                            26.75, 0.1383,   0.0003218, 9.026e-05, 0.007226, 14.31,  3.091,  5.512,
+                            8.048, 0.003394, 0.03536,   0.006488,  0.01876,  0.7933, 0.689,  61.78};
 
 }  // namespace
 
@@ -36,11 +35,10 @@ double CostModel::nanoseconds(const LinearShape& shape, const DeviceFacts& devic
   const Tile& size = tiles(shape.pairing)[plan.tile];
   const Schedule& schedule = plan.schedule;
   const int split = schedule.split;
-  const int blocks = split * size.sharers;
   const int clusters = smaller(schedule.clusters, plan.likely_tiles());
-  const int spread_clusters = smaller(clusters, device.clusters[0].at(blocks - 1));
+  const int spread_clusters = smaller(clusters, device.clusters[0].at(split - 1));
   const double rounds = ceil_div(plan.likely_tiles(), clusters);
-  const double busy = smaller(1.0, 1.0 * clusters * blocks / device.clusters[0][0]);
+  const double busy = smaller(1.0, 1.0 * clusters * split / device.clusters[0][0]);
   double tiles_per_sm = ceil_div(plan.likely_tiles(), larger(spread_clusters, 1));
   if (size.blocks_per_sm == 2 && split > 2 && tiles_per_sm == 1) tiles_per_sm += collision * busy;
 
@@ -49,7 +47,7 @@ double CostModel::nanoseconds(const LinearShape& shape, const DeviceFacts& devic
   const int slabs = size.groups * size.slabs;
   const bool has_token_slabs = size.form == Form::kTokenSlabs;
   const double width = size.width() * (shape.has_coarse_scales ? coarse_scales : 1) *
-                       (has_token_slabs ? token_slabs : 1) * (size.sharers > 1 ? sharers : 1);
+                       (has_token_slabs ? token_slabs : 1);
   const double scales = size.slabs * size.stage_k / (shape.has_coarse_scales ? 512.0 : 128.0);
   const double step = soft_max(decode_step, tensor_step_per_width * width * (1 + crowding * busy));
   const double lone = soft_max(lone_step, lone_step_per_width * width);

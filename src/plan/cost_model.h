@@ -31,7 +31,6 @@ struct CostModel {
   // Factors on a step's width, in the cases named.
   double coarse_scales = 1;
   double token_slabs = 1;
-  double sharers = 1;
 
   double token_slab_stores = 1;  // a factor too
   double scale = 0;              // for each one that a warpgroup stops for

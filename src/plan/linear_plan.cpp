@@ -32,14 +32,14 @@ Tiling make_tiling(const LinearShape& shape, const Tile& size) {
   const int64_t most = shape.grouping == Grouping::kIndexed ? planned_tokens(shape) : shape.tokens;
   const bool is_known =
       shape.grouping == Grouping::kBatched || shape.grouping == Grouping::kIndexed;
-  const int64_t tokens =
+  int64_t tokens =
       is_known ? ceil_div(most, ceil_div(most, size.tokens)) : smaller<int64_t>(most, size.tokens);
-  const int rows = size.rows() * size.sharers;
+  if (size.form == Form::kTokenSlabs) tokens = round_up(tokens, 16);  // a warp's share
+  const int rows = size.rows();
   return {.tile_rows = rows,
           .tile_tokens = static_cast<int>(tokens),
           .row_tiles = static_cast<int>(ceil_div(shape.rows, rows)),
-          .token_tiles = static_cast<int>(ceil_div(shape.tokens, tokens)),
-          .band = 16 / size.sharers};
+          .token_tiles = static_cast<int>(ceil_div(shape.tokens, tokens))};
 }
 
 // A block that has an SM to itself starts too late to prefetch. For the others, this much keeps
@@ -58,18 +58,14 @@ std::optional<LinearPlan> make_plan(const LinearShape& shape, const DeviceFacts&
   const Tile& size = tiles(shape.pairing)[tile];
   const Tiling tiling = make_tiling(shape, size);
   const int64_t most = most_token_tiles(groups_of(shape), tiling.tile_tokens) * tiling.row_tiles;
-  const int blocks = split * size.sharers;
   if (most > kMaxDimension || (split > 1 && !size.can_split())) return std::nullopt;
   Schedule schedule{.tiling = tiling,
-                    .box_tokens = size.sharers == 1
-                                      ? tiling.tile_tokens
-                                      : round_up(ceil_div(tiling.tile_tokens, size.sharers), 8),
                     .first_column = 0,
                     .stages = static_cast<int>(ceil_div(shape.columns, size.stage_k)),
                     .split = split,
-                    .clusters = device.clusters.at(size.blocks_per_sm - 1).at(blocks - 1)};
+                    .clusters = device.clusters.at(size.blocks_per_sm - 1).at(split - 1)};
   if (shape.max_blocks > 0)
-    schedule.clusters = std::min(schedule.clusters, shape.max_blocks / blocks);
+    schedule.clusters = std::min(schedule.clusters, shape.max_blocks / split);
   schedule.clusters = std::min(schedule.clusters, static_cast<int>(most));
   if (schedule.clusters == 0 || split > schedule.stages) return std::nullopt;
   if (split > 1 &&
@@ -77,6 +73,10 @@ std::optional<LinearPlan> make_plan(const LinearShape& shape, const DeviceFacts&
        Exchange{size.warps(), split}.slots_of(0) * size.warp_sum_bytes() > size.inbox_bytes())) {
     return std::nullopt;
   }
+  // Over a few rounds, equal shares keep the blocks that have operands in common in step.
+  const int64_t rounds = ceil_div(most, schedule.clusters);
+  if (size.form == Form::kTokenSlabs && shape.grouping == Grouping::kBatched && rounds <= 8)
+    schedule.clusters = static_cast<int>(ceil_div(most, rounds));
   const int segments = likely_segments(shape);
   const int64_t token_tiles = smaller(ceil_div(planned_tokens(shape), tiling.tile_tokens),
                                       most / tiling.row_tiles / segments);

@@ -1,6 +1,5 @@
-// Which block computes what. Cluster c takes tiles c, c + clusters, and so on. If its blocks split
-// K, each takes a run of the stages, and the cluster takes only one tile. Otherwise they may be
-// sharers, which each take some of the tile's rows.
+// Which block computes what. A cluster of `split` blocks shares an output tile, each block taking
+// a run of K; cluster c takes tiles c, c + clusters, and so on. Under a split, it takes only one.
 #pragma once
 
 #include "core/tiling.h"
@@ -14,7 +13,6 @@ struct StageRange {
 
 struct Schedule {
   Tiling tiling;     // whose tile_tokens may be less than the kernel multiplies
-  int box_tokens;    // how many each sharer loads
   int first_column;  // of the part of K that this launch sums
   int stages;        // that cover the part
   int split;

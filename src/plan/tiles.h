@@ -13,7 +13,8 @@ enum class Pairing : uint8_t { kNvfp4Bf16, kMxfp4Bf16, kMxfp4Fp8, kFp8Fp8 };
 
 constexpr bool has_fp8_input(Pairing pairing) { return pairing >= Pairing::kMxfp4Fp8; }
 
-// Which side is wgmma's A operand, and so comes in slabs of 64.
+// Which side is wgmma's A operand, and so comes in slabs of 64. A token slab meets 128 weight rows;
+// a warpgroup's second one has either further tokens or further rows.
 enum class Form : uint8_t { kWeightSlabs, kTokenSlabs };
 
 struct Tile {
@@ -22,20 +23,17 @@ struct Tile {
   int slabs;          // for each of them
   int stage_k;        // columns in one stage of the ring
   int blocks_per_sm;  // 2 lets the next kernel start while this one ends
-  int sharers = 1;    // blocks with neighbouring rows, which load their x together
   Form form = Form::kWeightSlabs;
 
   bool operator==(const Tile&) const = default;
 
-  constexpr int rows() const {
-    return form == Form::kTokenSlabs ? 128 : groups * slabs * slab::kRows;
-  }
-  constexpr int width() const { return form == Form::kTokenSlabs ? rows() : tokens; }  // wgmma's N
+  constexpr int rows() const { return groups * slabs * slab::kRows * width() / tokens; }
+  constexpr int width() const { return form == Form::kTokenSlabs ? 128 : tokens; }  // wgmma's N
   constexpr int warps() const { return groups * 4; }
 
   // Whether results may pass through shared memory. A few are stored sooner without.
   constexpr bool can_stage() const { return tokens > 16; }
-  constexpr bool can_split() const { return sharers == 1 && form == Form::kWeightSlabs; }
+  constexpr bool can_split() const { return form == Form::kWeightSlabs; }
 
   constexpr int warp_sum_bytes() const { return rows() / warps() * tokens * 4; }
 
@@ -61,13 +59,11 @@ inline constexpr std::array kBf16Tiles = {
 
 inline constexpr std::array kMxfp4Fp8Tiles = {
     Tile{8, 1, 1, 128, 2},   Tile{8, 2, 1, 128, 2},   Tile{16, 1, 1, 128, 2},
-    Tile{16, 2, 1, 128, 2},  Tile{24, 2, 1, 128, 2},  Tile{32, 1, 1, 128, 2},
-    Tile{32, 2, 1, 128, 2},  Tile{48, 2, 1, 128, 1},  Tile{64, 1, 1, 128, 2},
-    Tile{64, 2, 1, 128, 1},  Tile{64, 3, 1, 128, 1},  Tile{80, 2, 1, 128, 1},
-    Tile{96, 2, 1, 128, 1},  Tile{112, 2, 1, 128, 1}, Tile{112, 3, 1, 128, 1},
-    Tile{128, 1, 1, 128, 1}, Tile{128, 2, 1, 128, 1}, Tile{144, 2, 1, 128, 1},
-    Tile{160, 2, 1, 128, 1}, Tile{176, 2, 1, 128, 1}, Tile{184, 2, 1, 128, 1},
-    Tile{192, 2, 1, 128, 1},
+    Tile{16, 2, 1, 128, 2},  Tile{32, 1, 1, 128, 2},  Tile{32, 2, 1, 128, 2},
+    Tile{48, 2, 1, 128, 1},  Tile{64, 1, 1, 128, 2},  Tile{64, 2, 1, 128, 1},
+    Tile{96, 2, 1, 128, 1},  Tile{112, 2, 1, 128, 1}, Tile{128, 1, 1, 128, 1},
+    Tile{128, 2, 1, 128, 1}, Tile{160, 2, 1, 128, 1}, Tile{176, 2, 1, 128, 1},
+    Tile{184, 2, 1, 128, 1}, Tile{192, 2, 1, 128, 1},
 };
 
 inline constexpr std::array kFp8Tiles = {
@@ -78,7 +74,6 @@ inline constexpr std::array kFp8Tiles = {
     Tile{32, 1, 1, 256, 2},
     Tile{32, 2, 1, 128, 2},
     Tile{48, 1, 1, 128, 2},
-    Tile{48, 2, 1, 128, 1},
     Tile{64, 1, 1, 128, 2},
     Tile{64, 2, 1, 128, 1},
     Tile{80, 2, 1, 128, 1},
@@ -86,13 +81,11 @@ inline constexpr std::array kFp8Tiles = {
     Tile{96, 2, 1, 128, 1},
     Tile{128, 1, 1, 128, 1},
     Tile{128, 2, 1, 128, 1},
-    Tile{144, 2, 1, 128, 1},
     Tile{160, 2, 1, 128, 1},
-    Tile{192, 2, 1, 128, 1},
-    Tile{128, 2, 1, 128, 1, 1, Form::kTokenSlabs},
-    Tile{192, 3, 1, 128, 1, 1, Form::kTokenSlabs},
-    Tile{256, 2, 2, 128, 1, 1, Form::kTokenSlabs},
-    Tile{256, 2, 2, 128, 1, 2, Form::kTokenSlabs},
+    Tile{128, 2, 1, 128, 1, Form::kTokenSlabs},
+    Tile{128, 2, 2, 128, 1, Form::kTokenSlabs},
+    Tile{192, 3, 1, 128, 1, Form::kTokenSlabs},
+    Tile{256, 2, 2, 128, 1, Form::kTokenSlabs},
 };
 
 constexpr std::span<const Tile> tiles(Pairing pairing) {

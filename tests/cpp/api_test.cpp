@@ -46,6 +46,68 @@ TEST(Api, QuantizePackAndMultiply) {
   for (int i = 0; i < 25; ++i) EXPECT_FLOAT_EQ(out.values[i], 32 + i % 5);
 }
 
+// Three groups of two tokens, or six tokens in all. Weight g is FP8 and holds only g + 1.
+struct Stacks {
+  static constexpr int64_t kRows = 5;
+  static constexpr int64_t kColumns = 48;
+  Floats x{6, kColumns, std::vector<float>(6 * kColumns, 1)};
+  Floats out{6, kRows, std::vector<float>(6 * kRows, -1)};
+  std::vector<uint8_t> codes = std::vector<uint8_t>(3 * kRows * kColumns, 0x38);
+  std::vector<float> scales = {1, 2, 3};
+
+  GroupedArguments flat() {
+    return {.groups = 3,
+            .x = read_only(x.view()),
+            .weight = Fp8View{kRows, kColumns, codes.data(), kColumns, scales.data(), 1, 1,
+                              ScaleType::kFloat32, 128},
+            .weight_steps = {kRows * kColumns, 1},
+            .out = out.view()};
+  }
+
+  GroupedArguments stacked() {
+    GroupedArguments arguments = flat();
+    std::get<MatrixView>(arguments.x).rows = arguments.out.rows = 2;
+    arguments.x_steps = {2 * kColumns};
+    arguments.out_step = 2 * kRows;
+    return arguments;
+  }
+
+  std::vector<float> last_column() const {
+    std::vector<float> values;
+    for (int64_t token = 1; token <= out.rows; ++token)
+      values.push_back(out.values[token * kRows - 1]);
+    return values;
+  }
+};
+
+TEST(Api, EachGroupMeetsItsWeight) {
+  Stacks stacks;
+  masked_linear({}, stacks.stacked(), std::vector{1, 0, 9}.data());
+  EXPECT_EQ(stacks.last_column(), (std::vector<float>{48, -1, -1, -1, 144, 144}));
+  batched_linear({}, stacks.stacked());
+  EXPECT_EQ(stacks.last_column(), (std::vector<float>{48, 48, 96, 96, 144, 144}));
+  grouped_linear({}, stacks.flat(), std::vector{1, 2, 0, 5}.data());
+  EXPECT_EQ(stacks.last_column(), (std::vector<float>{0, 48, 144, 144, 144, 0}));
+  indexed_linear({}, stacks.flat(), std::vector<int>(6, 1).data());
+  EXPECT_EQ(stacks.last_column(), std::vector<float>(6, 96));
+}
+
+TEST(Api, BadStacksAreRefused) {
+  Stacks stacks;
+  EXPECT_EQ(refusal([&] { masked_linear({}, stacks.stacked(), nullptr); }),
+            "masked_linear: counts has no data");
+  EXPECT_EQ(refusal([&] { grouped_linear({}, stacks.stacked(), std::vector<int>(4).data()); }),
+            "grouped_linear: x and out must be single matrices, got a step other than 0");
+  GroupedArguments arguments = stacks.stacked();
+  arguments.weight_steps.scales = -1;
+  EXPECT_EQ(refusal([&] { batched_linear({}, arguments); }),
+            "batched_linear: w must not have a negative step, got -1");
+  arguments.groups = -1;
+  EXPECT_EQ(refusal([&] { batched_linear({}, arguments); }),
+            "batched_linear: groups must be from 0 to 1073741824, got -1");
+  EXPECT_EQ(stacks.last_column(), std::vector<float>(6, -1));
+}
+
 TEST(Api, NormalizeToRaggedFp8AndBack) {
   Floats x{3, 131, std::vector<float>(393, 1)};
   Floats residual = x;

@@ -26,8 +26,7 @@ void expect_covers_once(const LinearShape& shape, const LinearPlan& plan) {
     covered += work.tokens * smaller<int64_t>(tiling.tile_rows, shape.rows - work.row);
   }
   EXPECT_EQ(covered, shape.groups * shape.tokens * shape.rows);
-  EXPECT_GE(schedule.box_tokens * size.sharers, tiling.tile_tokens);
-  EXPECT_LE(schedule.box_tokens * size.sharers, size.tokens);
+  EXPECT_LE(tiling.tile_tokens, size.tokens);
   int next = 0;
   for (int rank = 0; rank < schedule.split; ++rank) {
     ASSERT_EQ(schedule.stage_range(rank).begin, next);
@@ -95,7 +94,7 @@ TEST(Plan, EveryGroupingHasAPlanOnOneSm) {
       for (const int64_t tokens : {1, 5, 100000}) {
         const LinearPlan plan =
             plan_linear({tokens, 512, 512, true, false, 1, pairing, false, kind, 40, 1}, kH100);
-        EXPECT_EQ(plan.schedule.clusters * tiles(pairing)[plan.tile].sharers, 1);
+        EXPECT_EQ(plan.schedule.clusters * plan.schedule.split, 1);
         EXPECT_GT(plan.likely_tiles(), 0);
       }
     }

@@ -79,11 +79,6 @@ __device__ __forceinline__ uint32_t address_in_rank(const void* local, int rank)
   return address;
 }
 
-// The address comes from address_in_rank(). A release to the whole cluster would cost a fence.
-__device__ __forceinline__ void arrive_at_rank(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
 // Four 8 x 8 matrices of 16-bit values; lane l gives the address of row l % 8 of matrix l / 8.
 __device__ __forceinline__ void store_matrices(void* row, const uint32_t (&values)[4]) {
   asm volatile(

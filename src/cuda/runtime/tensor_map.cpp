@@ -17,7 +17,7 @@ struct Dimension {
 // The innermost dimension comes first.
 template <std::size_t kRank>
 CUtensorMap encode(const void* data, CUtensorMapDataType type, CUtensorMapSwizzle swizzle,
-                   const std::array<Dimension, kRank>& dimensions) {
+                   Fetch fetch, const std::array<Dimension, kRank>& dimensions) {
   static const auto encode_tiled = BS_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   std::array<cuuint64_t, kRank> sizes{};
   std::array<cuuint64_t, kRank> strides{};
@@ -33,7 +33,9 @@ CUtensorMap encode(const void* data, CUtensorMapDataType type, CUtensorMapSwizzl
   CUtensorMap map;
   check(encode_tiled(&map, type, kRank, const_cast<void*>(data), sizes.data(), &strides[1],
                      box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                     CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                     fetch == Fetch::kTwoLines ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                               : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor");
   return map;
 }
@@ -67,11 +69,11 @@ bool ByteStack::suits_tma() const {
          suits(matrices, step);
 }
 
-CUtensorMap matrix_map(const ByteStack& stack, int box_rows) {
+CUtensorMap matrix_map(const ByteStack& stack, int box_rows, Fetch fetch) {
   return encode<3>(
       stack.data,
       stack.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8,
-      CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_SWIZZLE_128B, fetch,
       {{{stack.columns, shared_tile::kRowBytes / stack.element_bytes, stack.element_bytes},
         {stack.rows, box_rows, stack.row_stride},
         {stack.matrices, 1, stack.step}}});
@@ -83,6 +85,7 @@ CUtensorMap slab_map(const PackedView& first, int64_t count, int64_t step, int b
   const slab::Layout layout(first);
   const int64_t words = layout.unit_bytes / 8;
   return encode<4>(first.bytes, CU_TENSOR_MAP_DATA_TYPE_UINT64, CU_TENSOR_MAP_SWIZZLE_NONE,
+                   Fetch::kTwoLines,
                    {{{words, words, 8},
                      {layout.units, box_units, layout.unit_bytes},
                      {layout.slabs, box_slabs, layout.units * layout.unit_bytes},

@@ -24,8 +24,11 @@ struct ByteStack {
   bool suits_tma() const;
 };
 
+// How much of a row a miss brings into the L2. Two lines suit kernels that memory bounds.
+enum class Fetch : uint8_t { kOneLine, kTwoLines };
+
 // In swizzled boxes that are 128 bytes wide.
-CUtensorMap matrix_map(const ByteStack& stack, int box_rows);
+CUtensorMap matrix_map(const ByteStack& stack, int box_rows, Fetch fetch = Fetch::kTwoLines);
 
 // Packed weights, in boxes of whole units.
 CUtensorMap slab_map(const PackedView& first, int64_t count, int64_t step, int box_slabs,

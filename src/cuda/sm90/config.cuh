@@ -33,24 +33,24 @@ struct Config {
   static constexpr int kWidth = tile().width();
   static constexpr int kGroups = tile().groups;
   static constexpr int kSlabs = tile().slabs;
-  static constexpr int kSharers = tile().sharers;
   static constexpr int kStageK = tile().stage_k;
   static constexpr int kBlocksPerSm = tile().blocks_per_sm;
   static constexpr int kBoxColumns = shared_tile::kRowBytes / (kIsFp8 ? 1 : 2);
   static constexpr int kStageBoxes = kStageK / kBoxColumns;
   static constexpr int kStageUnits = kStageK / slab::kUnitK;
-  static_assert(kSharers == 1 || kTokens % (8 * kSharers) == 0);
-  static_assert(kIsPacked || kRows <= 128, "an FP8 tile has one weight scale");
+  static constexpr int kRowBlocks = kIsPacked ? 1 : ceil_div(kRows, 128);  // of weight scales
 
-  // After the consumers come the loader's warp and the scale warps. Large tiles take registers from
-  // those, which therefore have to be a whole warpgroup.
+  // After the consumers come the loader's warp, the scale warps and the store warp. Large tiles
+  // take registers from those, which therefore have to be a whole warpgroup.
   static constexpr bool kMovesRegisters = kGroups > 2 ||
                                           (kGroups == 2 && kWidth * kSlabs >= (kIsFp8 ? 112 : 128));
-  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : kIsFp8 ? 56 : 32;
+  static constexpr int kProducerRegisters = kHasTokenSlabs ? 56 : kGroups == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kGroups / 8 * 8;
   static constexpr int kWarps = tile().warps();
-  static constexpr int kScaleWarps = !kIsFp8 ? 0 : kBlocksPerSm == 1 ? 3 : 1;
-  static constexpr int kThreads = (kWarps + (kMovesRegisters ? 4 : 1 + kScaleWarps)) * kWarpThreads;
+  static constexpr int kStoreWarps = kHasTokenSlabs ? 1 : 0;
+  static constexpr int kScaleWarps = !kIsFp8 ? 0 : kBlocksPerSm == 1 ? 3 - kStoreWarps : 1;
+  static constexpr int kThreads =
+      (kWarps + (kMovesRegisters ? 4 : 1 + kScaleWarps + kStoreWarps)) * kWarpThreads;
   // Each quarter of an SM has 512 registers a lane. Under launch bounds, ptxas may aim lower than
   // this and serialize wgmma.
   static constexpr int kRegisters =
@@ -77,9 +77,9 @@ struct Config {
 
   // Scales travel in chunks of this many blocks of K. Each is the product of a token's scale and
   // the tile's weight scale, if that is FP8.
-  static constexpr int kChunkBlocks = kTokens <= 16 ? 16 : kTokens <= 128 ? 8 : 4;
+  static constexpr int kChunkBlocks = kTokens <= 16 ? 16 : kTokens * kRowBlocks <= 128 ? 8 : 4;
   struct alignas(16) ScaleChunk {
-    float scales[kIsFp8 ? kChunkBlocks : 1][kIsFp8 ? round_up(kTokens, 16) + 4 : 4];
+    float scales[kIsFp8 ? kChunkBlocks : 1][kIsFp8 ? round_up(kTokens, 16) * kRowBlocks + 4 : 4];
     // In a tile's last chunk, under token slabs. Each scale warp says whether its terms change a
     // sum.
     RowTerms terms[kHasTokenSlabs ? kRows : 2];
@@ -87,19 +87,23 @@ struct Config {
   };
 
   static constexpr bool kCanStage = tile().can_stage();
-  static constexpr bool kCanSplit = tile().can_split();
+
   static constexpr int kWarpSumBytes = tile().warp_sum_bytes();
 
-  // Tiles too small to stage still keep room there, as an inbox for a split K.
-  using Staging = std::conditional_t<kHasTokenSlabs, uint8_t[kWarps][16 * shared_tile::kRowBytes],
-                                     Box[kGroups][kCanStage ? kSlabs : 4]>;
+  // Under token slabs, a warp stages boxes of its 16 tokens by 64 rows. Tiles too small to stage
+  // still keep room there, as an inbox for a split K.
+  static constexpr int kWarpBoxes = kSlabs * kWidth / shared_tile::kColumns;
+  using Staging =
+      std::conditional_t<kHasTokenSlabs,
+                         uint8_t[kWarps][larger(kWarpBoxes, 1)][16 * shared_tile::kRowBytes],
+                         Box[kGroups][kCanStage ? kSlabs : 4]>;
 
   // An SM has 228 KiB, of which CUDA takes one a block. One more is left for the barriers.
   static constexpr int kSharedBudget =
       (228 / kBlocksPerSm - 2) * 1024 - (kIsFp8 ? kScaleSlots * sizeof(ScaleChunk) : 0);
   static constexpr int kStages = (kSharedBudget - sizeof(Staging)) / kStageBytes;
   static_assert(kStages >= 3);
-  static_assert(!kCanSplit || sizeof(Staging) + kStages * kStageBytes >= tile().inbox_bytes());
+  static_assert(kHasTokenSlabs || sizeof(Staging) + kStages * kStageBytes >= tile().inbox_bytes());
 };
 
 // Under a split K, the staging area and the stages may serve as the inbox.
@@ -113,6 +117,7 @@ struct alignas(shared_tile::kAlignment) SharedStorage {
   Ring<C::kStages> stage_ring;
   Ring<kScaleSlots> scale_ring;
   Ring<kQueueSlots> queue;
+  Ring<1> store_ring;
   uint64_t received;
 };
 
@@ -129,5 +134,16 @@ struct Consumer {
   int group;
   int thread;  // of the warpgroup
 };
+
+// Under token slabs: where in the tile a warp's share of a slab starts.
+template <class C>
+__device__ __forceinline__ int first_token_of(int warp, int slab) {
+  return (C::kRowBlocks == 1 ? slab * C::kWarps * 16 : 0) + warp * 16;
+}
+
+template <class C>
+__device__ __forceinline__ int first_row_of(int slab) {
+  return C::kRowBlocks == 1 ? 0 : slab * C::kWidth;
+}
 
 }  // namespace blockscale::gpu::sm90

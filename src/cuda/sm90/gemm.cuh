@@ -1,11 +1,12 @@
 // The Hopper GEMM: one pipeline for every pairing of formats and every kind of grouping.
 //
-// Tile: C::kRows weight rows x C::kTokens tokens. Blocks are persistent and follow a
-// plan::Schedule. Three rings join a block's warps:
-//   the queue   from the loader to all others: the next tile, or that there is none
-//   the stages  from the loader's TMA to the consumers: x and weights
-//   the scales  from the scale warps to the consumers, if x is FP8
-// Consumer warpgroups multiply, add up a split K, and store.
+// Tile: C::kRows weight rows x C::kTokens tokens. Blocks are persistent, and follow plan::Schedule.
+// Consumer warpgroups multiply, and add up a split K. Rings join them to the block's other warps:
+//
+// - queue: the loader tells all others the next tile, or that there is none.
+// - stage_ring: the loader's TMA brings x and weights.
+// - scale_ring: the scale warps bring block scales, if x is FP8.
+// - store_ring: the store warp takes the results, under token slabs.
 #pragma once
 
 #include <array>
@@ -28,40 +29,50 @@ __device__ __forceinline__ void clear(typename C::Sums& sums) {
 }
 
 template <class C>
-__device__ __forceinline__ void run_consumer(const GemmParams& params, SharedStorage<C>& shared,
-                                             Consumer me) {
-  const plan::StageRange stages = my_stages<C>(params);
+__device__ __forceinline__ void consume_token_slabs(const GemmParams& params,
+                                                    SharedStorage<C>& shared, Consumer me) {
   RingPosition<C::kStages> position;
   ScaleReader<C> scales(shared);
-  if constexpr (C::kCanSplit) Exchange<C>(shared, params.exchange).begin();
+  TokenSlabEpilogue<C> epilogue(params, shared, me);
   wait_for_prior_kernel();
   for_each_work(shared, [&](const Work& work) {
     typename C::Sums sums;
     clear<C>(sums);
-    if constexpr (C::kHasTokenSlabs) {
-      multiply_fp8(shared, me, work.tokens, stages.end, position, scales, sums);
-      TokenSlabEpilogue<C>(params, me, work).run(shared, scales, sums);
-    } else {
-      const WeightSlabEpilogue<C> epilogue(params, me, work);
-      // The vote tells the compiler that a warp takes one branch.
-      const bool is_wide =
-          C::kMayBeWide && __any_sync(~0U, footer_of(params, work.group)->is_wide != 0);
-      if constexpr (!C::kIsPacked) {
-        multiply_fp8(shared, me, 0, stages.end - stages.begin, position, scales, sums);
-      } else if (is_wide) {
-        multiply_packed<true>(params, shared, me, stages, position, scales, sums);
-      } else {
-        multiply_packed<false>(params, shared, me, stages, position, scales, sums);
-      }
-      if constexpr (C::kIsFp8) scales.release();
-      if constexpr (C::kCanSplit) {
-        if (!Exchange<C>(shared, params.exchange).reduce(me.warp, sums)) return false;
-      }
-      epilogue.run(shared, is_wide, sums);
-    }
+    multiply_token_slabs(shared, me, params.schedule.stages, position, scales, sums);
+    epilogue.run(work, scales, sums);
     return true;
   });
-  if (!C::kHasTokenSlabs && me.thread == 0) wait_for_staged_stores();
+}
+
+template <class C>
+__device__ __forceinline__ void consume_weight_slabs(const GemmParams& params,
+                                                     SharedStorage<C>& shared, Consumer me) {
+  const plan::StageRange stages = my_stages(params);
+  RingPosition<C::kStages> position;
+  ScaleReader<C> scales(shared);
+  const Exchange<C> exchange(shared, params.exchange);
+  exchange.begin();
+  wait_for_prior_kernel();
+  for_each_work(shared, [&](const Work& work) {
+    typename C::Sums sums;
+    clear<C>(sums);
+    const WeightSlabEpilogue<C> epilogue(params, me, work);
+    // The vote tells the compiler that a warp takes one branch.
+    const bool is_wide =
+        C::kMayBeWide && __any_sync(~0U, footer_of(params, work.group)->is_wide != 0);
+    if constexpr (!C::kIsPacked) {
+      multiply_weight_slabs(shared, me, stages.end - stages.begin, position, scales, sums);
+    } else if (is_wide) {
+      multiply_packed<true>(params, shared, me, stages, position, scales, sums);
+    } else {
+      multiply_packed<false>(params, shared, me, stages, position, scales, sums);
+    }
+    if constexpr (C::kIsFp8) scales.release();
+    if (!exchange.reduce(me.warp, sums)) return false;
+    epilogue.run(shared, is_wide, sums);
+    return true;
+  });
+  if (me.thread == 0) wait_for_staged_stores();
 }
 
 template <class C>
@@ -73,20 +84,16 @@ __device__ __forceinline__ void initialize(const GemmParams& params, SharedStora
     prefetch_tensor_map(params.x);
   }
   if (warp == 0) {
-    shared.stage_ring.initialize(1, C::kWarps * C::kSharers);
+    shared.stage_ring.initialize(1, C::kWarps);
     ptx::fence_proxy_async(ptx::space_shared);
-    if (C::kSharers > 1) ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
-  if constexpr (C::kCanSplit) {
+  if constexpr (!C::kHasTokenSlabs) {
     if (threadIdx.x == kWarpThreads) Exchange<C>(shared, params.exchange).initialize();
   }
-  if (warp == 2) shared.queue.initialize(1, C::kWarps + C::kScaleWarps);
+  if (warp == 1 && C::kHasTokenSlabs) shared.store_ring.initialize(C::kWarps, 1);
+  if (warp == 2) shared.queue.initialize(1, C::kWarps + C::kScaleWarps + C::kStoreWarps);
   if (warp == 3 && C::kIsFp8) shared.scale_ring.initialize(C::kScaleWarps, C::kWarps);
   __syncthreads();
-  if (C::kSharers > 1) {
-    ptx::barrier_cluster_arrive(ptx::sem_relaxed);
-    ptx::barrier_cluster_wait();
-  }
 }
 
 template <class C>
@@ -101,12 +108,19 @@ __global__ void __maxnreg__(C::kRegisters) gemm_kernel(const __grid_constant__ G
     if constexpr (C::kMovesRegisters) shrink_registers<C::kProducerRegisters>();
     if (warp == C::kWarps) {
       run_loader(params, shared);
-    } else if constexpr (C::kIsFp8) {
-      run_scale_warp(params, shared);
+    } else if (warp <= C::kWarps + C::kScaleWarps) {
+      if constexpr (C::kIsFp8) run_scale_warp(params, shared);
+    } else if constexpr (C::kHasTokenSlabs) {
+      run_store_warp(params, shared);
     }
   } else {
     if constexpr (C::kMovesRegisters) grow_registers<C::kConsumerRegisters>();
-    run_consumer(params, shared, {warp, warp / 4, static_cast<int>(threadIdx.x % kGroupThreads)});
+    const Consumer me{warp, warp / 4, static_cast<int>(threadIdx.x % kGroupThreads)};
+    if constexpr (C::kHasTokenSlabs) {
+      consume_token_slabs(params, shared, me);
+    } else {
+      consume_weight_slabs(params, shared, me);
+    }
   }
 }
 

@@ -30,7 +30,7 @@ struct GemmParams {
   CUtensorMap x = {};  // [matrices, tokens, K]
   CUtensorMap weights =
       {};                // [matrices, rows, K], or [matrices, slabs, units, a unit's 8-byte words]
-  CUtensorMap out = {};  // [matrices, tokens, rows], if weight slabs are `staged`
+  CUtensorMap out = {};  // [matrices, tokens, rows], if `staged`
   // A group's matrix in each of the three is its number times this, 0 or 1.
   int x_stacked = 0;
   int weights_stacked = 0;

@@ -29,8 +29,8 @@ const Kernel& prepared_kernel(const Stream& stream, Pairing pairing, int tile) {
   return kernel;
 }
 
-Grid make_grid(const Kernel& kernel, int cluster_blocks, int clusters) {
-  return {dim3(cluster_blocks, clusters), kernel.threads, kernel.shared_bytes, cluster_blocks};
+Grid make_grid(const Kernel& kernel, int split, int clusters) {
+  return {dim3(split, clusters), kernel.threads, kernel.shared_bytes, split};
 }
 
 plan::DeviceFacts query_facts(const Stream& stream) {
@@ -89,9 +89,13 @@ ScaleGrid scale_grid(const Fp8View& view, const Steps& steps) {
               (steps.scales | view.scale_row_stride) % 4 == 0};
 }
 
-void describe_x(const Gemm& gemm, GemmParams& params) {
+Fetch fetch_for(const plan::Tile& tile) {
+  return tile.form == plan::Form::kTokenSlabs ? Fetch::kOneLine : Fetch::kTwoLines;
+}
+
+void describe_x(const Gemm& gemm, const plan::Tile& tile, GemmParams& params) {
   const ByteStack stack = x_stack(gemm);
-  params.x = matrix_map(stack, params.schedule.box_tokens);
+  params.x = matrix_map(stack, params.schedule.tiling.tile_tokens, fetch_for(tile));
   params.x_stacked = stack.matrices > 1 ? 1 : 0;
   if (const auto* x = std::get_if<Fp8View>(&gemm.x)) {
     params.x_scales = scale_grid(*x, gemm.x_steps);
@@ -109,7 +113,7 @@ void describe_weights(const Gemm& gemm, const plan::Tile& tile, GemmParams& para
     params.footer = reinterpret_cast<const char*>(slab::footer(*packed));
     params.footer_step = step;
   } else {
-    params.weights = matrix_map(weight_stack(gemm), tile.rows());
+    params.weights = matrix_map(weight_stack(gemm), tile.rows(), fetch_for(tile));
     params.weight_scales = scale_grid(std::get<Fp8View>(gemm.weight), gemm.weight_steps);
   }
 }
@@ -156,17 +160,17 @@ void linear(const Stream& stream, const Gemm& gemm, Pairing pairing, const plan:
                     .most_tiles = static_cast<int>(
                         most_token_tiles(gemm.groups, plan.schedule.tiling.tile_tokens) *
                         plan.schedule.tiling.row_tiles)};
-  describe_x(gemm, params);
+  describe_x(gemm, tile, params);
   describe_weights(gemm, tile, params);
-  if (plan.staged && tile.form == plan::Form::kWeightSlabs) {
-    params.out = matrix_map(out_stack(gemm), plan.schedule.tiling.tile_tokens);
+  if (plan.staged) {
+    const bool by_warps = tile.form == plan::Form::kTokenSlabs;
+    params.out = matrix_map(out_stack(gemm), by_warps ? 16 : plan.schedule.tiling.tile_tokens);
     params.out_stacked = gemm.groups.is_stacked() ? 1 : 0;
   }
   const Kernel& kernel = prepared_kernel(stream, pairing, plan.tile);
   void* argument = &params;
   launch_untyped(stream, kernel.function,
-                 make_grid(kernel, plan.schedule.split * tile.sharers, plan.schedule.clusters),
-                 &argument);
+                 make_grid(kernel, plan.schedule.split, plan.schedule.clusters), &argument);
 }
 
 }  // namespace blockscale::gpu::sm90

@@ -15,25 +15,19 @@
 
 namespace blockscale::gpu::sm90 {
 
-// The grid is (blocks in a cluster, clusters).
-template <class C>
+// The grid is (split, clusters).
 __device__ __forceinline__ plan::StageRange my_stages(const GemmParams& params) {
-  return C::kCanSplit ? params.schedule.stage_range(blockIdx.x)
-                      : plan::StageRange{0, params.schedule.stages};
+  return params.schedule.stage_range(blockIdx.x);
 }
 
 __device__ __forceinline__ const slab::Footer* footer_of(const GemmParams& params, int group) {
   return reinterpret_cast<const slab::Footer*>(params.footer + group * params.footer_step);
 }
 
-// A consumer warp calls this once its wgmma has read the slot. Sharers write into each other's.
+// A consumer warp calls this once its wgmma has read the slot.
 template <class C>
 __device__ __forceinline__ void release_stage(SharedStorage<C>& shared, int slot) {
-  if constexpr (C::kSharers == 1) {
-    if (lane_index() == 0) cuda::ptx::mbarrier_arrive(&shared.stage_ring.empty[slot]);
-  } else if (lane_index() < C::kSharers) {
-    arrive_at_rank(address_in_rank(&shared.stage_ring.empty[slot], lane_index()));
-  }
+  if (lane_index() == 0) cuda::ptx::mbarrier_arrive(&shared.stage_ring.empty[slot]);
 }
 
 // Calls visit(the box's number in the stage, its corner).
@@ -54,31 +48,29 @@ __device__ __forceinline__ void for_each_weight_box(const GemmParams& params, co
 }
 
 template <class C>
+__device__ __forceinline__ int first_column_of(const GemmParams& params, int stage) {
+  return params.schedule.first_column + stage * C::kStageK;
+}
+
+template <class C>
 __device__ __forceinline__ void load_stage(const GemmParams& params, SharedStorage<C>& shared,
                                            int slot, const Work& work, int column,
                                            uint64_t policy) {
   namespace ptx = cuda::ptx;
   uint64_t* full = &shared.stage_ring.full[slot];
-  const int box_tokens = params.schedule.box_tokens;
-  const uint32_t bytes = sizeof(typename C::StageWeights) +
-                         box_tokens * (C::kSharers * C::kStageBoxes * shared_tile::kRowBytes);
+  const uint32_t bytes =
+      sizeof(typename C::StageWeights) +
+      params.schedule.tiling.tile_tokens * (C::kStageBoxes * shared_tile::kRowBytes);
   ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full, bytes);
   for_each_weight_box<C>(params, work, column, [&](int box, const auto& corner) {
     load_box(shared.weights[slot][box], params.weights, corner, full, policy);
   });
-  const int first = C::kSharers == 1 ? 0 : static_cast<int>(blockIdx.x) * box_tokens;
   BS_UNROLL
   for (int box = 0; box < C::kStageBoxes; ++box) {
-    const int corner[3] = {column + box * C::kBoxColumns, work.token + first,
+    const int corner[3] = {column + box * C::kBoxColumns, work.token,
                            work.group * params.x_stacked};
-    uint8_t* target = &shared.x[slot][box][first * shared_tile::kRowBytes];
-    if constexpr (C::kSharers == 1) {
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &params.x, corner,
-                                full);
-    } else {
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &params.x, corner,
-                                full, uint16_t{(1 << C::kSharers) - 1});
-    }
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared.x[slot][box], &params.x,
+                              corner, full);
   }
 }
 
@@ -90,7 +82,7 @@ __device__ __forceinline__ void prefetch_weights(const GemmParams& params, const
 #pragma unroll 1
   for (int stage = stages.begin; stage < end; ++stage) {
     for_each_weight_box<C>(
-        params, work, params.schedule.first_column + stage * C::kStageK,
+        params, work, first_column_of<C>(params, stage),
         [&](int, const auto& corner) { prefetch_box_to_l2(params.weights, corner); });
   }
 }
@@ -106,7 +98,7 @@ __device__ __forceinline__ void load_tile(const GemmParams& params, SharedStorag
       l2_policy(params.reads_weights_once ? Eviction::kFirst : Eviction::kNormal);
   if (index == blockIdx.y) {
     prefetch_weights<C>(params, work, stages);
-    if (!C::kHasTokenSlabs && params.staged) prefetch_tensor_map(params.out);
+    if (params.staged) prefetch_tensor_map(params.out);
     wait_for_prior_kernel();
   }
   // Any earlier, the next kernel's prefetches would compete with these loads.
@@ -116,22 +108,20 @@ __device__ __forceinline__ void load_tile(const GemmParams& params, SharedStorag
 #pragma unroll 1
   for (int stage = stages.begin; stage < stages.end; ++stage, position.advance()) {
     shared.stage_ring.wait_until_empty(position);
-    load_stage(params, shared, position.slot, work,
-               params.schedule.first_column + stage * C::kStageK, policy);
+    load_stage(params, shared, position.slot, work, first_column_of<C>(params, stage), policy);
     if (stage >= handover) allow_next_kernel();
   }
 }
 
 template <class C>
 __device__ __forceinline__ void run_loader(const GemmParams& params, SharedStorage<C>& shared) {
-  const plan::StageRange stages = my_stages<C>(params);
+  const plan::StageRange stages = my_stages(params);
   if (params.groups.kind != Grouping::kBatched) wait_for_prior_kernel();
   TileWalk walk(params.groups, params.schedule.tiling);
   RingPosition<kQueueSlots> entry;
   RingPosition<C::kStages> position;  // of the elected lane, which is always the same
   for (int index = blockIdx.y;; index += params.schedule.clusters, entry.advance()) {
-    Work work = walk.find(index);
-    if (C::kSharers > 1) work.row += static_cast<int>(blockIdx.x) * C::kRows;
+    const Work work = walk.find(index);
     shared.queue.wait_until_empty(entry);
     if (lane_index() == 0) shared.work[entry.slot] = work;
     shared.queue.mark_full(entry);
@@ -140,11 +130,6 @@ __device__ __forceinline__ void run_loader(const GemmParams& params, SharedStora
     __syncwarp();
   }
   allow_next_kernel();
-  // A block must outlive its sharers' last arrivals.
-  if (C::kSharers > 1 && elect_one()) {
-    for (int i = 0; i < C::kStages; ++i, position.advance())
-      shared.stage_ring.wait_until_empty(position);
-  }
 }
 
 // Calls visit(work) for each tile that the loader announces, while it returns true. `work` stays in

@@ -10,25 +10,19 @@
 
 namespace blockscale::gpu::sm90 {
 
-// Token slabs alternate between the warpgroups, so that a short tile can skip its last ones.
-template <class C>
-__device__ __forceinline__ int first_token_of_warp(Consumer me, int slab) {
-  return slab * C::kGroups * slab::kRows + me.warp * 16;
-}
-
 template <int kCount>
 __device__ __forceinline__ void start_box(uint64_t a_descriptor, uint64_t b_descriptor,
-                                          float (&part)[kCount]) {
+                                          float (&product)[kCount]) {
   wgmma_fence();
   BS_UNROLL
   for (int byte = 0; byte < shared_tile::kRowBytes; byte += kStepBytes)
-    wgmma_e4m3(part, a_descriptor + byte / 16, b_descriptor + byte / 16, byte > 0);
+    wgmma_e4m3(product, a_descriptor + byte / 16, b_descriptor + byte / 16, byte > 0);
   wgmma_commit();
 }
 
 // A stage is kParts products. For each, start(slot, part) begins it, fetch(part) runs meanwhile,
-// and add(part) takes the result. The tensor cores idle for whatever else lies between one product
-// and the next, so all branches come while one runs.
+// and add(part) takes the result. The tensor cores idle for whatever else lies between two
+// products, so all branches come while one runs.
 template <int kParts, class C, class Start, class Fetch, class Add>
 __device__ __forceinline__ void run_stages(SharedStorage<C>& shared, int stages,
                                            RingPosition<C::kStages>& position, Start start,
@@ -49,10 +43,12 @@ __device__ __forceinline__ void run_stages(SharedStorage<C>& shared, int stages,
     fetch(kParts - 1);
     position.advance();
     if (--stages == 0) break;
-    shared.stage_ring.wait_until_full(position);
+    // To wait here would hold up the release of this slot.
+    const bool is_full = shared.stage_ring.is_full(position);
     wgmma_wait<0>();
     release_stage(shared, slot);
     add(kParts - 1);
+    if (!is_full) shared.stage_ring.wait_until_full(position);
     start(position.slot, 0);
   }
   wgmma_wait<0>();
@@ -83,45 +79,35 @@ __device__ __forceinline__ void multiply_weight_slabs(SharedStorage<C>& shared, 
       });
 }
 
-template <int kUsedSlabs, class C>
+template <class C>
 __device__ __forceinline__ void multiply_token_slabs(SharedStorage<C>& shared, Consumer me,
                                                      int stages, RingPosition<C::kStages>& position,
                                                      ScaleReader<C>& scales,
                                                      typename C::Sums& sums) {
   static_assert(C::kStageBoxes == 1);
+  struct alignas(2 * sizeof(TokenScales<C>)) Pair {
+    TokenScales<C> tokens[2];
+  };
   float product[C::kWidth / 2];
-  const float* token_scales = nullptr;
-  float2 mine = {};
-  run_stages<kUsedSlabs>(
+  const Pair* pairs = nullptr;
+  Pair mine = {};
+  run_stages<C::kSlabs>(
       shared, stages, position,
       [&](int slot, int s) {
-        start_box(describe(shared.x, slot, (s * C::kGroups + me.group) * slab::kRows),
-                  describe(shared.weights, slot, 0), product);
+        start_box(describe(shared.x, slot, first_token_of<C>(me.group * 4, s)),
+                  describe(shared.weights, slot, first_row_of<C>(s)), product);
       },
       [&](int s) {
-        if (s == 0) token_scales = scales.next() + lane_index() / 4 * 2;
-        mine = *reinterpret_cast<const float2*>(token_scales + first_token_of_warp<C>(me, s));
+        if (s == 0) pairs = reinterpret_cast<const Pair*>(scales.next()) + lane_index() / 4;
+        if (s == 0 || C::kRowBlocks == 1) mine = pairs[first_token_of<C>(me.warp, s) / 2];
       },
       [&](int s) {
         pin(product);
         BS_UNROLL
         for (int i = 0; i < C::kWidth / 2; ++i)
-          sums[s][i] = fmaf(product[i], i % 4 < 2 ? mine.x : mine.y, sums[s][i]);
+          sums[s][i] = fmaf(product[i], mine.tokens[i / 2 % 2].of[s % C::kRowBlocks], sums[s][i]);
         pin(sums[s]);
       });
-}
-
-template <class C>
-__device__ __forceinline__ void multiply_fp8(SharedStorage<C>& shared, Consumer me, int tokens,
-                                             int stages, RingPosition<C::kStages>& position,
-                                             ScaleReader<C>& scales, typename C::Sums& sums) {
-  if constexpr (!C::kHasTokenSlabs) {
-    multiply_weight_slabs(shared, me, stages, position, scales, sums);
-  } else if (C::kSlabs == 1 || __any_sync(~0U, tokens <= (C::kGroups + me.group) * slab::kRows)) {
-    multiply_token_slabs<1>(shared, me, stages, position, scales, sums);
-  } else {
-    multiply_token_slabs<C::kSlabs>(shared, me, stages, position, scales, sums);
-  }
 }
 
 }  // namespace blockscale::gpu::sm90

@@ -39,6 +39,9 @@ struct Ring {
     cuda::ptx::mbarrier_init(&empty[lane_index()], emptiers);
   }
 
+  __device__ bool is_full(Position at) {
+    return cuda::ptx::mbarrier_test_wait_parity(&full[at.slot], at.phase);
+  }
   __device__ void wait_until_full(Position at) { wait(full[at.slot], at.phase); }
   __device__ void wait_until_empty(Position at) { wait(empty[at.slot], at.phase ^ 1); }
 

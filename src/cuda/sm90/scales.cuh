@@ -16,6 +16,12 @@ __device__ __forceinline__ int scale_place(int token) {
   return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2;
 }
 
+// A token's scale times that of each block of the tile's rows.
+template <class C>
+struct alignas(4 * C::kRowBlocks) TokenScales {
+  float of[C::kRowBlocks];
+};
+
 // The scales that a run of stages needs.
 template <class C>
 __device__ __forceinline__ plan::StageRange scale_range(const GemmParams& params,
@@ -35,8 +41,9 @@ class ScaleShare {
         tokens_(work.tokens),
         x_(params.x_scales.row(work.group, work.token + token_)),
         weight_(params.weight_scales.row(
-            work.group,
-            smaller(work.row, static_cast<int>(params.epilogue.out.columns) - 1) / 128)) {}
+            work.group, smaller(work.row + lane_index() / C::kChunkBlocks % C::kRowBlocks * 128,
+                                static_cast<int>(params.epilogue.out.columns) - 1) /
+                            128)) {}
 
   // Blocks beyond K multiply zeros, so they take any scale. Nothing waits before all is fetched.
   __device__ void fill(int first_block, typename C::ScaleChunk& chunk) const {
@@ -52,12 +59,21 @@ class ScaleShare {
     const float weight_scale = scale_to_float(weights.type, weight_bits);
     BS_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const float factor = C::kIsPacked ? 1 : __shfl_sync(~0U, weight_scale, block_ + i);
-      float* scales = &chunk.scales[block_ + i][scale_place<C>(token_)];
+      float factors[C::kRowBlocks];
+      BS_UNROLL
+      for (int b = 0; b < C::kRowBlocks; ++b) {
+        factors[b] =
+            C::kIsPacked ? 1 : __shfl_sync(~0U, weight_scale, b * C::kChunkBlocks + block_ + i);
+      }
+      auto* scales =
+          reinterpret_cast<TokenScales<C>*>(chunk.scales[block_ + i]) + scale_place<C>(token_);
       BS_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
+        TokenScales<C> products;
+        BS_UNROLL
+        for (int b = 0; b < C::kRowBlocks; ++b) products.of[b] = values[pass][i] * factors[b];
         if (token_ + pass * kPassTokens < C::kTokens)
-          scales[scale_place<C>(pass * kPassTokens)] = values[pass][i] * factor;
+          scales[scale_place<C>(pass * kPassTokens)] = products;
       }
     }
   }
@@ -68,27 +84,32 @@ class ScaleShare {
   static constexpr int kPasses = ceil_div(C::kTokens, kPassTokens);
   static_assert(kPasses == 1 || kPassTokens == 8 || kPassTokens % 16 == 0, "places must add up");
 
+  // Calls visit(the address of that block's scale, pass) for the thread's tokens.
+  template <class Visit>
+  __device__ void for_each_token(int block, Visit visit) const {
+    const ScaleGrid& grid = params_.x_scales;
+    const char* source = x_ + block * grid.column_stride;
+    BS_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass, source += kPassTokens * grid.row_stride) {
+      if (token_ + pass * kPassTokens < tokens_) visit(source, pass);
+    }
+  }
+
   __device__ void fetch(int block, float (&values)[kPasses][4]) const {
     const ScaleGrid& grid = params_.x_scales;
     const int count = params_.scale_columns - block;
-    const auto for_each_token = [&](auto read) {
-      const char* source = x_ + block * grid.column_stride;
-      BS_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass, source += kPassTokens * grid.row_stride) {
-        if (token_ + pass * kPassTokens < tokens_) read(source, values[pass]);
-      }
-    };
     const auto one_by_one = [&](ScaleType type) {
-      for_each_token([&](const char* source, float(&four)[4]) {
+      for_each_token(block, [&](const char* source, int pass) {
         BS_UNROLL
         for (int i = 0; i < 4; ++i, source += grid.column_stride) {
-          if (i < count) four[i] = bits_float(load_scale_bits(type, source));
+          if (i < count) values[pass][i] = bits_float(load_scale_bits(type, source));
         }
       });
     };
     if (grid.has_aligned_quads && block % 4 == 0 && count >= 4) {
-      for_each_token([](const char* source, float(&four)[4]) {
+      for_each_token(block, [&](const char* source, int pass) {
         const float4 all = *reinterpret_cast<const float4*>(source);
+        float* four = values[pass];
         four[0] = all.x, four[1] = all.y, four[2] = all.z, four[3] = all.w;
       });
     } else if (grid.type == ScaleType::kFloat32) {
@@ -128,11 +149,11 @@ __device__ __forceinline__ void fill_terms(const GemmParams& params, const Work&
 template <class C>
 __device__ __forceinline__ void run_scale_warp(const GemmParams& params, SharedStorage<C>& shared) {
   const int thread = static_cast<int>(threadIdx.x) - (C::kWarps + 1) * kWarpThreads;
-  const plan::StageRange blocks = scale_range<C>(params, my_stages<C>(params));
+  const plan::StageRange blocks = scale_range<C>(params, my_stages(params));
   RingPosition<kScaleSlots> position;
-  wait_for_prior_kernel();
   for_each_work(shared, [&](const Work& work) {
     const ScaleShare<C> share(params, work, thread);
+    wait_for_prior_kernel();
 #pragma unroll 1
     for (int first = blocks.begin; first < blocks.end; first += C::kChunkBlocks) {
       shared.scale_ring.wait_until_empty(position);

@@ -1,11 +1,13 @@
 // The two ways in which the Hopper GEMM's sums leave the registers. They round alike.
 //
-// Staged: 16-bit results pass through shared memory, and leave it in whole lines. It needs 16-byte
-// aligned output rows and an unsplit K.
+// Staged: 16-bit results go to shared memory, and TMA stores them while the next tile runs. It
+// needs 16-byte aligned output rows and an unsplit K.
 //
 // Direct: each thread stores its own results, to any type and alignment. A launch for a later part
 // of K adds them to a float32 output.
 #pragma once
+
+#include <cuda/ptx>
 
 #include "cuda/common/pairs.cuh"
 #include "cuda/ptx/sm90.cuh"
@@ -16,6 +18,17 @@ namespace blockscale::gpu::sm90 {
 __device__ __forceinline__ int64_t first_element(const GemmParams& params, const Work& work) {
   const Epilogue& epilogue = params.epilogue;
   return work.group * epilogue.out_step + work.token * epilogue.out.row_stride + work.row;
+}
+
+__device__ __forceinline__ void wait_for_staged_stores() {
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
+}
+
+__device__ __forceinline__ void store_box(const GemmParams& params, const void* box, int group,
+                                          int row, int token) {
+  const int corner[3] = {row, token, group * params.out_stacked};
+  cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared, &params.out,
+                                  corner, box);
 }
 
 // Calls stage(a function from two floats to a pair of the output's 16-bit type).

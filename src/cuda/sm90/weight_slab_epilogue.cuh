@@ -9,10 +9,6 @@
 
 namespace blockscale::gpu::sm90 {
 
-__device__ __forceinline__ void wait_for_staged_stores() {
-  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{});
-}
-
 // A thread's sums[s][4 * j + 2 * r + t] is for row(s) + r and token(j) + t of the tile.
 template <class C>
 class WeightSlabEpilogue {
@@ -125,12 +121,8 @@ class WeightSlabEpilogue {
     named_barrier(barrier, kGroupThreads);
     if (me_.thread != 0) return;
     BS_UNROLL
-    for (int s = 0; s < C::kSlabs; ++s) {
-      const int corner[3] = {work_.row + first_row(s), work_.token,
-                             work_.group * params_.out_stacked};
-      cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_global, cuda::ptx::space_shared,
-                                      &params_.out, corner, boxes[s]);
-    }
+    for (int s = 0; s < C::kSlabs; ++s)
+      store_box(params_, boxes[s], work_.group, work_.row + first_row(s), work_.token);
     cuda::ptx::cp_async_bulk_commit_group();
   }
 
