@@ -96,7 +96,8 @@ double loss(const Constants& constants, const std::vector<Problem>& problems,
 
 // The loss has steps, so this is a random search.
 Constants fit(const std::vector<Problem>& problems) {
-  auto constants = std::bit_cast<Constants>(cost_model(problems.at(0).shape.pairing));
+  const auto present = std::bit_cast<Constants>(cost_model(problems.at(0).shape.pairing));
+  Constants constants = present;
   std::mt19937 random;
   std::normal_distribution<double> normal;
   for (const double regret_weight : {0.0, 3.0}) {
@@ -109,6 +110,12 @@ Constants fit(const std::vector<Problem>& problems) {
       const double value = loss(trial, problems, regret_weight);
       if (value < lowest) std::tie(lowest, constants) = std::pair(value, trial);
     }
+  }
+  // Constants that these problems do not depend on have only drifted.
+  for (std::size_t i = 0; i < constants.size(); ++i) {
+    Constants trial = constants;
+    trial.at(i) = present.at(i);
+    if (loss(trial, problems, 0) == loss(constants, problems, 0)) constants = trial;
   }
   return constants;
 }

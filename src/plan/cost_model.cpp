@@ -15,13 +15,14 @@ double soft_max(double a, double b) {
 constexpr CostModel kBf16 = {1758,  389.2, 358.2,   21.66,     0.2595,    20.61,    0.2069,
                              95.85, 29.09, 0.04071, 0.0001417, 5.383e-05, 0.006326, 458.7,
                              2.34,  2.739, 0.6387,  0.2622,    0.03285,   0.03131};
-constexpr CostModel kMxfp4Fp8 = {1476,     1391,   920.2, 14.98,  0.2074,    0.002793,
-                                 0.01969,  169.7,  65.62, 0.1749, 0.0003103, 0.0001054,
-                                 0.002256, 227.4,  3.005, 2.305,  199.1,     5.67e-06,
-                                 0.0344,   0.5558, 0.621, 611,    0.1215,    130};
-constexpr CostModel kFp8 = {1610,  1477,     1406,      15.21,     0.157,    11,     0.1291, 61.35,
-                            26.75, 0.1383,   0.0003218, 9.026e-05, 0.007226, 14.31,  3.091,  5.512,
-                            8.048, 0.003394, 0.03536,   0.006488,  0.01876,  0.7933, 0.689,  61.78};
+constexpr CostModel kMxfp4Fp8 = {1179,   1362,  1099,   16.69,     0.2093,    0.002804,  0.00392,
+                                 181.9,  65.12, 0.1753, 0.0002956, 0.0001011, 2.705e-06, 178.6,
+                                 3.028,  1.81,  229,    2.684e-12, 0.04118,   0.6384,    164.9,
+                                 0.6267, 1,     1,      1,         1};
+constexpr CostModel kFp8 = {1763,  1026,   1088,   16,        0.1521,    10.77,     0.1629,
+                            29.22, 20.93,  0.2098, 0.000309,  8.865e-05, 0.007394,  8.84,
+                            3.183, 4.357,  9.69,   1.587e-05, 0.04528,   0.0002453, 63.78,
+                            1,     0.7763, 0.713,  1.116,     1.054};
 
 }  // namespace
 
@@ -46,8 +47,9 @@ double CostModel::nanoseconds(const LinearShape& shape, const DeviceFacts& devic
   const double steps = size.stage_k / 16.0;  // in a stage
   const int slabs = size.groups * size.slabs;
   const bool has_token_slabs = size.form == Form::kTokenSlabs;
-  const double width = size.width() * (shape.has_coarse_scales ? coarse_scales : 1) *
-                       (has_token_slabs ? token_slabs : 1);
+  const double width = size.width() * (shape.has_coarse_scales ? coarse_scales_step : 1) *
+                       (has_token_slabs ? token_slab_step : 1) *
+                       (has_token_slabs && size.rows() > 128 ? two_row_blocks_step : 1);
   const double scales = size.slabs * size.stage_k / (shape.has_coarse_scales ? 512.0 : 128.0);
   const double step = soft_max(decode_step, tensor_step_per_width * width * (1 + crowding * busy));
   const double lone = soft_max(lone_step, lone_step_per_width * width);
@@ -63,9 +65,10 @@ double CostModel::nanoseconds(const LinearShape& shape, const DeviceFacts& devic
   const double sm_bytes = tiles_per_sm * stages * size.stage_k *
                           (size.rows() * weight_size + schedule.tiling.tile_tokens * x_size);
   const double cache_bytes = weight_bytes * plan.token_tiles + x_bytes * schedule.tiling.row_tiles;
-  const double loads =
-      soft_max(soft_max((weight_bytes + x_bytes) * memory_byte, cache_bytes * cache_byte),
-               sm_bytes * sm_byte);
+  const bool is_one_line = shape.pairing == Pairing::kFp8Fp8 && size.stage_k == 128;
+  const double memory =
+      (weight_bytes + x_bytes) * memory_byte * (is_one_line ? one_line_memory : 1);
+  const double loads = soft_max(soft_max(memory, cache_bytes * cache_byte), sm_bytes * sm_byte);
 
   double ending = tile + size.width() * slabs * (has_token_slabs ? token_slab_stores : 1) *
                              (plan.staged ? store_per_width : direct_store_per_width);

@@ -28,12 +28,14 @@ struct CostModel {
   double exchange_byte;
   double collision;  // how much of a second block a cluster's SMs get by chance
 
-  // Factors on a step's width, in the cases named.
-  double coarse_scales = 1;
-  double token_slabs = 1;
+  double scale = 0;  // for each one that a warpgroup stops for
 
-  double token_slab_stores = 1;  // a factor too
-  double scale = 0;              // for each one that a warpgroup stops for
+  // Factors, in the cases named.
+  double coarse_scales_step = 1;
+  double token_slab_step = 1;
+  double token_slab_stores = 1;
+  double two_row_blocks_step = 1;
+  double one_line_memory = 1;  // a stage takes 128 bytes from each FP8 row
 
   double nanoseconds(const LinearShape& shape, const DeviceFacts& device,
                      const LinearPlan& plan) const;

@@ -71,6 +71,7 @@ def _square(operation: str, variants: Iterable[str], model: Model, on_gpu: bool)
 
 square = functools.partial(_square, "linear", _BF16_VARIANTS)
 fp8_square = functools.partial(_square, "fp8", _FP8_VARIANTS)
+general = functools.partial(_square, "general", ["fp8 32 x 32", "nvfp4 unpacked"])
 
 
 def _layers(model: Model, on_gpu: bool) -> list[tuple[int, int]]:

@@ -18,6 +18,7 @@ class Variant:
     quantize_weight: Callable[[Tensor], bs.QTensor]
     input_format: str
     is_x_quantized: bool = False
+    is_packed: bool = True
 
     def make_x(self, floats: Tensor) -> Tensor | bs.QTensor:
         return bs.quantize_fp8(floats) if self.is_x_quantized else floats
@@ -26,7 +27,9 @@ class Variant:
 VARIANTS = {
     "nvfp4": Variant(bs.quantize_nvfp4, "bf16"),
     "mxfp4": Variant(bs.quantize_mxfp4, "bf16"),
-    "fp8": Variant(functools.partial(bs.quantize_fp8, block=(128, 128)), "fp8", True),
+    "fp8": Variant(functools.partial(bs.quantize_fp8, block=(128, 128)), "fp8", True, False),
+    "fp8 32 x 32": Variant(functools.partial(bs.quantize_fp8, block=(32, 32)), "fp8", True, False),
+    "nvfp4 unpacked": Variant(bs.quantize_nvfp4, "bf16", is_packed=False),
     "mxfp4 x fp8": Variant(bs.quantize_mxfp4, "fp8", True),
     "mxfp4 x to fp8": Variant(bs.quantize_mxfp4, "fp8"),
 }
@@ -39,7 +42,7 @@ def make_weight(
     """The plain weight, and the one to multiply by."""
     chosen = VARIANTS[variant]
     w = chosen.quantize_weight(random_values(*shape, device=device) * 0.05)
-    return w, w if w.format == "fp8" else bs.pack(w, input_format=chosen.input_format)
+    return w, bs.pack(w, input_format=chosen.input_format) if chosen.is_packed else w
 
 
 def worst_row_error(got: Tensor, expected: Tensor) -> float:

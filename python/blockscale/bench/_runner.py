@@ -18,6 +18,7 @@ OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "fp8": _linear.fp8_square,
     "fp8-layers": _linear.fp8_layers,
     "fp8-sweep": _linear.fp8_sweep,
+    "general": _linear.general,
     "projection": _grouped.projection,
     "masked": _grouped.masked,
     "grouped": _grouped.grouped,
@@ -27,7 +28,7 @@ OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "dequantize": _quantize.dequantize,
     "swizzle": _quantize.swizzle,
 }
-ONLY_BY_NAME = ["linear-sweep", "fp8-layers", "fp8-sweep", "grouped", "indexed"]
+ONLY_BY_NAME = ["linear-sweep", "fp8-layers", "fp8-sweep", "general", "grouped", "indexed"]
 DEFAULT_OPERATIONS = [name for name in OPERATIONS if name not in ONLY_BY_NAME]
 
 # A kernel that only reads takes this many microseconds, plus its bytes at this many TB/s.
