@@ -81,7 +81,7 @@ void find_row_factors(const View& weight, const Steps& steps, Epilogue& epilogue
   epilogue.weight_scale_step = steps.global_scale;
 }
 
-void multiply(const Stream& stream, const Options& options, Gemm gemm) {
+void multiply(const Stream& stream, const Options& options, Gemm gemm, bool follows_small_kernel) {
   const bool is_hopper =
       options.backend != Backend::kPortable && stream.info().compute_capability == 90;
   std::optional<plan::LinearShape> shape = is_hopper ? sm90::tuned_shape(gemm) : std::nullopt;
@@ -90,6 +90,7 @@ void multiply(const Stream& stream, const Options& options, Gemm gemm) {
     return;
   }
   shape->batch_invariant = options.batch_invariant;
+  shape->follows_small_kernel = follows_small_kernel;
   shape->max_blocks = options.num_sms < stream.info().sms ? options.num_sms : 0;
   const int64_t columns = shape->columns;
   const bool is_in_parts =
@@ -120,7 +121,11 @@ void linear(const Context& context, const Options& options, const LinearProblem&
   std::visit(
       [&](const auto& weight) { find_row_factors(weight, problem.weight_steps, gemm.epilogue); },
       problem.weight);
-  multiply(stream, options, gemm);
+  // An FP8 x most likely comes straight from a quantizer.
+  multiply(stream, options, gemm,
+           preparation(problem) != Preparation::kNone ||
+               std::holds_alternative<Fp8View>(problem.x) ||
+               problem.groups.kind == Grouping::kOffsets);
 }
 
 }  // namespace blockscale::gpu

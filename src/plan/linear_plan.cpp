@@ -85,7 +85,9 @@ std::optional<LinearPlan> make_plan(const LinearShape& shape, const DeviceFacts&
                     shape.can_stage && size.can_stage() && split == 1,
                     prefetch_stages(shape, size, schedule),
                     segments,
-                    static_cast<int>(token_tiles)};
+                    static_cast<int>(token_tiles),
+                    shape.follows_small_kernel && shape.pairing != Pairing::kFp8Fp8 &&
+                        schedule.clusters <= device.clusters[0].at(split - 1)};
 }
 
 std::vector<LinearPlan> all_plans(const LinearShape& shape, const DeviceFacts& device) {

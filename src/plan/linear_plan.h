@@ -34,6 +34,7 @@ struct LinearShape {
   Grouping grouping = Grouping::kBatched;
   int groups = 1;
   int64_t expected_tokens = tokens;  // in a group
+  bool follows_small_kernel = false;
 
   bool operator==(const LinearShape&) const = default;
 };
@@ -45,6 +46,10 @@ struct LinearPlan {
   int prefetch_stages;  // of weights, into the L2, while the prior kernel ends
   int segments;         // that are likely to have tokens
   int token_tiles;      // that each is likely to have
+
+  // Whether to ask for so much shared memory that no two blocks fit on one SM. While a small kernel
+  // holds some SMs, the GPU would put pairs on the others, and decoding would take twice as long.
+  bool keeps_blocks_apart;
 
   int likely_tiles() const { return segments * token_tiles * schedule.tiling.row_tiles; }
 };

@@ -141,6 +141,17 @@ TEST(Plan, DecodeSizesSpreadOverMostSms) {
   }
 }
 
+TEST(Plan, BlocksAreKeptApartOnlyIfAllStillRunAtOnce) {
+  LinearShape shape{16, 7168, 7168, true, false, 0};
+  EXPECT_FALSE(plan_linear(shape, kH100).keeps_blocks_apart);
+  shape.follows_small_kernel = true;
+  EXPECT_TRUE(plan_linear(shape, kH100).keeps_blocks_apart);
+  for (const LinearPlan& plan : all_plans(shape, kH100)) {
+    EXPECT_TRUE(!plan.keeps_blocks_apart ||
+                plan.schedule.clusters <= kH100.clusters[0].at(plan.schedule.split - 1));
+  }
+}
+
 TEST(Plan, TheLargestShapesHaveAPlan) {
   EXPECT_GT(plan_linear({kMaxDimension, 511, 16, true, false, 0}, kH100).likely_tiles(), 0);
   EXPECT_GT(plan_linear({1, kMaxDimension, kMaxDimension, true, false, 0}, kH100).likely_tiles(),

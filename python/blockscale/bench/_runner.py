@@ -1,6 +1,7 @@
 """Selects cases, checks them and times them."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 
@@ -76,7 +77,7 @@ def run(cases: Iterable[Case], device: torch.device) -> Iterator[Result]:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
-        tokens = 0
+        tokens = math.inf
         for case in cases:
             if device.type == "cuda" and case.shape[0] < tokens:
                 time.sleep(_REST_SECONDS)

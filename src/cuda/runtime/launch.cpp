@@ -22,13 +22,21 @@ cudaLaunchConfig_t launch_config(const Grid& grid, cudaLaunchAttribute* attribut
 }  // namespace
 
 void launch_untyped(const Stream& stream, const void* kernel, const Grid& grid, void** arguments) {
-  std::array<cudaLaunchAttribute, 2> attributes{};
+  std::array<cudaLaunchAttribute, 3> attributes{};
   cudaLaunchConfig_t config = launch_config(grid, attributes.data());
   config.stream = stream.handle();
   if (stream.info().compute_capability >= 90) {
     cudaLaunchAttribute& overlap = attributes.at(config.numAttrs++);
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
+    // Two kernels share an SM only if they divide it alike into shared memory and L1. For a large
+    // grid, the L1 matters more than that.
+    if (!grid.needs_l1 &&
+        int64_t{grid.blocks.x} * grid.blocks.y <= int64_t{2} * stream.info().sms) {
+      cudaLaunchAttribute& share = attributes.at(config.numAttrs++);
+      share.id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+      share.val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+    }
   }
   if (grid.cluster > 1) attributes.at(config.numAttrs++) = cluster_attribute(grid);
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");

@@ -13,6 +13,7 @@ struct Grid {
   int threads;
   std::size_t shared_bytes = 0;
   int cluster = 1;  // blocks along x
+  bool needs_l1 = false;
 };
 
 // On Hopper and later the kernel may start before the prior one has ended, so every kernel must

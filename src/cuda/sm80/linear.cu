@@ -237,7 +237,8 @@ void launch_gemm(const Stream& stream, const Gemm& gemm, int max_blocks) {
   const int64_t blocks = smaller<int64_t>(most_token_tiles(gemm.groups, tokens) * tiling.row_tiles,
                                           max_blocks > 0 ? max_blocks : stream.info().sms * 32);
   launch(stream, tokens == 16 ? general_gemm_kernel<Source, 16> : general_gemm_kernel<Source, 64>,
-         {dim3(static_cast<unsigned>(blocks)), kThreads}, params, weight);
+         {.blocks = dim3(static_cast<unsigned>(blocks)), .threads = kThreads, .needs_l1 = true},
+         params, weight);
 }
 
 }  // namespace

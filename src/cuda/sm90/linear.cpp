@@ -12,6 +12,11 @@ namespace {
 
 using plan::Pairing;
 
+std::size_t lone_shared_bytes(const Kernel& kernel) {
+  constexpr std::size_t kOverHalfAnSm = std::size_t{116} << 10;
+  return std::max(kernel.shared_bytes, kOverHalfAnSm);
+}
+
 // A kernel is loaded, and allowed its shared memory, at its first use on a device.
 const Kernel& prepared_kernel(const Stream& stream, Pairing pairing, int tile) {
   static constexpr std::array kTables = {kernels<Pairing::kNvfp4Bf16>, kernels<Pairing::kMxfp4Bf16>,
@@ -23,7 +28,7 @@ const Kernel& prepared_kernel(const Stream& stream, Pairing pairing, int tile) {
   const Kernel& kernel = kTables.at(number)()[tile];
   std::call_once(prepared.at(stream.device()).at(number).at(tile), [&] {
     check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(kernel.shared_bytes)),
+                               static_cast<int>(lone_shared_bytes(kernel))),
           "reserving shared memory");
   });
   return kernel;
@@ -168,9 +173,10 @@ void linear(const Stream& stream, const Gemm& gemm, Pairing pairing, const plan:
     params.out_stacked = gemm.groups.is_stacked() ? 1 : 0;
   }
   const Kernel& kernel = prepared_kernel(stream, pairing, plan.tile);
+  Grid grid = make_grid(kernel, plan.schedule.split, plan.schedule.clusters);
+  if (plan.keeps_blocks_apart) grid.shared_bytes = lone_shared_bytes(kernel);
   void* argument = &params;
-  launch_untyped(stream, kernel.function,
-                 make_grid(kernel, plan.schedule.split, plan.schedule.clusters), &argument);
+  launch_untyped(stream, kernel.function, grid, &argument);
 }
 
 }  // namespace blockscale::gpu::sm90
