@@ -135,7 +135,9 @@ BS_INLINE uint32_t load_scale_bits(const Fp8View& view, int64_t scale_row, int64
 }
 
 BS_INLINE float load_block_scale(const Fp8View& view, int64_t row, int64_t column) {
-  return scale_to_float(view.scale_type, load_scale_bits(view, scale_row_of(view, row), column));
+  const int64_t index = scale_index(view, scale_row_of(view, row), column);
+  if (view.scale_type == ScaleType::kFloat32) return static_cast<const float*>(view.scales)[index];
+  return e8m0_to_float(static_cast<const uint8_t*>(view.scales)[index]);
 }
 
 BS_INLINE void store_block_scale(const MutableFp8View& view, int64_t scale_row, int64_t column,

@@ -114,6 +114,7 @@ def test_any_groups_match_the_reference(device, pairing, counts, n, blocks, dtyp
         (33, 200, 1024, 1184),
         (12, 400, 1416, 1056),
         (9, 1500, 2048, 640),
+        (6, 1500, 2048, 3104),
     ],
 )
 def test_many_and_large_groups(gpu, pairing, experts, most, n, k):
@@ -144,6 +145,7 @@ def group_major(tensor):
 
 
 @pytest.mark.parametrize("tokens", [3, 333])
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_transposed_views_are_not_copied(device, pairing, tokens):
     w, prepared = pairing.weight(3, 136, 384, device=device)
     floats, x = (
@@ -158,6 +160,20 @@ def test_transposed_views_are_not_copied(device, pairing, tokens):
             bs.batched_linear(view, prepared, out=out)
         assert "aten::copy_" not in {event.name for event in profile.events()}
         assert_matches("batched_linear", out, plain, w)
+
+
+@pytest.mark.parametrize(("step", "offset"), [(73, 0), (72, 1), (80, 8)])
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_views_among_nan(device, pairing, step, offset, tokens):
+    def among_nan(columns, step):
+        buffer = torch.full((offset + tokens * 4 * step,), NAN, dtype=torch.bfloat16, device=device)
+        return buffer.as_strided((tokens, 3, columns), (4 * step, step, 1), offset), buffer
+
+    w, prepared = pairing.weight(3, 72, 64, device=device)
+    x = among_nan(64, step)[0].copy_(exact_floats(tokens, 3, 64, device=device))
+    out, buffer = among_nan(72, step)
+    assert_matches("batched_linear", bs.batched_linear(x, prepared, out=out), x, w)
+    assert (~buffer.isnan()).sum() == out.numel()
 
 
 def test_shared_and_sliced_operands(device, pairing):

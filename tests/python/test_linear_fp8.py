@@ -62,7 +62,7 @@ def test_any_shape_matches_the_reference(device, fp8_format, m, n, blocks, dtype
 
 
 @pytest.mark.parametrize(
-    ("n", "k"), [(520, 4128), (1536, 2048), (4104, 1056), (7168, 1024), (17000, 288)]
+    ("n", "k"), [(520, 4128), (1536, 2048), (4104, 1056), (7168, 1024), (17000, 288), (4352, 3104)]
 )
 def test_every_tile_and_split_matches_the_reference(gpu, fp8_format, n, k):
     w, bias = random_weight(fp8_format, n, k, device=gpu), randn(n, device=gpu)
@@ -284,6 +284,7 @@ def test_a_graph_sees_a_refilled_weight(gpu, fp8_format):
     assert_product(y, x, w)
 
 
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_a_quantized_x_takes_one_launch(gpu, fp8_format):
     x = random_fp8(300, 512, device=gpu)
     w = for_fp8(random_weight(fp8_format, 256, 512, device=gpu))

@@ -218,6 +218,13 @@ def test_inductor_compiles_every_call_whole(auto_device):
         assert_equal(compiled(x, *rest), every_call(x, *rest))
 
 
+def test_an_fp8_layer_compiles_whole(auto_device):
+    torch.compiler.reset()
+    layer = bs.Linear(random_weight("fp8", 72, 160, device=auto_device))
+    x = randn(4, 160, device=auto_device)
+    assert_equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
+
+
 def test_quantized_tensors_enter_and_leave_compiled_code(auto_device, format):
     torch.compiler.reset()
     x, w = randn(4, 64, device=auto_device), random_fp4(format, 64, 64, device=auto_device)

@@ -80,14 +80,12 @@ struct Config {
   static constexpr int kChunkBlocks = kTokens <= 16 ? 16 : kTokens * kRowBlocks <= 128 ? 8 : 4;
   struct alignas(16) ScaleChunk {
     float scales[kIsFp8 ? kChunkBlocks : 1][kIsFp8 ? round_up(kTokens, 16) * kRowBlocks + 4 : 4];
-    // In a tile's last chunk, under token slabs. Each scale warp says whether its terms change a
-    // sum.
+    // In a tile's last chunk, under token slabs.
     RowTerms terms[kHasTokenSlabs ? kRows : 2];
-    bool terms_matter[3];
+    bool terms_matter[3];  // whether each scale warp's terms change a sum
   };
 
   static constexpr bool kCanStage = tile().can_stage();
-
   static constexpr int kWarpSumBytes = tile().warp_sum_bytes();
 
   // Under token slabs, a warp stages boxes of its 16 tokens by 64 rows. Tiles too small to stage
@@ -101,9 +99,14 @@ struct Config {
   // An SM has 228 KiB, of which CUDA takes one a block. One more is left for the barriers.
   static constexpr int kSharedBudget =
       (228 / kBlocksPerSm - 2) * 1024 - (kIsFp8 ? kScaleSlots * sizeof(ScaleChunk) : 0);
-  static constexpr int kStages = (kSharedBudget - sizeof(Staging)) / kStageBytes;
+  // With more than four long FP8 stages in flight, blocks end at uneven times, and the next
+  // kernel's pair up on the SMs that are free first.
+  static constexpr int kStages = smaller<int>((kSharedBudget - sizeof(Staging)) / kStageBytes,
+                                              !kIsPacked && kStageK > 128 ? 4 : kWarpThreads);
   static_assert(kStages >= 3);
-  static_assert(kHasTokenSlabs || sizeof(Staging) + kStages * kStageBytes >= tile().inbox_bytes());
+  static_assert(kHasTokenSlabs ||
+                sizeof(Staging) + kStages * kStageBytes >=
+                    smaller(tile().inbox_bytes(), kWarps* plan::kMaxSplit* kWarpSumBytes));
 };
 
 // Under a split K, the staging area and the stages may serve as the inbox.

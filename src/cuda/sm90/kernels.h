@@ -48,7 +48,7 @@ struct GemmParams {
   bool staged;  // whether results may leave through shared memory
   bool reads_weights_once;
   int prefetch_stages;
-  int most_tiles;
+  int most_tiles;  // that any index can ask for
 };
 
 struct Kernel {

@@ -101,8 +101,8 @@ __device__ __forceinline__ void load_tile(const GemmParams& params, SharedStorag
     if (params.staged) prefetch_tensor_map(params.out);
     wait_for_prior_kernel();
   }
-  // Any earlier, the next kernel's prefetches would compete with these loads.
-  constexpr int kHandoverStages = 3;
+  // The next kernel needs about this long to start. Any earlier, its prefetches would compete.
+  constexpr int kHandoverStages = 4;
   const bool is_last = index + params.schedule.clusters >= params.most_tiles;
   const int handover = is_last ? stages.end - kHandoverStages : stages.end;
 #pragma unroll 1
