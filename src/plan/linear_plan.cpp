@@ -51,6 +51,19 @@ int prefetch_stages(const LinearShape& shape, const Tile& size, const Schedule& 
   return ceil_div(kPrefetchBytes / (schedule.clusters * schedule.split), stage_bytes);
 }
 
+// A GPU gives blocks to whichever SMs have the most room when the kernel starts, so some may get
+// two and others none. Preventing that costs the overlap with a prior GEMM, up to a microsecond.
+bool keeps_blocks_apart(const LinearShape& shape, const DeviceFacts& device,
+                        const Schedule& schedule) {
+  const int room = device.clusters[0].at(schedule.split - 1);
+  if (schedule.clusters > room) return false;
+  // Two FP4 blocks decode at half the speed, and a small kernel holds just some of the SMs.
+  if (shape.pairing != Pairing::kFp8Fp8) return shape.follows_small_kernel;
+  // FP8 pairs arise when nearly every SM has a block, and add up to a quarter to the time.
+  constexpr int64_t kLongColumns = 4096;
+  return schedule.split == 1 && schedule.clusters * 8 > room * 7 && shape.columns >= kLongColumns;
+}
+
 }  // namespace
 
 std::optional<LinearPlan> make_plan(const LinearShape& shape, const DeviceFacts& device, int tile,
@@ -86,8 +99,7 @@ std::optional<LinearPlan> make_plan(const LinearShape& shape, const DeviceFacts&
                     prefetch_stages(shape, size, schedule),
                     segments,
                     static_cast<int>(token_tiles),
-                    shape.follows_small_kernel && shape.pairing != Pairing::kFp8Fp8 &&
-                        schedule.clusters <= device.clusters[0].at(split - 1)};
+                    keeps_blocks_apart(shape, device, schedule)};
 }
 
 std::vector<LinearPlan> all_plans(const LinearShape& shape, const DeviceFacts& device) {

@@ -47,8 +47,7 @@ struct LinearPlan {
   int segments;         // that are likely to have tokens
   int token_tiles;      // that each is likely to have
 
-  // Whether to ask for so much shared memory that no two blocks fit on one SM. While a small kernel
-  // holds some SMs, the GPU would put pairs on the others, and decoding would take twice as long.
+  // Whether to ask for so much shared memory that no two blocks fit on one SM.
   bool keeps_blocks_apart;
 
   int likely_tiles() const { return segments * token_tiles * schedule.tiling.row_tiles; }

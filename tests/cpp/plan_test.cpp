@@ -152,6 +152,14 @@ TEST(Plan, BlocksAreKeptApartOnlyIfAllStillRunAtOnce) {
   }
 }
 
+TEST(Plan, TheProjectionsBlocksAreKeptApart) {
+  LinearShape shape{16, 1024, 4096, true, false, 0, Pairing::kFp8Fp8};
+  shape.groups = 8;
+  EXPECT_TRUE(plan_linear(shape, kH100).keeps_blocks_apart);
+  shape.groups = 16;
+  EXPECT_FALSE(plan_linear(shape, kH100).keeps_blocks_apart);
+}
+
 TEST(Plan, TheLargestShapesHaveAPlan) {
   EXPECT_GT(plan_linear({kMaxDimension, 511, 16, true, false, 0}, kH100).likely_tiles(), 0);
   EXPECT_GT(plan_linear({1, kMaxDimension, kMaxDimension, true, false, 0}, kH100).likely_tiles(),

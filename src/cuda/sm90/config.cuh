@@ -99,14 +99,9 @@ struct Config {
   // An SM has 228 KiB, of which CUDA takes one a block. One more is left for the barriers.
   static constexpr int kSharedBudget =
       (228 / kBlocksPerSm - 2) * 1024 - (kIsFp8 ? kScaleSlots * sizeof(ScaleChunk) : 0);
-  // With more than four long FP8 stages in flight, blocks end at uneven times, and the next
-  // kernel's pair up on the SMs that are free first.
-  static constexpr int kStages = smaller<int>((kSharedBudget - sizeof(Staging)) / kStageBytes,
-                                              !kIsPacked && kStageK > 128 ? 4 : kWarpThreads);
+  static constexpr int kStages = (kSharedBudget - sizeof(Staging)) / kStageBytes;
   static_assert(kStages >= 3);
-  static_assert(kHasTokenSlabs ||
-                sizeof(Staging) + kStages * kStageBytes >=
-                    smaller(tile().inbox_bytes(), kWarps* plan::kMaxSplit* kWarpSumBytes));
+  static_assert(kHasTokenSlabs || sizeof(Staging) + kStages * kStageBytes >= tile().inbox_bytes());
 };
 
 // Under a split K, the staging area and the stages may serve as the inbox.
