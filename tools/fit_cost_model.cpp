@@ -24,7 +24,7 @@ struct Timing {
 };
 
 struct Problem {
-  LinearShape shape;
+  LinearShape shape{0, 0, 0, true, false, 0};
   std::vector<Timing> timings;
 };
 

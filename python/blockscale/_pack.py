@@ -2,8 +2,7 @@
 
 import copy
 import dataclasses
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ from torch.utils import _pytree
 
 from blockscale._checks import bad, check_choice, check_device, check_tensor
 from blockscale._native import FORMAT_NUMBERS, FP8_NUMBERS, ops
-from blockscale._operands import Operand, as_operand, e8m0_bytes
+from blockscale._operands import Operand, as_operand
+from blockscale._packable import check_scales, each_expert, fits_e4m3
 from blockscale._qtensor import QTensor, scale_shape
 
 
@@ -184,7 +184,7 @@ def pack(
                 f"pack: out must have shape {list(w.shape)} and {spec}, "
                 f"got {list(out.shape)} and {out.spec}"
             )
-    _check_scales(w, spec.input_format == "fp8")
+    check_scales(w, spec.input_format == "fp8")
     out = allocate(spec, w.shape[:-2], w.device) if out is None else out
     (_pack_fp8 if w.format == "fp8" else _pack_fp4)(w, out)
     return out
@@ -208,7 +208,7 @@ def _make_spec(w: QTensor, input_format: str | None, gate_up: str | None) -> Spe
             "products of NVFP4's codes and scales, got nvfp4"
         )
     if input_format == "fastest":
-        input_format = "fp8" if _fits_e4m3(w) else "bf16"
+        input_format = "fp8" if fits_e4m3(w) else "bf16"
     input_format = input_format or default_input_format(w.format)
     has_float_scales = w.format == "fp8" and w.scales.dtype == torch.float32
     return Spec(
@@ -216,48 +216,9 @@ def _make_spec(w: QTensor, input_format: str | None, gate_up: str | None) -> Spe
     )
 
 
-def _fits_e4m3(w: QTensor) -> bool:
-    if w.format != "mxfp4" or w.data.is_meta:
-        return w.format == "fp8"
-    try:
-        _check_scales(w, for_fp8=True)
-    except ValueError:
-        return False
-    return True
-
-
-def _check_scales(w: QTensor, for_fp8: bool) -> None:
-    if w.data.is_meta:
-        return
-    if w.format == "fp8":
-        _check_fp8_scales(w)
-        return
-    if w.scales.dtype == torch.float32:
-        wrong = w.scales[e8m0_bytes(w.scales) == 255]
-        if wrong.numel() > 0:
-            raise bad("pack", "float32 MXFP4 scales", "be finite powers of two", wrong[0].item())
-    for e in _experts(w.shape):
-        try:
-            ops.check_packable(*as_operand(w[e]), for_fp8)
-        except ValueError as error:
-            raise ValueError(f"{error} of w{list(e) or ''}") from None
-
-
-def _check_fp8_scales(w: QTensor) -> None:
-    for name, scales in (("scales", w.scales), ("global scales", w.global_scale)):
-        if scales is None:
-            continue
-        is_bad = (
-            ~scales.isfinite() if scales.dtype == torch.float32 else scales.view(torch.uint8) == 255
-        )
-        if is_bad.any():
-            place = is_bad.nonzero()[0].tolist()
-            raise ValueError(f"pack: {name} must be finite, got NaN or infinity at {place}")
-
-
 def _pack_fp4(w: QTensor, out: PackedWeight) -> None:
     spec = out.spec
-    for e in _experts(w.shape):
+    for e in each_expert(w.shape):
         # Each gate row goes next to its up row, so that one thread holds the sums of both.
         part = _transpose_rows(w[e], 2, spec.rows // 2) if spec.gate_up == "halves" else w[e]
         ops.pack(out.tensors["bytes"][e], *as_operand(part), spec.input_format == "fp8")
@@ -270,7 +231,7 @@ def _unpack_fp4(packed: PackedWeight) -> QTensor:
     scales = blob.new_empty((*leading, spec.columns // spec.block[1]))
     global_scale = blob.new_empty(leading, dtype=torch.float32)
     layout = (FORMAT_NUMBERS[spec.format], spec.input_format == "fp8")
-    for e in _experts(packed.shape):
+    for e in each_expert(packed.shape):
         ops.unpack(codes[e], scales[e], global_scale[e], blob[e], *layout)
     w = QTensor(spec.format, codes, scales, global_scale)
     return _transpose_rows(w, spec.rows // 2, 2) if spec.gate_up == "halves" else w
@@ -278,7 +239,8 @@ def _unpack_fp4(packed: PackedWeight) -> QTensor:
 
 def _pack_fp8(w: QTensor, out: PackedWeight) -> None:
     sources = (w.data, w.scales, w._global_scale_to(w.data.dim() - 1))
-    for target, source in zip(out.tensors.values(), sources, strict=True):
+    for name, source in zip(out.spec.tensor_types, sources, strict=True):
+        target = out.tensors[name]
         target.view(source.shape).copy_(source.detach().view(target.dtype))
 
 
@@ -287,10 +249,6 @@ def _unpack_fp8(packed: PackedWeight) -> QTensor:
         torch.clone, packed_operand("unpack", packed)[:3]
     )
     return QTensor("fp8", codes.view(torch.float8_e4m3fn), scales, global_scale, packed.spec.block)
-
-
-def _experts(shape: torch.Size) -> Iterator[tuple[int, ...]]:
-    return itertools.product(*map(range, shape[:-2]))
 
 
 def _transpose_rows(w: QTensor, outer: int, inner: int) -> QTensor:

@@ -42,7 +42,9 @@ int64_t scratch_bytes(const LinearProblem& problem) {
   }
 }
 
-void prepare_x(const Stream& stream, const LinearProblem& problem, uint8_t* scratch, Gemm& gemm) {
+void prepare_x(const Stream& stream, const LinearProblem& problem, const Scratch& memory,
+               Gemm& gemm) {
+  auto* scratch = memory.as<uint8_t>();
   const int64_t tokens = problem.groups.tokens;
   const int64_t columns = problem.columns;
   const int64_t stacked_tokens = problem.groups.is_stacked() ? tokens : 0;
@@ -114,7 +116,7 @@ void linear(const Context& context, const Options& options, const LinearProblem&
   const Scratch scratch(context, stream, scratch_bytes(problem));
   Gemm gemm{
       {}, problem.x_steps, problem.weight, problem.weight_steps, problem.groups, problem.epilogue};
-  prepare_x(stream, problem, scratch.as<uint8_t>(), gemm);
+  prepare_x(stream, problem, scratch, gemm);
   if (problem.groups.kind == Grouping::kOffsets)
     zero_unused_rows(stream, problem.groups, problem.epilogue.out);
   if (problem.groups.count == 0) return;

@@ -49,11 +49,13 @@ Shape check_operand(const Checks& checks, const char* name, const Operand& opera
   return shape;
 }
 
-void check_out(const Checks& checks, const Product& product, int64_t tokens, int64_t rows) {
+void check_out(const Checks& checks, const Product& product, Shape x, Shape weight) {
+  const int64_t tokens = x.rows;
+  const int64_t rows = weight.rows;
   const MutableMatrixView& out = product.arguments.out;
   const int64_t matrices = product.matrices();
   if (matrices > 0) checks.view("out", out);
-  checks.has_shape("out", out, tokens, rows);
+  checks.has_shape("out", out, x.rows, weight.rows);
   // Kernels number their tiles in 32 bits. No device holds an output of this size.
   constexpr int64_t kLimit = int64_t{1} << 39;
   checks.require(tokens * rows < kLimit / larger<int64_t>(matrices, 1),
@@ -174,7 +176,7 @@ void run(const Context& context, const Product& product) {
   checks.require(weight.columns % 16 == 0, "w must have K a multiple of 16, got shape [",
                  weight.rows, ", ", weight.columns, "]");
   check_groups(checks, product, x, weight);
-  check_out(checks, product, x.rows, weight.rows);
+  check_out(checks, product, x, weight);
   if (arguments.bias.data != nullptr) {
     checks.view("bias", arguments.bias);
     checks.has_shape("bias", arguments.bias, 1, weight.rows);

@@ -122,7 +122,9 @@ LinearPlan plan_linear(const LinearShape& shape, const DeviceFacts& device) {
     LinearPlan plan;
   };
   thread_local std::array<Entry, 61> recent{};
-  Entry& entry = recent.at((shape.tokens * 1021 + shape.rows * 37 + shape.columns) % recent.size());
+  const int64_t kind = static_cast<int>(shape.pairing) * 4 + static_cast<int>(shape.grouping);
+  Entry& entry =
+      recent.at((shape.tokens * 1021 + shape.rows * 37 + shape.columns + kind) % recent.size());
   if (entry.shape != shape || entry.device != device) {
     const CostModel& model = cost_model(shape.pairing);
     entry = {shape, device,
