@@ -8,21 +8,6 @@ namespace {
 
 const char* format_name(Format format) { return format == Format::kNvfp4 ? "nvfp4" : "mxfp4"; }
 
-struct Axis {
-  int64_t size;
-  int64_t stride;
-};
-
-Extent grid_extent(const void* data, int64_t element_size, std::initializer_list<Axis> axes) {
-  int64_t elements = 1;
-  for (const Axis& axis : axes) {
-    if (data == nullptr || axis.size == 0) return {};
-    elements += (axis.size - 1) * axis.stride;
-  }
-  const auto begin = reinterpret_cast<std::uintptr_t>(data);
-  return {begin, begin + elements * element_size};
-}
-
 template <class View>
 bool parts_overlap(const Extent& extent, const View& view, const Stacking& stacking,
                    int64_t row_bytes, Shape scales, int scale_size) {
@@ -44,6 +29,16 @@ Shape scale_shape(const Fp8View& view) {
 }
 
 }  // namespace
+
+Extent grid_extent(const void* data, int64_t element_size, std::initializer_list<Axis> axes) {
+  int64_t elements = 1;
+  for (const Axis& axis : axes) {
+    if (data == nullptr || axis.size == 0) return {};
+    elements += (axis.size - 1) * axis.stride;
+  }
+  const auto begin = reinterpret_cast<std::uintptr_t>(data);
+  return {begin, begin + elements * element_size};
+}
 
 Extent extent(const void* data, int64_t count, int64_t element_size) {
   return grid_extent(data, element_size, {{count, 1}});

@@ -1,6 +1,7 @@
 // Argument checks. A message names the operation, the rule and the value received.
 #pragma once
 
+#include <initializer_list>
 #include <sstream>
 #include <stdexcept>
 #include <variant>
@@ -24,6 +25,12 @@ struct Stacking {
   Steps steps;
 };
 
+struct Axis {
+  int64_t size;
+  int64_t stride;
+};
+
+Extent grid_extent(const void* data, int64_t element_size, std::initializer_list<Axis> axes);
 Extent extent(const void* data, std::int64_t count, std::int64_t element_size);
 Extent extent(const MatrixView& view, const Stacking& stacking = {});
 Extent extent(const PackedView& view, DeviceType device_type, const Stacking& stacking = {});

@@ -27,11 +27,10 @@ int64_t check_plain(const Checks& checks, const char* name, const BasicScaleByte
 
 template <Access kAccess>
 Extent extent_of(const BasicScaleBytes<kAccess>& plain) {
-  if (plain.batches * plain.rows * plain.columns == 0) return {};
-  return extent(plain.data,
-                (plain.batches - 1) * plain.batch_stride + (plain.rows - 1) * plain.row_stride +
-                    (plain.columns - 1) * plain.column_stride + 1,
-                1);
+  return grid_extent(plain.data, 1,
+                     {{plain.batches, plain.batch_stride},
+                      {plain.rows, plain.row_stride},
+                      {plain.columns, plain.column_stride}});
 }
 
 void run(const Checks& checks, const Context& context, const ScaleBytes& scales,
