@@ -167,6 +167,8 @@ struct Layout {
         bytes(slabs * larger(units * unit_bytes, units * int64_t{sizeof(E4m3Unit)} + kRows) +
               slabs * kRows * 4 + int64_t{sizeof(Footer)}) {
     if (weight.input_format == InputFormat::kFp8) unit_bytes = sizeof(E4m3Unit);
+    // Every expert of a stack should start on a cache line, where that wastes next to nothing.
+    if (bytes >= 512 << 10) bytes = round_up(bytes, 256);
   }
 
   BS_INLINE constexpr int64_t factor_offset() const { return slabs * units * unit_bytes; }
