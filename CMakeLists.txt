@@ -37,16 +37,20 @@ add_library(
   src/cpu/isa/portable.cpp
   src/cpu/kernels.cpp
   src/cpu/linear.cpp
+  src/cpu/moe.cpp
   src/cpu/pack.cpp
   src/cpu/quantize.cpp
+  src/cpu/route.cpp
   src/cpu/swizzle.cpp
   src/cpu/tables.cpp
   src/ops/checks.cpp
   src/ops/dequantize.cpp
   src/ops/linear.cpp
+  src/ops/moe.cpp
   src/ops/options.cpp
   src/ops/pack.cpp
   src/ops/quantize.cpp
+  src/ops/route.cpp
   src/ops/swizzle.cpp
   src/plan/cost_model.cpp
   src/plan/linear_plan.cpp)

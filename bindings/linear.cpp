@@ -2,33 +2,12 @@
 #include <array>
 #include <string>
 
-#include "tensors.h"
+#include "operands.h"
 
 namespace blockscale::bindings {
 namespace {
 
 using std::int64_t;
-
-// An operand without scales is a float or packed one. FP8's blocks are numbered after the formats.
-struct Operand {
-  const char* name;
-  Entry data;
-  Entry scales;
-  Entry global_scale;
-  int64_t format;
-};
-
-template <class Variant>
-Variant quantized_view(const Call& call, const Operand& operand) {
-  constexpr std::array<Blocking, 4> kBlocks = {
-      {{1, 128, 1}, {128, 128, 1}, {1, 32, 1}, {32, 32, 1}}};
-  const auto& [name, data, scales, global_scale, format] = operand;
-  if (format < 2 || format >= 2 + std::ssize(kBlocks))
-    return read_only(call.quantized(name, to_format(format), data, scales, global_scale));
-  MutableFp8View view = call.fp8(name, data, scales, kBlocks.at(format - 2));
-  view.global_scale = call.row_scales(name, global_scale, view.rows);
-  return read_only(view);
-}
 
 // Fills the fields that LinearArguments and GroupedArguments share.
 template <class Arguments>
@@ -37,9 +16,7 @@ void set_operands(const Call& call, Entry out, const Operand& x, const Operand& 
   arguments.out = call.matrix("out", out);
   arguments.x = x.scales ? quantized_view<InputView>(call, x) : read_only(call.matrix("x", x.data));
   const int64_t columns = std::visit([](const auto& view) { return view.columns; }, arguments.x);
-  arguments.weight = w.scales ? quantized_view<WeightView>(call, w)
-                              : read_only(call.packed("w", to_format(w.format), fp8_input, w.data,
-                                                      arguments.out.columns, columns));
+  arguments.weight = weight_view(call, w, fp8_input, arguments.out.columns, columns);
   arguments.input_format = fp8_input ? InputFormat::kFp8 : InputFormat::kBf16;
 }
 
@@ -56,12 +33,6 @@ void linear_op(const Tensor& out, const Tensor& x, const OptionalTensor& x_scale
   arguments.alpha = static_cast<float>(alpha);
   arguments.device_alpha = call.row_scales("alpha", device_alpha, 1).data;
   linear(call.context(), arguments);
-}
-
-Steps steps_of(const Call& call, const Operand& operand, int64_t count) {
-  return {call.step(operand.name, operand.data, count),
-          call.step(operand.name, operand.scales, count),
-          call.step(operand.name, operand.global_scale, count)};
 }
 
 enum class Product : std::uint8_t { kBatched, kMasked, kGrouped, kIndexed };

@@ -38,13 +38,6 @@ bool has_contiguous_rows(Entry tensor) {
 
 }  // namespace
 
-Format to_format(int64_t number) {
-  if (number < 0 || number > static_cast<int>(Format::kMxfp4)) {
-    throw std::invalid_argument("blockscale: there is no format " + std::to_string(number));
-  }
-  return static_cast<Format>(number);
-}
-
 Call::Call(const char* operation, const Tensor& anchor) : operation_(operation) {
   if (!anchor.is_cuda()) {
     context_.threads = static_cast<int>(torch::stable::get_num_threads());
@@ -161,6 +154,16 @@ MutableFp8View Call::fp8(const char* name, Entry codes, Entry scales,
   view.block_rows = static_cast<int>(blocking.rows);
   view.block_columns = static_cast<int>(blocking.columns);
   return view;
+}
+
+IdView Call::ids(const char* name, Entry tensor, int64_t rows, int64_t columns) const {
+  if (!tensor) return {};
+  const void* numbers = data(name, tensor, 2);
+  const bool is_long = tensor.scalar_type() == ScalarType::Long;
+  require((is_long || tensor.scalar_type() == ScalarType::Int) && tensor.size(0) == rows &&
+              tensor.size(1) == columns && has_contiguous_rows(tensor),
+          name, "have contiguous rows of int32 or int64, in the shape of the weights", tensor);
+  return {numbers, is_long ? IdType::kInt64 : IdType::kInt32, tensor.stride(0)};
 }
 
 int64_t Call::step(const char* name, Entry tensor, int64_t count) const {

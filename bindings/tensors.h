@@ -6,6 +6,8 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <stdexcept>
+#include <string>
 
 #include "blockscale/blockscale.h"
 
@@ -15,8 +17,15 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
-// Formats travel as their enumerator's number.
-Format to_format(std::int64_t number);
+// Choices travel as their enumerator's number.
+template <class Choice>
+Choice to_choice(const std::string& name, std::int64_t number, Choice last) {
+  if (number < 0 || number > static_cast<int>(last))
+    throw std::invalid_argument("blockscale: there is no " + name + " " + std::to_string(number));
+  return static_cast<Choice>(number);
+}
+
+inline Format to_format(std::int64_t number) { return to_choice("format", number, Format::kMxfp4); }
 
 struct Blocking {
   std::int64_t rows;
@@ -73,6 +82,8 @@ class Call {
                            std::int64_t rows, std::int64_t columns) const;
 
   MutableFp8View fp8(const char* name, Entry codes, Entry scales, const Blocking& blocking) const;
+
+  IdView ids(const char* name, Entry tensor, std::int64_t rows, std::int64_t columns) const;
 
   // From one entry to the next, of which there must be `count`.
   std::int64_t step(const char* name, Entry tensor, std::int64_t count) const;

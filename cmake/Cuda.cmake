@@ -17,6 +17,10 @@ endfunction()
 
 add_library(
   blockscale_sm90 OBJECT
+  src/cuda/sm90/experts_mxfp4_bf16.cu
+  src/cuda/sm90/experts_mxfp4_fp8.cu
+  src/cuda/sm90/experts_mxfp4_fp8_blocks.cu
+  src/cuda/sm90/experts_nvfp4_bf16.cu
   src/cuda/sm90/gemm_fp8_fp8.cu
   src/cuda/sm90/gemm_mxfp4_bf16.cu
   src/cuda/sm90/gemm_mxfp4_fp8.cu
@@ -34,18 +38,24 @@ set(BLOCKSCALE_EVERY_GPU -gencode=arch=compute_80,code=sm_80 -gencode=arch=compu
                          -gencode=arch=compute_90,code=compute_90)
 add_library(
   blockscale_cuda OBJECT
+  src/cuda/common/combine.cu
   src/cuda/common/dequantize.cu
+  src/cuda/common/gather_rows.cu
   src/cuda/common/pack.cu
   src/cuda/common/quantize_fp4.cu
   src/cuda/common/quantize_fp8.cu
+  src/cuda/common/route.cu
   src/cuda/common/rows.cu
+  src/cuda/common/stage_hidden.cu
   src/cuda/common/swizzle.cu
   src/cuda/common/zero_rows.cu
   src/cuda/linear.cpp
+  src/cuda/moe.cpp
   src/cuda/runtime/device.cpp
   src/cuda/runtime/launch.cpp
   src/cuda/runtime/tensor_map.cpp
   src/cuda/sm80/linear.cu
+  src/cuda/sm90/experts.cpp
   src/cuda/sm90/linear.cpp)
 blockscale_cuda_target(blockscale_cuda ${BLOCKSCALE_EVERY_GPU})
 

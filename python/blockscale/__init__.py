@@ -1,9 +1,11 @@
 """Block-scaled low-precision inference kernels for Hopper GPUs and CPUs."""
 
 from blockscale import reference
+from blockscale._activation import SwiGLU
 from blockscale._grouped import batched_linear, grouped_linear, indexed_linear, masked_linear
 from blockscale._linear import linear
 from blockscale._module import Linear
+from blockscale._moe import masked_moe, moe, moe_workspace_bytes
 from blockscale._options import BuildInfo, Options, build_info, get_options, options, set_options
 from blockscale._pack import PackedWeight, pack
 from blockscale._qtensor import QTensor
@@ -14,6 +16,7 @@ from blockscale._quantize import (
     rmsnorm_quantize_fp8,
     rmsnorm_quantize_nvfp4,
 )
+from blockscale._route import route
 from blockscale._swizzle import swizzle_scales, unswizzle_scales
 
 __version__ = "0.1.0"
@@ -24,6 +27,7 @@ __all__ = [
     "Options",
     "PackedWeight",
     "QTensor",
+    "SwiGLU",
     "batched_linear",
     "build_info",
     "get_options",
@@ -31,6 +35,9 @@ __all__ = [
     "indexed_linear",
     "linear",
     "masked_linear",
+    "masked_moe",
+    "moe",
+    "moe_workspace_bytes",
     "options",
     "pack",
     "quantize_fp8",
@@ -39,6 +46,7 @@ __all__ = [
     "reference",
     "rmsnorm_quantize_fp8",
     "rmsnorm_quantize_nvfp4",
+    "route",
     "set_options",
     "swizzle_scales",
     "unswizzle_scales",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+INDEX_TYPES = (torch.int32, torch.int64)
 FLOAT32_MAX = torch.finfo(torch.float32).max
 FLOAT32_TINY = 2.0**-149
 
@@ -66,6 +67,16 @@ def check_fits(
 
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def check_count(operation: str, name: str, value: int, least: int, most: int = 1 << 30) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
+        raise bad(operation, name, f"be an integer from {least} to {most}", value)
+
+
+def check_finite(operation: str, name: str, value: float) -> None:
+    if not is_number(value) or not abs(value) <= FLOAT32_MAX:
+        raise bad(operation, name, "be finite as a float32", value)
 
 
 def check_positive(operation: str, name: str, value: float) -> None:

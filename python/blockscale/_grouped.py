@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from blockscale._checks import bad, check_fits
 from blockscale._native import ops
 from blockscale._operands import check_writable
 from blockscale._pack import PackedWeight
-from blockscale._products import check_operands, make_output, native_operands
+from blockscale._products import as_index, check_operands, make_output, native_operands, row_hint
 from blockscale._qtensor import QTensor
 
 _PRODUCT_NUMBERS = {
@@ -16,7 +15,6 @@ _PRODUCT_NUMBERS = {
     "grouped_linear": 2,
     "indexed_linear": 3,
 }
-_MOST_ROWS = 1 << 30
 
 
 def batched_linear(
@@ -49,16 +47,8 @@ def masked_linear(
     experts = check_operands("masked_linear", x, w, "ENK")[0]
     if len(x.shape) != 3 or x.shape[0] != experts:
         raise _bad_input("masked_linear", f"[{experts}, C, K]", x)
-    hint = 0
-    if expected_rows is not None:
-        if (
-            not isinstance(expected_rows, int)
-            or isinstance(expected_rows, bool)
-            or expected_rows < 0
-        ):
-            raise bad("masked_linear", "expected_rows", "be an integer from 0 up", expected_rows)
-        hint = min(max(expected_rows, 1), _MOST_ROWS)
-    counts = _as_index("masked_linear", "counts", counts, experts, w.device)
+    hint = row_hint("masked_linear", expected_rows)
+    counts = as_index("masked_linear", "counts", counts, experts, w.device)
     return _multiply("masked_linear", x, w, counts, out, out_dtype, hint)
 
 
@@ -74,7 +64,7 @@ def grouped_linear(
     experts = check_operands("grouped_linear", x, w, "ENK")[0]
     if len(x.shape) != 2:
         raise _bad_input("grouped_linear", "[M, K]", x)
-    offsets = _as_index("grouped_linear", "offsets", offsets, experts + 1, w.device)
+    offsets = as_index("grouped_linear", "offsets", offsets, experts + 1, w.device)
     return _multiply("grouped_linear", x, w, offsets, out, out_dtype)
 
 
@@ -93,19 +83,12 @@ def indexed_linear(
     check_operands("indexed_linear", x, w, "ENK")
     if len(x.shape) != 2:
         raise _bad_input("indexed_linear", "[M, K]", x)
-    row_experts = _as_index("indexed_linear", "row_experts", row_experts, x.shape[0], w.device)
+    row_experts = as_index("indexed_linear", "row_experts", row_experts, x.shape[0], w.device)
     return _multiply("indexed_linear", x, w, row_experts, out, out_dtype)
 
 
 def _bad_input(operation: str, shape: str, x: Tensor | QTensor) -> ValueError:
     return ValueError(f"{operation}: x must have shape {shape}, got shape {list(x.shape)}")
-
-
-def _as_index(operation: str, name: str, index: Tensor, size: int, device: torch.device) -> Tensor:
-    check_fits(operation, name, index, (size,), device, (torch.int32, torch.int64))
-    if index.dtype == torch.int64:
-        index = index.clamp(-1, _MOST_ROWS).int()
-    return index.contiguous()
 
 
 def _multiply(

@@ -122,12 +122,12 @@ def packed_bytes(operation: str, name: str, w: PackedWeight) -> Tensor:
     return blob
 
 
-def packed_operand(operation: str, w: PackedWeight) -> Operand:
-    blob, spec = packed_bytes(operation, "w", w), w.spec
+def packed_operand(operation: str, w: PackedWeight, name: str = "w") -> Operand:
+    blob, spec = packed_bytes(operation, name, w), w.spec
     if spec.format != "fp8":
         return blob, None, None, FORMAT_NUMBERS[spec.format]
     if blob.shape[-1:] != (spec.rows * spec.columns,):
-        raise bad(operation, "w", "hold the contiguous bytes that pack made for its spec", blob)
+        raise bad(operation, name, "hold the contiguous bytes that pack made for its spec", blob)
     scales = w.tensors["scales"]
     return (
         blob.view(w.shape),

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from blockscale._checks import (
     FLOAT_TYPES,
+    INDEX_TYPES,
     bad,
     check_choice,
     check_device,
@@ -17,6 +18,7 @@ from blockscale._qtensor import QTensor, plain
 from blockscale._quantize import quantize_nvfp4
 
 Weight = PackedWeight | QTensor
+_MOST_ROWS = 1 << 30
 
 
 def check_operands(operation: str, x: Tensor | QTensor, w: Weight, axes: str) -> torch.Size:
@@ -57,15 +59,31 @@ def make_output(
     return out
 
 
+def as_index(operation: str, name: str, index: Tensor, size: int, device: torch.device) -> Tensor:
+    check_fits(operation, name, index, (size,), device, INDEX_TYPES)
+    if index.dtype == torch.int64:
+        index = index.clamp(-1, _MOST_ROWS).int()
+    return index.contiguous()
+
+
+def row_hint(operation: str, expected_rows: int | None) -> int:
+    """0 stands for none."""
+    if expected_rows is None:
+        return 0
+    if not isinstance(expected_rows, int) or isinstance(expected_rows, bool) or expected_rows < 0:
+        raise bad(operation, "expected_rows", "be an integer from 0 up", expected_rows)
+    return min(max(expected_rows, 1), _MOST_ROWS)
+
+
 def _with_a_scale_for_each_row(x: QTensor) -> QTensor:
     scales = plain(x.scales).repeat_interleave(x.block[0], -2)[..., : x.shape[-2], :]
     return QTensor("fp8", x.data, scales, x.global_scale, (1, x.block[1]))
 
 
-def _input_operand(x: Tensor | QTensor, is_stacked: bool) -> Operand:
+def input_operand(x: Tensor | QTensor, is_stacked: bool, by_rows: bool = False) -> Operand:
     if isinstance(x, Tensor):
         return (with_contiguous_rows(x) if is_stacked else as_matrix(x), None, None, 0)
-    if x.block[0] > 1 and x.data.dim() > 2:
+    if x.block[0] > 1 and (x.data.dim() > 2 or by_rows):
         x = _with_a_scale_for_each_row(x)
     return as_stack(x) if is_stacked else as_operand(x)
 
@@ -81,4 +99,4 @@ def native_operands(
         input_format = default_input_format(w.format)
     if input_format == "nvfp4" and isinstance(x, Tensor):
         x = quantize_nvfp4(x, global_scale="row")
-    return (*_input_operand(x, is_stacked), *weight, input_format == "fp8")
+    return (*input_operand(x, is_stacked), *weight, input_format == "fp8")

@@ -20,6 +20,7 @@ struct LinearProblem {
   Epilogue epilogue;  // without weight_scales, whose place depends on the backend's layout
   int fp8_columns;    // that share a scale if a float x is to be quantized, else 0
   bool out_overlaps_x;
+  bool zeroes_unused_rows = true;  // under Grouping::kOffsets
 };
 
 // The source is not empty.

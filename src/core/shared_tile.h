@@ -15,10 +15,11 @@ BS_INLINE constexpr int byte_offset(int row, int byte) {
 }
 
 // wgmma's descriptor of the tile that lies 16 n bytes beyond an address. Adding to it adds to n.
-BS_INLINE constexpr uint64_t descriptor(uint32_t shared_address, uint32_t n) {
-  constexpr uint64_t kStride = uint64_t{kAlignment / 16} << 32;
+// Its groups of 8 rows may take turns with those of `tiles - 1` others.
+BS_INLINE constexpr uint64_t descriptor(uint32_t shared_address, uint32_t n, int tiles = 1) {
+  const uint64_t stride = static_cast<uint64_t>(tiles * kAlignment / 16) << 32;
   constexpr uint64_t kMode128 = uint64_t{1} << 62;
-  return (((shared_address & 0x3FFFF) / 16 | 1U << 16) + n) | kStride | kMode128;
+  return (((shared_address & 0x3FFFF) / 16 | 1U << 16) + n) | stride | kMode128;
 }
 
 }  // namespace blockscale::shared_tile

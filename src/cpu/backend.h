@@ -8,6 +8,7 @@
 #include "blockscale/options.h"
 #include "blockscale/rmsnorm.h"
 #include "blockscale/swizzle.h"
+#include "core/expert_layer.h"
 #include "core/problems.h"
 #include "core/quantizer.h"
 
@@ -33,6 +34,9 @@ void pack(const Context& context, const QuantizedView& weight, const MutablePack
 void unpack(const Context& context, const PackedView& weight, const MutableQuantizedView& out);
 
 void linear(const Context& context, const Options& options, const LinearProblem& problem);
+
+void route(const Context& context, const RouteArguments& arguments);
+void moe(const Context& context, const Options& options, const MoeProblem& problem);
 
 // The same with a chosen instruction set.
 struct Kernels;

@@ -65,6 +65,14 @@ struct FloatKernels {
   void (*encode_fp8)(const float* values, int64_t count, float scale, uint8_t* codes);
 };
 
+inline uint32_t finite_amax(const FloatKernels& isa, const float* values, int64_t count) {
+  uint32_t amax = isa.amax(values, count);
+  if (amax < kInfinityBits) return amax;
+  amax = 0;
+  for (int64_t i = 0; i < count; ++i) amax = larger(amax, finite_magnitude_bits(values[i]));
+  return amax;
+}
+
 struct Kernels {
   const char* name;
   Multipliers fp4;

@@ -204,7 +204,8 @@ void linear_with(const Kernels& isa, const Context& context, bool batch_invarian
     }
   }
   for (const Part& part : waiting) multiply(isa, context, problem, part);
-  if (groups.kind == Grouping::kOffsets) zero_unused_rows(groups, problem.epilogue.out);
+  if (groups.kind == Grouping::kOffsets && problem.zeroes_unused_rows)
+    zero_unused_rows(groups, problem.epilogue.out);
 }
 
 }  // namespace blockscale::cpu

@@ -13,14 +13,6 @@ namespace {
 
 const FloatKernels& current_kernels() { return kernels(get_options().backend).floats; }
 
-uint32_t finite_amax(const FloatKernels& isa, const float* values, int64_t count) {
-  uint32_t amax = isa.amax(values, count);
-  if (amax < kInfinityBits) return amax;
-  amax = 0;
-  for (int64_t i = 0; i < count; ++i) amax = larger(amax, finite_magnitude_bits(values[i]));
-  return amax;
-}
-
 uint32_t tensor_amax(const Context& context, const FloatKernels& isa, const MatrixView& x) {
   std::vector<uint32_t> amaxes(thread_count(context));
   for_each_row(context, x.rows, x.columns, [&](int64_t row, float* values) {

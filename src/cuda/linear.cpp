@@ -84,9 +84,8 @@ void find_row_factors(const View& weight, const Steps& steps, Epilogue& epilogue
 }
 
 void multiply(const Stream& stream, const Options& options, Gemm gemm, bool follows_small_kernel) {
-  const bool is_hopper =
-      options.backend != Backend::kPortable && stream.info().compute_capability == 90;
-  std::optional<plan::LinearShape> shape = is_hopper ? sm90::tuned_shape(gemm) : std::nullopt;
+  std::optional<plan::LinearShape> shape =
+      uses_hopper_kernels(stream, options) ? sm90::tuned_shape(gemm) : std::nullopt;
   if (!shape) {
     sm80::linear(stream, gemm, options.num_sms);
     return;
@@ -117,7 +116,7 @@ void linear(const Context& context, const Options& options, const LinearProblem&
   Gemm gemm{
       {}, problem.x_steps, problem.weight, problem.weight_steps, problem.groups, problem.epilogue};
   prepare_x(stream, problem, scratch, gemm);
-  if (problem.groups.kind == Grouping::kOffsets)
+  if (problem.groups.kind == Grouping::kOffsets && problem.zeroes_unused_rows)
     zero_unused_rows(stream, problem.groups, problem.epilogue.out);
   if (problem.groups.count == 0) return;
   std::visit(

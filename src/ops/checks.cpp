@@ -56,6 +56,11 @@ Extent extent(const PackedView& view, DeviceType device_type, const Stacking& st
                       {packed_bytes(device_type, view.format, view.rows, view.columns), 1}});
 }
 
+Extent extent(const IdView& view, Shape shape) {
+  return grid_extent(view.data, id_bytes(view.type),
+                     {{shape.rows, view.row_stride}, {shape.columns, 1}});
+}
+
 bool overlaps(const Extent& extent, const QuantizedView& view, const Stacking& stacking) {
   return parts_overlap(extent, view, stacking, view.columns / 2,
                        {view.rows, block_of(view.format, view.columns)}, 1);
@@ -137,6 +142,21 @@ void Checks::view(const char* name, const PackedView& view) const {
   shape(name, view.format, view.rows, view.columns);
   packed_for(name, view.format, view.input_format);
   memory(name, view.bytes, view.rows, 16);
+}
+
+void Checks::view(const char* name, const IdView& view, Shape shape) const {
+  memory(name, view.data, shape.rows * shape.columns, id_bytes(view.type));
+  require(view.row_stride >= 0, name, " must not have a negative stride, got ", view.row_stride);
+}
+
+void Checks::output_stack(const char* name, const MutableMatrixView& first, int64_t count,
+                          int64_t step) const {
+  if (count > 0) view(name, first);
+  if (count <= 1 || first.rows * first.columns == 0) return;
+  require(step >= (first.rows - 1) * first.row_stride + first.columns ||
+              (step >= first.columns && first.row_stride >= (count - 1) * step + first.columns),
+          name, " must not have overlapping groups, got a step of ", step, " and a row stride of ",
+          first.row_stride, " for ", first.columns, " columns");
 }
 
 void Checks::view(const char* name, const MutableMatrixView& view) const {

@@ -1,7 +1,5 @@
 #include "blockscale/linear.h"
 
-#include <algorithm>
-
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 #include "ops/checks.h"
@@ -32,41 +30,18 @@ struct Product {
   }
 };
 
-// An empty stack has no first matrix, so its view need not point anywhere.
-template <class Operand>
-Shape check_operand(const Checks& checks, const char* name, const Operand& operand,
-                    const Stacking& stacking) {
-  const Steps& steps = stacking.steps;
-  const int64_t least = std::min({steps.data, steps.scales, steps.global_scale});
-  checks.require(least >= 0, name, " must not have a negative step, got ", least);
-  if (stacking.count > 0) return checks.operand(name, operand);
-  const Shape shape = std::visit(
-      [](const auto& view) {
-        return Shape{view.rows, view.columns};
-      },
-      operand);
-  checks.dimensions(name, shape.rows, shape.columns);
-  return shape;
-}
-
 void check_out(const Checks& checks, const Product& product, Shape x, Shape weight) {
   const int64_t tokens = x.rows;
   const int64_t rows = weight.rows;
   const MutableMatrixView& out = product.arguments.out;
   const int64_t matrices = product.matrices();
-  if (matrices > 0) checks.view("out", out);
+  checks.output_stack("out", out, matrices, product.out_step);
   checks.has_shape("out", out, x.rows, weight.rows);
   // Kernels number their tiles in 32 bits. No device holds an output of this size.
   constexpr int64_t kLimit = int64_t{1} << 39;
   checks.require(tokens * rows < kLimit / larger<int64_t>(matrices, 1),
                  "out must have under 2^39 elements, got ", matrices, " of shape [", tokens, ", ",
                  rows, "]");
-  if (matrices <= 1 || tokens * rows == 0) return;
-  const int64_t step = product.out_step;
-  checks.require(step >= (tokens - 1) * out.row_stride + rows ||
-                     (step >= rows && out.row_stride >= (matrices - 1) * step + rows),
-                 "out must not have overlapping groups, got a step of ", step,
-                 " and a row stride of ", out.row_stride, " for ", rows, " columns");
 }
 
 void check_groups(const Checks& checks, const Product& product, Shape x, Shape weight) {
@@ -74,9 +49,6 @@ void check_groups(const Checks& checks, const Product& product, Shape x, Shape w
   checks.require(product.is_stacked() ||
                      (steps.data | steps.scales | steps.global_scale | product.out_step) == 0,
                  "x and out must be single matrices, got a step other than 0");
-  checks.require(!std::holds_alternative<PackedView>(product.arguments.weight) ||
-                     weight.rows == 0 || product.weight_steps.data % 16 == 0,
-                 "w must have a step that is a multiple of 16, got ", product.weight_steps.data);
   checks.memory(product.index_name, product.index, product.index_size(), sizeof(std::int32_t));
   checks.require(product.expected_tokens >= 0, "expected_rows must not be negative, got ",
                  product.expected_tokens);
@@ -90,21 +62,12 @@ void check_groups(const Checks& checks, const Product& product, Shape x, Shape w
 void check_overlaps(const Checks& checks, const Context& context, const Product& product) {
   const LinearArguments& arguments = product.arguments;
   const Extent out = product.out_extent();
-  const auto touches = [&]<class View>(const View& view, const Stacking& stacking) {
-    if constexpr (std::is_same_v<View, PackedView>) {
-      return out.overlaps(extent(view, context.device_type, stacking));
-    } else if constexpr (std::is_same_v<View, MatrixView>) {
-      return false;
-    } else {
-      return overlaps(out, view, stacking);
-    }
-  };
   const Stacking weights{product.groups, product.weight_steps};
   const Stacking inputs{product.matrices(), product.x_steps};
-  checks.require(
-      !std::visit([&](const auto& view) { return touches(view, weights); }, arguments.weight),
-      "out must not overlap w");
-  checks.require(!std::visit([&](const auto& view) { return touches(view, inputs); }, arguments.x),
+  checks.require(!overlaps(out, arguments.weight, context.device_type, weights),
+                 "out must not overlap w");
+  checks.require(std::holds_alternative<MatrixView>(arguments.x) ||
+                     !overlaps(out, arguments.x, context.device_type, inputs),
                  "out must not overlap a quantized x");
   checks.require(!out.overlaps(extent(arguments.bias)), "out must not overlap bias");
   checks.require(!out.overlaps(extent(arguments.device_alpha, 1, sizeof(float))),
@@ -168,9 +131,8 @@ void run(const Context& context, const Product& product) {
   const LinearArguments& arguments = product.arguments;
   checks.require(product.groups >= 0 && product.groups <= kMaxDimension,
                  "groups must be from 0 to ", kMaxDimension, ", got ", product.groups);
-  const Shape x = check_operand(checks, "x", arguments.x, {product.matrices(), product.x_steps});
-  const Shape weight =
-      check_operand(checks, "w", arguments.weight, {product.groups, product.weight_steps});
+  const Shape x = checks.stack("x", arguments.x, {product.matrices(), product.x_steps});
+  const Shape weight = checks.stack("w", arguments.weight, {product.groups, product.weight_steps});
   checks.require(x.columns == weight.columns, "x must have K = ", weight.columns,
                  " like w, got shape [", x.rows, ", ", x.columns, "]");
   checks.require(weight.columns % 16 == 0, "w must have K a multiple of 16, got shape [",

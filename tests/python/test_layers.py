@@ -18,7 +18,7 @@ CUDA_COMMON = [*CUDA_BASE, "cuda/backend.h", "cuda/common/"]
 # The longest matching folder decides.
 MAY_INCLUDE = {
     "include": ["blockscale/"],
-    "bindings": ["blockscale/", "tensors.h"],
+    "bindings": ["blockscale/", "operands.h", "tensors.h"],
     "src/core": CORE,
     "src/plan": [*CORE, "plan/"],
     "src/cpu": [*CORE, "cpu/"],
@@ -63,7 +63,7 @@ def imported_names(path):
     ("pattern", "forbidden"),
     [
         ("_[a-z]*.py", r"blockscale\.(bench|cli)"),
-        ("reference/*.py", r"blockscale(?!\.(reference|_checks|_qtensor)\.)"),
+        ("reference/*.py", r"blockscale(?!\.(reference|_activation|_checks|_qtensor)\.)"),
         ("bench/*.py", r"blockscale\.(_[a-z]|cli)"),
         ("cli/*.py", r"blockscale\._[a-z]"),
     ],

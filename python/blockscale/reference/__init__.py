@@ -10,6 +10,7 @@ from blockscale.reference._linear import (
     linear,
     masked_linear,
 )
+from blockscale.reference._moe import masked_moe, moe, route
 from blockscale.reference._quantize import dequantize, quantize_fp8, quantize_mxfp4, quantize_nvfp4
 from blockscale.reference._rmsnorm import rmsnorm, rmsnorm_quantize_fp8, rmsnorm_quantize_nvfp4
 from blockscale.reference._swizzle import swizzle_scales, unswizzle_scales
@@ -21,12 +22,15 @@ __all__ = [
     "indexed_linear",
     "linear",
     "masked_linear",
+    "masked_moe",
+    "moe",
     "quantize_fp8",
     "quantize_mxfp4",
     "quantize_nvfp4",
     "rmsnorm",
     "rmsnorm_quantize_fp8",
     "rmsnorm_quantize_nvfp4",
+    "route",
     "swizzle_scales",
     "unswizzle_scales",
 ]

@@ -108,9 +108,9 @@ def quantize_fp8(
     return QTensor("fp8", codes.view(torch.float8_e4m3fn), scales, None, pair)
 
 
-def through_fp8(x: Tensor, columns: int) -> Tensor:
+def through_fp8(x: Tensor, columns: int, pow2_scales: bool = True) -> Tensor:
     """x in float64, after a product has quantized it with a scale for that many columns."""
-    codes, scales = _fp8_parts(x, (1, columns), pow2_scales=True, amax_floor=1e-10)
+    codes, scales = _fp8_parts(x, (1, columns), pow2_scales, amax_floor=1e-10)
     return decode(codes, E4M3) * _over_blocks(scales.double(), (1, columns), x.shape)
 
 

@@ -70,22 +70,27 @@ __device__ __forceinline__ void store_fp4(const MutableQuantizedView& out, int64
     target[i] = static_cast<uint8_t>((i < 4 ? codes.x : codes.y) >> i % 4 * 8);
 }
 
-// Writes the codes alone. Columns beyond the row are dropped.
-__device__ __forceinline__ void store_fp8(const MutableFp8View& out, int64_t row, int64_t column,
-                                          const float (&values)[kChunk], float scale) {
+__device__ __forceinline__ uint4 encode_fp8(const float (&values)[kChunk], float scale) {
   const float multiplier = reciprocal_magnitude(scale);
   const auto pair = [&](int i) -> uint32_t {
     return __nv_cvt_float2_to_fp8x2({values[i] * multiplier, values[i + 1] * multiplier},
                                     __NV_SATFINITE, __NV_E4M3);
   };
-  uint32_t words[4];
-  BS_UNROLL
-  for (int i = 0; i < 4; ++i)
-    words[i] = (pair(4 * i) | pair(4 * i + 2) << 16) & (is_finite(scale) ? ~0U : 0);
+  const auto word = [&](int i) {
+    return (pair(i) | pair(i + 2) << 16) & (is_finite(scale) ? ~0U : 0);
+  };
+  return {word(0), word(4), word(8), word(12)};
+}
+
+// Writes the codes alone. Columns beyond the row are dropped.
+__device__ __forceinline__ void store_fp8(const MutableFp8View& out, int64_t row, int64_t column,
+                                          const float (&values)[kChunk], float scale) {
+  const uint4 codes = encode_fp8(values, scale);
+  const uint32_t words[4] = {codes.x, codes.y, codes.z, codes.w};
   uint8_t* target = out.codes + row * out.code_row_stride + column;
   const int count = static_cast<int>(out.columns) - static_cast<int>(column);
   if (count >= kChunk && is_aligned(target, 16)) {
-    *reinterpret_cast<uint4*>(target) = {words[0], words[1], words[2], words[3]};
+    *reinterpret_cast<uint4*>(target) = codes;
     return;
   }
   BS_UNROLL

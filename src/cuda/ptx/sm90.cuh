@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <cuda/ptx>
+
 #include "core/base.h"
 
 namespace blockscale::gpu {
@@ -87,6 +89,14 @@ __device__ __forceinline__ void store_matrices(void* row, const uint32_t (&value
       : "memory");
 }
 
+// Likewise, but each of those rows gets a column of its matrix.
+__device__ __forceinline__ void store_matrices_transposed(void* row, const uint32_t (&values)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)),
+               "r"(values[0]), "r"(values[1]), "r"(values[2]), "r"(values[3])
+               : "memory");
+}
+
 // Both addresses come from address_in_rank(). The barrier counts the bytes.
 __device__ __forceinline__ void store_to_rank(uint32_t address, float4 value, uint32_t barrier) {
   asm volatile(
@@ -107,6 +117,13 @@ __device__ __forceinline__ void store_if(bool condition, void* address, uint16_t
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(int{condition}),
       "l"(address), "h"(value));
+}
+
+__device__ __forceinline__ void store_if(bool condition, void* address, uint4 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          int{condition}),
+      "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
 // Casting a sum to an integer instead would copy it inside the main loop, and serialize wgmma.
@@ -170,6 +187,35 @@ __device__ __forceinline__ void load_box(void* destination, const CUtensorMap& m
       "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]),
       "r"(shared_address(barrier)), "l"(policy)
       : "memory");
+}
+
+// Both places and the size are multiples of 16 bytes.
+__device__ __forceinline__ void load_bytes(void* destination, const void* source, uint32_t bytes,
+                                           uint64_t* barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(destination)),
+      "l"(source), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void arrive_expecting(uint64_t* barrier, uint32_t bytes) {
+  namespace ptx = cuda::ptx;
+  ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, barrier,
+                                 bytes);
+}
+
+// Copies four bytes to shared memory, in the background.
+__device__ __forceinline__ void copy_word(void* destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(destination)),
+               "l"(source)
+               : "memory");
+}
+
+// Keeps the barrier's phase open until this thread's copy_word() calls have landed.
+__device__ __forceinline__ void await_words(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
 }
 
 }  // namespace blockscale::gpu

@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include "blockscale/context.h"
+#include "blockscale/options.h"
 
 namespace blockscale::gpu {
 
@@ -43,5 +44,9 @@ class Stream {
   CUcontext prior_context_ = nullptr;
   decltype(&cuCtxSetCurrent) set_context_ = nullptr;
 };
+
+inline bool uses_hopper_kernels(const Stream& stream, const Options& options) {
+  return options.backend != Backend::kPortable && stream.info().compute_capability == 90;
+}
 
 }  // namespace blockscale::gpu

@@ -42,6 +42,12 @@ void launch_untyped(const Stream& stream, const void* kernel, const Grid& grid, 
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 
+void allow_shared_bytes(const void* kernel, std::size_t bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(bytes)),
+        "reserving shared memory");
+}
+
 int resident_clusters(const void* kernel, const Grid& grid) {
   cudaLaunchAttribute attribute = cluster_attribute(grid);
   cudaLaunchConfig_t config = launch_config(grid, &attribute);

@@ -27,6 +27,9 @@ void launch(const Stream& stream, void (*kernel)(Parameters...), const Grid& gri
   launch_untyped(stream, reinterpret_cast<const void*>(kernel), grid, pointers.data());
 }
 
+// A kernel needs this once on each device, if it takes more than 48 KiB.
+void allow_shared_bytes(const void* kernel, std::size_t bytes);
+
 // How many of the grid's clusters the current device can hold at once.
 int resident_clusters(const void* kernel, const Grid& grid);
 

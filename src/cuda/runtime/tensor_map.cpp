@@ -79,6 +79,17 @@ CUtensorMap matrix_map(const ByteStack& stack, int box_rows, Fetch fetch) {
         {stack.matrices, 1, stack.step}}});
 }
 
+CUtensorMap row_group_map(const void* data, int64_t rows, int64_t row_bytes, int box_rows,
+                          int box_bytes) {
+  constexpr int kPiece = shared_tile::kRowBytes;
+  return encode<4>(data, CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_SWIZZLE_128B,
+                   Fetch::kTwoLines,
+                   {{{kPiece, kPiece, 1},
+                     {rows, 8, row_bytes},
+                     {row_bytes / kPiece, box_bytes / kPiece, kPiece},
+                     {box_rows / 8, box_rows / 8, 8 * row_bytes}}});
+}
+
 // A box spans at most 256 elements a dimension, so a unit is described as 8-byte words.
 CUtensorMap slab_map(const PackedView& first, int64_t count, int64_t step, int box_slabs,
                      int box_units) {

@@ -30,6 +30,11 @@ enum class Fetch : uint8_t { kOneLine, kTwoLines };
 // In swizzled boxes that are 128 bytes wide.
 CUtensorMap matrix_map(const ByteStack& stack, int box_rows, Fetch fetch = Fetch::kTwoLines);
 
+// Rows of whole 128-byte pieces. A box is `box_bytes` of `box_rows` rows, from any row on. It lands
+// in groups of 8 rows, each with all of its pieces. Only a box's first 8 rows are kept in bounds.
+CUtensorMap row_group_map(const void* data, int64_t rows, int64_t row_bytes, int box_rows,
+                          int box_bytes);
+
 // Packed weights, in boxes of whole units.
 CUtensorMap slab_map(const PackedView& first, int64_t count, int64_t step, int box_slabs,
                      int box_units);

@@ -23,9 +23,7 @@ class Exchange {
     namespace ptx = cuda::ptx;
     if (plan_.split == 1) return;
     ptx::mbarrier_init(&shared_.received, 1);
-    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
-                                   &shared_.received,
-                                   plan_.slots_of(blockIdx.x) * uint32_t{sizeof(Slot)});
+    arrive_expecting(&shared_.received, plan_.slots_of(blockIdx.x) * uint32_t{sizeof(Slot)});
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
 

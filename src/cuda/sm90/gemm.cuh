@@ -101,8 +101,7 @@ __global__ void __maxnreg__(C::kRegisters) gemm_kernel(const __grid_constant__ G
   extern __shared__ __align__(shared_tile::kAlignment) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
   static_assert(sizeof shared <= (228 / C::kBlocksPerSm - 1) * 1024);
-  // The shuffle tells the compiler that a warp takes one branch.
-  const int warp = __shfl_sync(~0U, threadIdx.x / kWarpThreads, 0);
+  const int warp = uniform(threadIdx.x / kWarpThreads);
   initialize(params, shared, warp);
   if (warp >= C::kWarps) {
     if constexpr (C::kMovesRegisters) shrink_registers<C::kProducerRegisters>();

@@ -26,11 +26,8 @@ const Kernel& prepared_kernel(const Stream& stream, Pairing pairing, int tile) {
       prepared;
   const auto number = static_cast<int>(pairing);
   const Kernel& kernel = kTables.at(number)()[tile];
-  std::call_once(prepared.at(stream.device()).at(number).at(tile), [&] {
-    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(lone_shared_bytes(kernel))),
-          "reserving shared memory");
-  });
+  std::call_once(prepared.at(stream.device()).at(number).at(tile), allow_shared_bytes,
+                 kernel.function, lone_shared_bytes(kernel));
   return kernel;
 }
 

@@ -25,8 +25,8 @@ __device__ __forceinline__ const slab::Footer* footer_of(const GemmParams& param
 }
 
 // A consumer warp calls this once its wgmma has read the slot.
-template <class C>
-__device__ __forceinline__ void release_stage(SharedStorage<C>& shared, int slot) {
+template <class Storage>
+__device__ __forceinline__ void release_stage(Storage& shared, int slot) {
   if (lane_index() == 0) cuda::ptx::mbarrier_arrive(&shared.stage_ring.empty[slot]);
 }
 
@@ -61,7 +61,7 @@ __device__ __forceinline__ void load_stage(const GemmParams& params, SharedStora
   const uint32_t bytes =
       sizeof(typename C::StageWeights) +
       params.schedule.tiling.tile_tokens * (C::kStageBoxes * shared_tile::kRowBytes);
-  ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, full, bytes);
+  arrive_expecting(full, bytes);
   for_each_weight_box<C>(params, work, column, [&](int box, const auto& corner) {
     load_box(shared.weights[slot][box], params.weights, corner, full, policy);
   });

@@ -76,61 +76,73 @@ __device__ __forceinline__ void multiply_batch(const DecodedBatch<C>& a, uint64_
   wgmma_commit();
 }
 
+// A consumer's way through the GEMM's stages.
+template <class C>
+struct GemmStages {
+  SharedStorage<C>& shared;
+  RingPosition<C::kStages>& position;
+
+  __device__ int slot() const { return position.slot; }
+  __device__ void wait() { shared.stage_ring.wait_until_full(position); }
+  __device__ void advance() { position.advance(); }
+  __device__ void release(int slot) { release_stage(shared, slot); }
+  __device__ uint64_t x() const { return describe(shared.x, position.slot, 0); }
+  __device__ const auto& weights() const { return shared.weights[position.slot]; }
+};
+
 // Walks through one tile's stages. Between two calls, the next stage's first batch is decoded
 // already.
-template <bool kIsWide, class C>
+template <bool kIsWide, class C, class Stages>
 class PackedLoop {
  public:
-  __device__ PackedLoop(SharedStorage<C>& shared, Consumer me, int stages,
-                        RingPosition<C::kStages>& position)
-      : shared_(shared), me_(me), position_(position), remaining_(stages) {
+  __device__ PackedLoop(Stages& ring, Consumer me, int stages)
+      : ring_(ring), me_(me), remaining_(stages) {
     open_stage();
   }
 
   // The tensor cores' own sums over that many stages. meanwhile() runs during the last of it.
   template <class Meanwhile>
-  __device__ __forceinline__ void sum(int stages, typename C::Sums& sums, Meanwhile meanwhile) {
+  __device__ __forceinline__ void sum(int stages, typename C::Sums& sums, Meanwhile meanwhile,
+                                      bool adds = false) {
     int prior_slot = 0;
     // Given a path around this loop, ptxas would define the sums on it and serialize wgmma.
     int stage = 0;
 #pragma unroll 1
     do {
-      const uint64_t x = describe(shared_.x, position_.slot, 0);
+      const uint64_t x = ring_.x();
       BS_UNROLL
       for (int batch = 0; batch < C::kStageBatches; ++batch) {
         if (batch > 0) decode(batch);
-        multiply_batch<C>(decoded_[batch % 2], x, batch, stage > 0, sums);
+        multiply_batch<C>(decoded_[batch % 2], x, batch, adds || stage > 0, sums);
         wgmma_wait<1>();
-        if (batch == 0 && stage > 0) release_stage(shared_, prior_slot);
+        if (batch == 0 && stage > 0) ring_.release(prior_slot);
       }
-      prior_slot = position_.slot;
-      position_.advance();
+      prior_slot = ring_.slot();
+      ring_.advance();
       if (--remaining_ > 0) open_stage();
     } while (++stage < stages);
     meanwhile();
     wgmma_wait<0>();
-    release_stage(shared_, prior_slot);
+    ring_.release(prior_slot);
     BS_UNROLL
     for (auto& slab_sums : sums) pin(slab_sums);
   }
 
  private:
   __device__ __forceinline__ void open_stage() {
-    shared_.stage_ring.wait_until_full(position_);
-    packed_ = read_batch<C>(shared_.weights[position_.slot], me_, 0);
+    ring_.wait();
+    packed_ = read_batch<C>(ring_.weights(), me_, 0);
     decode(0);
   }
 
   __device__ __forceinline__ void decode(int batch) {
     const PackedBatch<C> current = packed_;
-    if (batch + 1 < C::kStageBatches)
-      packed_ = read_batch<C>(shared_.weights[position_.slot], me_, batch + 1);
+    if (batch + 1 < C::kStageBatches) packed_ = read_batch<C>(ring_.weights(), me_, batch + 1);
     decode_batch(current, kIsWide, decoded_[batch % 2]);
   }
 
-  SharedStorage<C>& shared_;
+  Stages& ring_;
   Consumer me_;
-  RingPosition<C::kStages>& position_;
   int remaining_;
   PackedBatch<C> packed_;
   DecodedBatch<C> decoded_[2];
@@ -142,7 +154,8 @@ __device__ __forceinline__ void multiply_packed(const GemmParams& params, Shared
                                                 Consumer me, plan::StageRange stages,
                                                 RingPosition<C::kStages>& position,
                                                 ScaleReader<C>& scales, typename C::Sums& sums) {
-  PackedLoop<kIsWide, C> loop(shared, me, stages.end - stages.begin, position);
+  GemmStages<C> ring{shared, position};
+  PackedLoop<kIsWide, C, GemmStages<C>> loop(ring, me, stages.end - stages.begin);
   if constexpr (C::kIsFp8) {
     static_assert(C::kStageK == 128, "a stage has one scale");
     const int mask = (1 << params.scale_shift) / C::kStageK - 1;

@@ -11,13 +11,17 @@ inline constexpr int kWarpThreads = 32;
 
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 
+// Tells the compiler that all lanes of a warp have this value, and so take one branch on it.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
 template <int kSlots>
 struct RingPosition {
   int slot = 0;
   uint32_t phase = 0;
 
-  __device__ void advance() {
-    if (++slot == kSlots) {
+  // The ring may use fewer slots than it has.
+  __device__ void advance(int slots = kSlots) {
+    if (++slot == slots) {
       slot = 0;
       phase ^= 1;
     }

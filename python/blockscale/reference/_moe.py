@@ -1,0 +1,150 @@
+"""Routing and the expert layer."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from blockscale._activation import PLAIN_SWIGLU, SwiGLU
+from blockscale._checks import check_choice
+from blockscale._qtensor import QTensor
+from blockscale.reference._quantize import dequantize, quantize_nvfp4, through_fp8
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    """Ties go to the lower place, and NaN ranks last."""
+    return (-values).sort(dim=-1, stable=True).indices[..., :count]
+
+
+def _choose(choice: Tensor, top_k: int, groups: Sequence[int] | None) -> Tensor:
+    count, kept = groups or (1, 1)
+    grouped = choice.unflatten(-1, (count, -1))
+    merits = grouped.gather(-1, _best(grouped, 2)).sum(-1)
+    size = grouped.shape[-1]
+    starts = _best(merits, kept).sort().values * size
+    allowed = (starts[..., None] + torch.arange(size, device=choice.device)).flatten(-2)
+    return allowed.gather(-1, _best(choice.gather(-1, allowed), top_k))
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    score: str,
+    *,
+    bias: Tensor | None = None,
+    normalize: bool = True,
+    scale: float = 1.0,
+    groups: Sequence[int] | None = None,
+    ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    check_choice("reference", "score", score, ("sqrtsoftplus", "sigmoid", "softmax"))
+    scores = logits.double()
+    if score == "sqrtsoftplus":
+        scores = torch.nn.functional.softplus(scores, threshold=40).sqrt()
+    else:
+        scores = scores.sigmoid() if score == "sigmoid" else scores.softmax(-1)
+    if ids is None:
+        ids = _choose(scores if bias is None else scores + bias.double(), top_k, groups)
+    exists = (ids >= 0) & (ids < scores.shape[-1])
+    weights = scores.gather(-1, ids.long().where(exists, 0)).where(exists, 0)
+    if normalize:
+        total = weights.sum(-1, keepdim=True)
+        weights = weights / total.where(total != 0, 1)
+    return weights.where(exists, 0) * scale, ids.int()
+
+
+def _rounded(values: Tensor, input_format: str | None, pow2_scales: bool = True) -> Tensor:
+    check_choice("reference", "input_format", input_format, (None, "bf16", "fp8", "nvfp4"))
+    if input_format == "fp8":
+        return through_fp8(values, values.shape[-1], pow2_scales)
+    if input_format == "nvfp4":
+        return dequantize(quantize_nvfp4(values.float(), global_scale="row"))
+    return values if input_format is None else values.bfloat16().double()
+
+
+def masked_moe(
+    x: Tensor | QTensor,
+    gate_up: QTensor,
+    down: QTensor,
+    counts: Tensor,
+    *,
+    layout: str = "halves",
+    input_format: str | None = None,
+    activation: SwiGLU = PLAIN_SWIGLU,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.float64,
+) -> Tensor:
+    """With an `input_format`, a float x and h are rounded as the native layer rounds them."""
+    layer = _Layer(gate_up, down, layout, input_format, activation, gate_up_bias, down_bias)
+    values = layer.input_values(x)
+    result = torch.zeros_like(values)
+    for e, count in enumerate(counts.clamp(min=0).tolist()):
+        result[e, :count] = layer.expert(e, values[e, :count])
+    return result.to(out_dtype)
+
+
+def moe(
+    x: Tensor | QTensor,
+    gate_up: QTensor,
+    down: QTensor,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    layout: str = "halves",
+    input_format: str | None = None,
+    activation: SwiGLU = PLAIN_SWIGLU,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    first_expert: int = 0,
+    expert_map: Tensor | None = None,
+    scale: float = 1.0,
+    out_dtype: torch.dtype = torch.float64,
+) -> Tensor:
+    """With an `input_format`, a float x and h are rounded as the native layer rounds them."""
+    layer = _Layer(gate_up, down, layout, input_format, activation, gate_up_bias, down_bias)
+    values = layer.input_values(x)
+    local = ids.long() - first_expert
+    if expert_map is not None:
+        exists = (ids >= 0) & (ids < len(expert_map))
+        local = expert_map[ids.long().where(exists, 0)].where(exists, -1)
+    result = torch.zeros_like(values)
+    for e in local.unique().tolist():
+        if 0 <= e < len(down):
+            is_chosen = (local == e).any(-1)
+            shares = weights.double().where(local == e, 0).sum(-1)[is_chosen]
+            result[is_chosen] += scale * shares[:, None] * layer.expert(e, values[is_chosen])
+    return result.to(out_dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layer:
+    gate_up: QTensor
+    down: QTensor
+    layout: str
+    input_format: str | None
+    activation: SwiGLU
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+
+    def input_values(self, x: Tensor | QTensor) -> Tensor:
+        check_choice("reference", "layout", self.layout, ("halves", "interleaved"))
+        if isinstance(x, Tensor):
+            return _rounded(x.double(), self.input_format)
+        is_kept = self.input_format in (None, "fp8")
+        return _rounded(dequantize(x), None if is_kept else "bf16")
+
+    def expert(self, e: int, x: Tensor) -> Tensor:
+        sums = x @ dequantize(self.gate_up[e]).T
+        if self.gate_up_bias is not None:
+            sums += self.gate_up_bias[e].double()
+        gate, up = sums.chunk(2, -1) if self.layout == "halves" else (sums[:, ::2], sums[:, 1::2])
+        rule = self.activation
+        if rule.limit is not None:
+            gate, up = gate.clamp(max=rule.limit), up.clamp(-rule.limit, rule.limit)
+        h = gate * (rule.alpha * gate).sigmoid() * (up + rule.up_offset)
+        if self.input_format is not None:
+            h = _rounded(h.bfloat16().double(), self.input_format, pow2_scales=False)
+        result = h @ dequantize(self.down[e]).T
+        return result if self.down_bias is None else result + self.down_bias[e].double()

@@ -1,0 +1,196 @@
+// The expert layer, in the five steps of core/expert_layer.h.
+#include <algorithm>
+#include <memory>
+#include <numeric>
+#include <vector>
+
+#include "core/routing.h"
+#include "cpu/backend.h"
+#include "cpu/kernels.h"
+#include "cpu/parallel.h"
+
+namespace blockscale::cpu {
+namespace {
+
+// A row in use, and its place in x.
+struct Row {
+  int position;
+  int expert;
+  int matrix;
+  int token;
+};
+
+std::vector<Row> list_masked_rows(const RowSource& source, const RowPlan& plan) {
+  std::vector<Row> rows;
+  for (int e = 0; e < source.experts; ++e) {
+    plan.index[e] = source.count(e);
+    for (int token = 0; token < plan.index[e]; ++token)
+      rows.push_back({e * source.tokens + token, e, e, token});
+  }
+  return rows;
+}
+
+std::vector<Row> sort_rows(const RowSource& source, const RowPlan& plan) {
+  const int top_k = source.top_k();
+  std::vector<int> next(source.experts + 1);
+  for (int pair = 0; pair < source.rows(); ++pair) {
+    plan.positions[pair] = local_expert(source.routing, source.experts,
+                                        load_id(source.routing.ids, pair / top_k, pair % top_k));
+    if (plan.positions[pair] >= 0) ++next[plan.positions[pair] + 1];
+  }
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  std::ranges::copy(next, plan.index);
+  std::vector<Row> rows;
+  for (int pair = 0; pair < source.rows(); ++pair) {
+    const int expert = plan.positions[pair];
+    if (expert < 0) continue;
+    plan.positions[pair] = next[expert]++;
+    rows.push_back({plan.positions[pair], expert, 0, pair / top_k});
+  }
+  return rows;
+}
+
+class Chunk {
+ public:
+  Chunk(const Context& context, const Options& options, const MoeProblem& problem,
+        const ExpertWorkspace& memory)
+      : context_(context),
+        options_(options),
+        isa_(kernels(options.backend).floats),
+        problem_(problem),
+        buffers_(problem, memory, false),
+        rows_((problem.source.is_masked ? list_masked_rows : sort_rows)(problem.source,
+                                                                        memory.plan)) {}
+
+  void run() const {
+    for_each_used_row(problem_.hidden, [&](const Row& row, float* values) {
+      std::visit(
+          [&](const auto& x) { gather(matrix_at(x, problem_.x_steps, row.matrix), row, values); },
+          problem_.x);
+    });
+    multiply(problem_.experts.gate_up, buffers_.x, buffers_.sums);
+    for_each_used_row(problem_.width,
+                      [&](const Row& row, float* values) { activate(row, values); });
+    multiply(problem_.experts.down, buffers_.h, buffers_.results);
+    problem_.source.is_masked ? copy_results() : combine();
+  }
+
+ private:
+  template <class Body>
+  void for_each_used_row(int64_t floats, const Body& body) const {
+    for_each_row(context_, std::ssize(rows_), floats,
+                 [&](int64_t index, float* values) { body(rows_[index], values); });
+  }
+
+  // `scale` is the row's, unless it is to be found here.
+  void stage(const StagedRows& out, int64_t row, float* values, float scale = 1) const {
+    if (out.needs_amax()) {
+      scale =
+          out.scale_for(out.format == Activations::kFp8 ? isa_.amax(values, out.columns)
+                                                        : finite_amax(isa_, values, out.columns));
+    }
+    if (out.scales != nullptr) out.scales[row] = scale;
+    uint8_t* target = out.data + row * out.row_bytes();
+    if (out.format == Activations::kFp8) {
+      isa_.encode_fp8(values, out.columns, out.needs_amax() ? scale : 1, target);
+      return;
+    }
+    for (int i = 0; out.needs_amax() && i < out.columns; i += block_size(Format::kNvfp4))
+      round_to_nvfp4(values + i, scale);
+    isa_.store_row(values, {target, DType::kBFloat16, 1, out.columns}, 0);
+  }
+
+  void gather(const MatrixView& x, const Row& row, float* values) const {
+    isa_.load_row(x, row.token, false, values);
+    stage(buffers_.x, row.position, values);
+  }
+
+  void gather(const Fp8View& x, const Row& row, float* values) const {
+    const StagedRows& out = buffers_.x;
+    const float global_scale = load(x.global_scale, row.token);
+    for (int block = 0; block < out.blocks(); ++block) {
+      const int first = block * x.block_columns;
+      float factor = load_block_scale(x, row.token, first);
+      if (out.block_scales != nullptr)
+        out.block_scales[row.position * out.blocks() + block] = factor;
+      factor = out.block_scales != nullptr ? 1 : factor * global_scale;
+      for (int i = first; i < smaller(first + x.block_columns, out.columns); ++i)
+        values[i] = load_code(x, row.token, i) * factor;
+    }
+    stage(out, row.position, values, global_scale);
+  }
+
+  void multiply(const Projection& projection, const StagedRows& input,
+                const MutableMatrixView& out) const {
+    if (!rows_.empty())
+      linear(context_, options_, expert_product(problem_, buffers_.plan, projection, input, out));
+  }
+
+  void activate(const Row& row, float* values) const {
+    const Experts& experts = problem_.experts;
+    for (int i = 0; i < problem_.width; ++i) {
+      const auto sum = [&](int part) {
+        return load(read_only(buffers_.sums), row.position,
+                    gate_up_row(experts.weight_order, problem_.width, i, part)) +
+               gate_up_bias(experts.gate_up.bias, experts.bias_order, row.expert, i, part);
+      };
+      values[i] = bf16_to_float(float_to_bf16(swiglu(experts.activation, sum(0), sum(1))));
+    }
+    stage(buffers_.h, row.position, values);
+  }
+
+  void load_result(int position, int expert, float* values) const {
+    const MatrixView& bias = problem_.experts.down.bias;
+    isa_.load_row(read_only(buffers_.results), position, false, values);
+    if (bias.data != nullptr) isa_.load_row(bias, expert, true, values);
+  }
+
+  void copy_results() const {
+    for_each_used_row(problem_.hidden, [&](const Row& row, float* values) {
+      load_result(row.position, row.expert, values);
+      isa_.store_row(values, matrix_at(problem_.out, {problem_.out_step}, row.matrix), row.token);
+    });
+  }
+
+  void combine() const {
+    const RowSource& source = problem_.source;
+    const int64_t hidden = problem_.hidden;
+    for_each_row(context_, source.tokens, 2 * hidden, [&](int64_t token, float* sums) {
+      float* values = sums + hidden;
+      std::fill_n(sums, hidden, 0);
+      for (int slot = 0; slot < source.top_k(); ++slot) {
+        const int position = buffers_.plan.positions[token * source.top_k() + slot];
+        if (position < 0) continue;
+        load_result(
+            position,
+            local_expert(source.routing, source.experts, load_id(source.routing.ids, token, slot)),
+            values);
+        const float weight = source.routing.scale * load(source.routing.weights, token, slot);
+        for (int64_t i = 0; i < hidden; ++i) sums[i] += weight * values[i];
+      }
+      isa_.store_row(sums, problem_.out, token);
+    });
+  }
+
+  const Context& context_;
+  const Options& options_;
+  const FloatKernels& isa_;
+  const MoeProblem& problem_;
+  ExpertBuffers buffers_;
+  std::vector<Row> rows_;
+};
+
+}  // namespace
+
+void moe(const Context& context, const Options& options, const MoeProblem& problem) {
+  const RowSizes sizes = row_sizes(problem, false);
+  const int64_t rows = ExpertWorkspace::chunk_rows(sizes, problem.source.rows());
+  const auto own = std::make_unique_for_overwrite<uint8_t[]>(
+      problem.workspace == nullptr ? ExpertWorkspace::bytes(sizes, rows) : 0);
+  const ExpertWorkspace memory(problem.workspace == nullptr ? own.get() : problem.workspace, sizes,
+                               rows);
+  for_each_chunk(problem, rows,
+                 [&](const MoeProblem& chunk) { Chunk(context, options, chunk, memory).run(); });
+}
+
+}  // namespace blockscale::cpu

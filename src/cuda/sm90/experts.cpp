@@ -1,0 +1,128 @@
+#include "cuda/sm90/experts.h"
+
+#include <cstdlib>
+#include <mutex>
+
+#include "cuda/runtime/launch.h"
+#include "cuda/runtime/tensor_map.h"
+#include "cuda/sm90/expert_kernels.h"
+
+namespace blockscale::gpu::sm90 {
+namespace {
+
+using plan::Pairing;
+
+int knob(const char* name, int other) {
+  const char* v = std::getenv(name);
+  return v && *v ? std::atoi(v) : other;
+}
+
+std::optional<Pairing> find_pairing(const Projection& projection) {
+  const auto* packed = std::get_if<PackedView>(&projection.weight);
+  const bool is_fp8 = projection.activations == Activations::kFp8;
+  if (packed == nullptr || is_fp8 != (packed->input_format == InputFormat::kFp8))
+    return std::nullopt;
+  if (is_fp8) return Pairing::kMxfp4Fp8;
+  return packed->format == Format::kNvfp4 ? Pairing::kNvfp4Bf16 : Pairing::kMxfp4Bf16;
+}
+
+// A kernel is loaded, and allowed its shared memory, at its first use on a device.
+Kernel prepared_kernel(const Stream& stream, const plan::ExpertKernel& choice) {
+  static constexpr std::array kMakers = {
+      expert_kernel<Pairing::kNvfp4Bf16, false>, expert_kernel<Pairing::kMxfp4Bf16, false>,
+      expert_kernel<Pairing::kMxfp4Fp8, false>, expert_kernel<Pairing::kMxfp4Fp8, true>};
+  static std::array<std::array<std::array<std::once_flag, 4>, kMakers.size()>, kMaxDevices>
+      prepared;
+  const int number = static_cast<int>(choice.pairing) + (choice.has_block_scales ? 1 : 0);
+  const Kernel kernel = kMakers.at(number)(choice.breadth);
+  std::call_once(prepared.at(stream.device()).at(number).at(static_cast<int>(choice.breadth)),
+                 allow_shared_bytes, kernel.function, kernel.shared_bytes);
+  return kernel;
+}
+
+ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& kernel,
+                         const Projection& projection, const StagedRows& x,
+                         const MutableMatrixView& out, int64_t slabs) {
+  const auto& weight = std::get<PackedView>(projection.weight);
+  const slab::Layout layout(weight);
+  const RowSource& source = launch.problem.source;
+  const int sms = launch.stream.info().sms;
+  const int64_t most_work = source.rows() * slabs;
+  const auto map = [&](int box_rows) {
+    return row_group_map(x.data, source.rows() + ExpertWorkspace::kSpareRows, x.row_bytes(),
+                         box_rows, kernel.block_row_bytes());
+  };
+  ExpertParams params{};
+  params.short_boxes = map(kernel.box_rows());
+  params.long_boxes = map(4 * kernel.box_rows());
+  params.summary = launch.buffers.plan.summary;
+  params.tiles = launch.buffers.plan.tiles;
+  params.units = weight.bytes;
+  params.factors = slab::row_factors(weight).data;
+  params.footer = slab::footer(weight);
+  params.weight_step = projection.steps.data;
+  params.weight_slabs = static_cast<int>(layout.slabs);
+  params.shape = {
+      .slabs = static_cast<int>(slabs),
+      .units = static_cast<int>(layout.units),
+      .blocks = static_cast<int>(smaller<int64_t>(
+          most_work, launch.options.num_sms > 0 ? smaller(launch.options.num_sms, sms) : sms)),
+      .most_split_shift = launch.options.batch_invariant ? 0 : 2,
+      .forced = knob(&projection == &launch.problem.experts.down ? "DSPLIT" : "USPLIT", -1),
+      .most_slots = knob("SLOTS", 16)};
+  params.row_scales = x.scales;
+  params.block_scales = x.block_scales;
+  params.scale_blocks = x.blocks();
+  params.out = static_cast<uint16_t*>(out.data);
+  params.out_stride = out.row_stride;
+  params.out_columns = static_cast<int>(out.columns);
+  return params;
+}
+
+void run(const Stream& stream, const plan::ExpertKernel& choice, ExpertParams& params) {
+  const Kernel kernel = prepared_kernel(stream, choice);
+  void* argument = &params;
+  launch_untyped(stream, kernel.function,
+                 {dim3(params.shape.blocks), kernel.threads, kernel.shared_bytes}, &argument);
+}
+
+}  // namespace
+
+std::optional<ExpertKernels> choose_kernels(const MoeProblem& problem) {
+  const Experts& experts = problem.experts;
+  const std::optional<Pairing> gate_up = find_pairing(experts.gate_up);
+  const std::optional<Pairing> down = find_pairing(experts.down);
+  if (!gate_up || !down || experts.weight_order != GateUpOrder::kInterleaved) return std::nullopt;
+  const auto* x = std::get_if<Fp8View>(&problem.x);
+  const bool has_block_scales = x != nullptr && gate_up == Pairing::kMxfp4Fp8;
+  if (has_block_scales && x->block_columns != plan::kExpertBlockK) return std::nullopt;
+  const plan::Breadth breadth = static_cast<plan::Breadth>(
+      knob("BREADTH", (int)plan::choose_breadth(problem.source.expected_rows)));
+  return ExpertKernels{{*gate_up, has_block_scales, breadth}, {*down, false, breadth}};
+}
+
+void ExpertLaunch::gate_up(const plan::ExpertKernel& kernel) const {
+  MutableMatrixView out = buffers.sums;
+  out.columns = out.row_stride;
+  const Experts& experts = problem.experts;
+  ExpertParams params =
+      make_params(*this, kernel, experts.gate_up, buffers.x, out, out.columns / slab::kRowPairs);
+  params.activates = true;
+  params.channels = problem.width;
+  params.activation = experts.activation;
+  params.bias = experts.gate_up.bias;
+  params.bias_order = experts.bias_order;
+  run(stream, kernel, params);
+}
+
+void ExpertLaunch::down(const plan::ExpertKernel& kernel, const MutableMatrixView& out,
+                        int64_t step) const {
+  ExpertParams params = make_params(*this, kernel, problem.experts.down, buffers.h, out,
+                                    ceil_div(out.columns, slab::kRows));
+  params.out_step = step;
+  // The first product lets later kernels start only once all before it have ended.
+  params.is_sorted_early = true;
+  run(stream, kernel, params);
+}
+
+}  // namespace blockscale::gpu::sm90

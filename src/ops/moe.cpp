@@ -1,0 +1,171 @@
+#include "blockscale/moe.h"
+
+#include <cmath>
+
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+#include "ops/checks.h"
+
+namespace blockscale {
+namespace {
+
+// Guides the choice of kernel when a masked layer's caller gives no hint.
+constexpr int64_t kTypicalMaskedRows = 32;
+
+Shape check_projection(const Checks& checks, const char* name, const char* bias_name,
+                       const Projection& projection, int64_t count) {
+  const Shape shape = checks.stack(name, projection.weight, {count, projection.steps});
+  checks.require(shape.columns > 0 && shape.columns % 16 == 0, name,
+                 " must have K a positive multiple of 16, got shape [", shape.rows, ", ",
+                 shape.columns, "]");
+  checks.require(shape.rows * count <= kMaxDimension, name, " must have at most ", kMaxDimension,
+                 " rows in all, got ", shape.rows * count);
+  if (projection.bias.data != nullptr) {
+    checks.view(bias_name, projection.bias);
+    checks.has_shape(bias_name, projection.bias, count, shape.rows);
+  }
+  return shape;
+}
+
+// Returns the shape of `down`.
+Shape check_experts(const Checks& checks, const Experts& experts) {
+  checks.require(experts.count >= 0 && experts.count <= kMaxExperts, "gate_up must have at most ",
+                 kMaxExperts, " experts, got ", experts.count);
+  const Shape up =
+      check_projection(checks, "gate_up", "gate_up_bias", experts.gate_up, experts.count);
+  const Shape down = check_projection(checks, "down", "down_bias", experts.down, experts.count);
+  checks.require(down.rows == up.columns && down.columns * 2 == up.rows,
+                 "down must be [H, I] for a gate_up of [2 I, H] = [", up.rows, ", ", up.columns,
+                 "], got [", down.rows, ", ", down.columns, "]");
+  const SwiGlu& rule = experts.activation;
+  checks.require(rule.limit > 0, "the activation's limit must be positive, got ", rule.limit);
+  checks.require(std::isfinite(rule.alpha) && std::isfinite(rule.up_offset),
+                 "the activation's alpha and up_offset must be finite, got ", rule.alpha, " and ",
+                 rule.up_offset);
+  return down;
+}
+
+// Fills in what both forms share, from the fields of `problem` that hold arguments.
+void check_layer(const Checks& checks, int64_t matrices, MoeProblem& problem) {
+  const Shape down = check_experts(checks, problem.experts);
+  const Shape x = checks.stack("x", problem.x, {matrices, problem.x_steps});
+  checks.require(x.columns == down.rows, "x must have H = ", down.rows,
+                 " like the experts, got shape [", x.rows, ", ", x.columns, "]");
+  if (const auto* fp8 = std::get_if<Fp8View>(&problem.x)) {
+    checks.require(fp8->block_rows == 1, "x must have a scale for each row, got blocks of ",
+                   fp8->block_rows, " rows");
+  }
+  checks.has_shape("out", problem.out, x.rows, x.columns);
+  checks.output_stack("out", problem.out, matrices, problem.out_step);
+  problem.hidden = static_cast<int>(down.rows);
+  problem.width = static_cast<int>(down.columns);
+  problem.source.experts = static_cast<int>(problem.experts.count);
+  problem.source.tokens = static_cast<int>(x.rows);
+}
+
+bool is_same_place(const MoeProblem& problem) {
+  const auto* x = std::get_if<MatrixView>(&problem.x);
+  const MutableMatrixView& out = problem.out;
+  return x != nullptr && x->data == out.data && x->dtype == out.dtype &&
+         (x->row_stride == out.row_stride || x->rows == 1) &&
+         problem.x_steps.data == problem.out_step;
+}
+
+void check_overlaps(const Checks& checks, const Context& context, const MoeProblem& problem,
+                    const char* name, const Extent& written, bool may_be_x) {
+  const RowSource& source = problem.source;
+  const Routing& routing = source.routing;
+  const auto apart = [&](bool is_touched, const char* other) {
+    checks.require(!is_touched, name, " must not overlap ", other);
+  };
+  const Stacking inputs{source.is_masked ? source.experts : 1, problem.x_steps};
+  apart(!may_be_x && overlaps(written, problem.x, context.device_type, inputs),
+        "x, unless out is a float x itself");
+  for (const Projection* each : {&problem.experts.gate_up, &problem.experts.down}) {
+    apart(overlaps(written, each->weight, context.device_type, {source.experts, each->steps}) ||
+              written.overlaps(extent(each->bias)),
+          "the experts");
+  }
+  apart(written.overlaps(extent(source.counts, source.experts, sizeof(std::int32_t))), "counts");
+  apart(written.overlaps(extent(routing.weights)), "weights");
+  apart(written.overlaps(extent(routing.ids, {source.tokens, source.top_k()})), "ids");
+  apart(written.overlaps(extent(routing.expert_map, routing.map_size, sizeof(std::int32_t))),
+        "expert_map");
+}
+
+void run(const Checks& checks, const Context& context, MoeProblem& problem,
+         const Workspace& workspace) {
+  const RowSource& source = problem.source;
+  const int64_t matrices = source.is_masked ? source.experts : 1;
+  const Extent out = extent(read_only(problem.out), {matrices, {problem.out_step}});
+  check_overlaps(checks, context, problem, "out", out, is_same_place(problem));
+  if (workspace.data != nullptr) {
+    const int64_t needed =
+        ExpertWorkspace::most_bytes(problem.hidden, problem.width, source.rows());
+    checks.require(workspace.bytes >= needed, "workspace must have at least ", needed,
+                   " bytes, got ", workspace.bytes);
+    const Extent scratch = extent(workspace.data, needed, 1);
+    check_overlaps(checks, context, problem, "workspace", scratch, false);
+    checks.require(!scratch.overlaps(out), "workspace must not overlap out");
+    problem.workspace = workspace.data;
+  }
+  const Options options = get_options();
+  if (source.tokens == 0 || matrices == 0) return;
+  (on_gpu(context) ? gpu::moe : cpu::moe)(context, options, problem);
+}
+
+void check_routing(const Checks& checks, const Routing& routing, int64_t tokens) {
+  const int64_t top_k = routing.weights.columns;
+  checks.view("weights", routing.weights);
+  checks.has_shape("weights", routing.weights, tokens, top_k);
+  checks.require(top_k <= kMaxTopK, "ids must have at most ", kMaxTopK, " slots a token, got ",
+                 top_k);
+  checks.view("ids", routing.ids, {tokens, top_k});
+  checks.require(routing.first_expert >= 0, "first_expert must not be negative, got ",
+                 routing.first_expert);
+  checks.require(routing.map_size >= 0, "map_size must not be negative, got ", routing.map_size);
+  checks.memory("expert_map", routing.expert_map, routing.map_size, sizeof(std::int32_t));
+  checks.require(std::isfinite(routing.scale), "scale must be finite, got ", routing.scale);
+}
+
+}  // namespace
+
+void moe(const Context& context, const MoeArguments& arguments) {
+  const Checks checks("moe", context);
+  MoeProblem problem{.experts = arguments.experts,
+                     .source = {.is_masked = false, .routing = arguments.routing},
+                     .x = arguments.x,
+                     .out = arguments.out};
+  check_layer(checks, 1, problem);
+  RowSource& source = problem.source;
+  check_routing(checks, source.routing, source.tokens);
+  const int64_t sharers = larger<int64_t>(larger(source.experts, 1), source.routing.map_size);
+  source.expected_rows = static_cast<int>(smaller(ceil_div(source.rows(), sharers), kMaxDimension));
+  run(checks, context, problem, arguments.workspace);
+}
+
+void masked_moe(const Context& context, const MaskedMoeArguments& arguments) {
+  const Checks checks("masked_moe", context);
+  MoeProblem problem{.experts = arguments.experts,
+                     .source = {.is_masked = true, .counts = arguments.counts},
+                     .x = arguments.x,
+                     .x_steps = arguments.x_steps,
+                     .out = arguments.out,
+                     .out_step = arguments.out_step};
+  check_layer(checks, arguments.experts.count, problem);
+  checks.memory("counts", arguments.counts, arguments.experts.count, sizeof(std::int32_t));
+  const int64_t hint = arguments.expected_rows;
+  checks.require(hint >= 0, "expected_rows must not be negative, got ", hint);
+  problem.source.expected_rows = static_cast<int>(
+      smaller<int64_t>(problem.source.tokens, hint > 0 ? hint : kTypicalMaskedRows));
+  run(checks, context, problem, arguments.workspace);
+}
+
+int64_t moe_workspace_bytes(int64_t hidden, int64_t width, int64_t rows) {
+  const Checks checks("moe_workspace_bytes", {});
+  checks.dimensions("down", hidden, width);
+  checks.require(rows >= 0, "rows must not be negative, got ", rows);
+  return ExpertWorkspace::most_bytes(hidden, width, rows);
+}
+
+}  // namespace blockscale
