@@ -1,7 +1,8 @@
 """Block-scaled low-precision inference kernels for Hopper GPUs and CPUs."""
 
-from blockscale import reference
+from blockscale import distributed, reference
 from blockscale._activation import SwiGLU
+from blockscale._experts import Experts
 from blockscale._grouped import batched_linear, grouped_linear, indexed_linear, masked_linear
 from blockscale._linear import linear
 from blockscale._module import Linear
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BuildInfo",
+    "Experts",
     "Linear",
     "Options",
     "PackedWeight",
@@ -30,6 +32,7 @@ __all__ = [
     "SwiGLU",
     "batched_linear",
     "build_info",
+    "distributed",
     "get_options",
     "grouped_linear",
     "indexed_linear",

@@ -1,22 +1,15 @@
 """The linear layer as a module."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Self
-
-import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from blockscale._checks import bad, check_fits
+from blockscale._holder import WeightHolder
 from blockscale._linear import linear
-from blockscale._pack import PackedWeight, allocate, pack
-from blockscale._qtensor import QTensor, plain
-
-_WEIGHT_KEYS = ("weight_data", "weight_scales", "weight_global_scale")
-_BUFFERS = {"bytes": "packed", "scales": "packed_scales", "global_scale": "packed_global_scale"}
+from blockscale._pack import PackedWeight
+from blockscale._qtensor import QTensor
 
 
-class Linear(torch.nn.Module):
+class Linear(WeightHolder):
     """`linear` with a packed weight and an optional bias.
 
     Casts leave both as they are, and a move to another type of device packs the weight anew. The
@@ -25,9 +18,6 @@ class Linear(torch.nn.Module):
 
     __module__ = "blockscale"  # as pickles name it
 
-    packed: Tensor
-    bias: Tensor | None
-
     def __init__(
         self,
         w: QTensor | PackedWeight,
@@ -35,31 +25,14 @@ class Linear(torch.nn.Module):
         *,
         input_format: str | None = None,
     ) -> None:
-        super().__init__()
         if not isinstance(w, QTensor | PackedWeight):
             raise bad("Linear", "w", "be a QTensor or a PackedWeight", w)
         if len(w.shape) != 2:
             raise ValueError(f"Linear: w must have shape [N, K], got shape {list(w.shape)}")
-        self.out_features, self.in_features = w.shape
         if bias is not None:
-            check_fits("Linear", "bias", bias, (self.out_features,), w.device)
-        if isinstance(w, PackedWeight) and (
-            w.spec.gate_up or input_format not in (None, w.input_format)
-        ):
-            input_format = input_format or w.input_format
-            w = w.unpack()
-        self.register_buffer("bias", None if bias is None else bias.detach().clone())
-        self._hold(pack(w, input_format=input_format) if isinstance(w, QTensor) else w)
-
-    def _hold(self, w: PackedWeight) -> None:
-        self._spec = w.spec
-        for name, tensor in w.tensors.items():
-            self.register_buffer(_BUFFERS[name], tensor, persistent=False)
-
-    @property
-    def weight(self) -> PackedWeight:
-        tensors = {name: getattr(self, _BUFFERS[name]) for name in self._spec.tensor_types}
-        return PackedWeight(self._spec, tensors)
+            check_fits("Linear", "bias", bias, w.shape[:1], w.device)
+        super().__init__(w, bias, input_format, None)
+        self.out_features, self.in_features = w.shape
 
     def forward(self, x: Tensor | QTensor) -> Tensor:
         return linear(x, self.weight, bias=self.bias)
@@ -67,101 +40,5 @@ class Linear(torch.nn.Module):
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, format={self._spec.format}, "
-            f"input_format={self._spec.input_format}"
+            f"{super().extra_repr()}"
         )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        device = fn(self.packed.new_empty(1)).device
-        if device.type == self._spec.device_type:
-            self._hold(_pytree.tree_map(lambda tensor: _without_cast(fn, tensor), self.weight))
-        elif self.packed.is_meta:
-            self._hold(allocate(self._spec, (), device))
-        else:
-            self._hold(self.weight.to(device))
-        if self.bias is not None:
-            self.bias = _without_cast(fn, self.bias)
-        return self
-
-    def _plain_weight(self) -> dict[str, Tensor]:
-        w = self.weight.unpack()
-        tensors = (plain(w.data), plain(w.scales), w._global_scale_to(1).contiguous())
-        return dict(zip(_WEIGHT_KEYS, tensors, strict=True))
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        destination.update({prefix + key: value for key, value in self._plain_weight().items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: Mapping[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        keys = [prefix + key for key in _WEIGHT_KEYS]
-        absent = [key for key in keys if key not in state_dict]
-        missing_keys += absent
-        try:
-            if self.bias is not None and prefix + "bias" in state_dict:
-                bias = state_dict[prefix + "bias"]
-                check_fits("Linear", "bias", bias, (self.out_features,), bias.device)
-            if not absent:
-                w = _from_plain(self._spec.format, self._spec.block, [state_dict[k] for k in keys])
-                self._load_weight(w, assign=local_metadata.get("assign_to_params_buffers", False))
-            elif absent != keys:
-                raise ValueError(f"a weight is loaded whole, but {absent} are missing")
-        except ValueError as error:
-            error_msgs.append(f"While loading {prefix or 'the module'}: {error}")
-            return
-        rest = {key: value for key, value in state_dict.items() if key not in keys}
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-
-    def _load_weight(self, w: QTensor, *, assign: bool) -> None:
-        if w.shape != self.weight.shape:
-            raise ValueError(
-                f"the weight must have shape {list(self.weight.shape)}, got {list(w.shape)}"
-            )
-        if assign:
-            self._hold(pack(w, input_format=self._spec.input_format))
-        elif self.packed.is_meta:
-            raise ValueError("the module is on the meta device; call to_empty, or pass assign=True")
-        else:
-            pack(w.to(self.packed.device), out=self.weight)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Pickles hold the plain layout too, so that later releases can open them."""
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        state["_buffers"] = {
-            name: None if name in _BUFFERS.values() else tensor
-            for name, tensor in state["_buffers"].items()
-        }
-        spec = self._spec
-        state["_spec"] = (spec.format, spec.input_format, self._plain_weight(), spec.block)
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        # Pickles of FP4 layers may lack the block.
-        format, input_format, tensors, *rest = state["_spec"]
-        w = _from_plain(format, rest[0] if rest else None, [tensors[key] for key in _WEIGHT_KEYS])
-        self._hold(pack(w, input_format=input_format))
-
-
-def _from_plain(format: str, block: tuple[int, int] | None, tensors: list[Tensor]) -> QTensor:
-    data, scales, global_scale = tensors
-    if format == "fp8" and isinstance(data, Tensor) and data.dtype == torch.uint8:
-        data = data.view(torch.float8_e4m3fn)
-    return QTensor(format, data, scales, global_scale, block)
-
-
-def _without_cast(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    probe = fn(tensor.new_empty(1))
-    return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)

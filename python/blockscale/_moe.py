@@ -52,12 +52,7 @@ def moe(
     exist adds nothing. `out` may be `x`.
     """
     experts = _expert_arguments("moe", gate_up, down, activation, gate_up_bias, down_bias)
-    _check_input("moe", x, down)
-    check_tensor("moe", "ids", ids, INDEX_TYPES)
-    if ids.shape[:-1] != x.shape[:-1] or ids.dim() == 0:
-        raise bad("moe", "ids", f"have shape [T, k] for x of shape {list(x.shape)}", ids)
-    check_device("moe", "ids", ids, down.device)
-    check_fits("moe", "weights", weights, ids.shape, down.device)
+    check_routed_input("moe", x, down, weights, ids)
     check_count("moe", "first_expert", first_expert, 0)
     check_finite("moe", "scale", scale)
     if expert_map is not None:
@@ -197,6 +192,17 @@ def _check_input(operation: str, x: Tensor | QTensor, down: PackedWeight) -> Non
             f"{operation}: x must have H = {down.spec.rows} like the experts, "
             f"got shape {list(x.shape)}"
         )
+
+
+def check_routed_input(
+    operation: str, x: Tensor | QTensor, down: PackedWeight, weights: Tensor, ids: Tensor
+) -> None:
+    _check_input(operation, x, down)
+    check_tensor(operation, "ids", ids, INDEX_TYPES)
+    if ids.shape[:-1] != x.shape[:-1] or ids.dim() == 0:
+        raise bad(operation, "ids", f"have shape [T, k] for x of shape {list(x.shape)}", ids)
+    check_device(operation, "ids", ids, down.device)
+    check_fits(operation, "weights", weights, ids.shape, down.device)
 
 
 def _workspace_bytes(operation: str, space: Tensor | None, device: torch.device) -> Tensor | None:

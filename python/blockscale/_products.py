@@ -75,7 +75,7 @@ def row_hint(operation: str, expected_rows: int | None) -> int:
     return min(max(expected_rows, 1), _MOST_ROWS)
 
 
-def _with_a_scale_for_each_row(x: QTensor) -> QTensor:
+def with_a_scale_for_each_row(x: QTensor) -> QTensor:
     scales = plain(x.scales).repeat_interleave(x.block[0], -2)[..., : x.shape[-2], :]
     return QTensor("fp8", x.data, scales, x.global_scale, (1, x.block[1]))
 
@@ -84,7 +84,7 @@ def input_operand(x: Tensor | QTensor, is_stacked: bool, by_rows: bool = False) 
     if isinstance(x, Tensor):
         return (with_contiguous_rows(x) if is_stacked else as_matrix(x), None, None, 0)
     if x.block[0] > 1 and (x.data.dim() > 2 or by_rows):
-        x = _with_a_scale_for_each_row(x)
+        x = with_a_scale_for_each_row(x)
     return as_stack(x) if is_stacked else as_operand(x)
 
 

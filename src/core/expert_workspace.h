@@ -19,11 +19,17 @@ struct alignas(16) RowSummary {
   int widest;  // the most rows in a tile
 };
 
+// Where a token's slot went. Both are -1 if it names no expert of this device.
+struct alignas(8) RowPlace {
+  int row = -1;
+  int expert = -1;
+};
+
 // What sorting finds.
 struct RowPlan {
   RowSummary* summary;
-  std::int32_t* index;      // each expert's first row, then the end; if masked, its count
-  std::int32_t* positions;  // the row of each (token, slot), or -1
+  std::int32_t* index;  // each expert's first row, then the end; if masked, its count
+  RowPlace* places;     // of each token's slots
   RowTile* tiles;
 };
 
@@ -42,12 +48,14 @@ struct RowSizes {
         block_scales(ceil_div(hidden, 32) * 4) {}
 
   constexpr int64_t total() const {
-    return outer + middle + inner + block_scales + int64_t{sizeof(RowTile)} + 3 * 4;
+    return outer + middle + inner + block_scales +
+           int64_t{sizeof(RowTile) + sizeof(RowPlace) + 2 * sizeof(float)};
   }
 };
 
 class ExpertWorkspace {
  public:
+  static constexpr int64_t kMostRows = 1 << 17;
   static constexpr int kMostMiddleBytes = 2 * sizeof(float);
   // The fused kernel may read this many rows beyond a tile, whose sums it then drops.
   static constexpr int kSpareRows = 16;
@@ -55,7 +63,7 @@ class ExpertWorkspace {
   // How many rows a chunk may have. Each chunk reads all weights again, so the bound is generous.
   static constexpr int64_t chunk_rows(const RowSizes& sizes, int64_t rows) {
     constexpr int64_t kBudget = int64_t{3} << 29;
-    constexpr int64_t kMostRows = 1 << 17;
+
     return smaller(smaller(rows, kMostRows), larger(kBudget / sizes.total(), kMaxTopK));
   }
 
@@ -76,7 +84,8 @@ class ExpertWorkspace {
   ExpertWorkspace(void* memory, const RowSizes& sizes, int64_t rows)
       : next_(static_cast<uint8_t*>(memory)) {
     plan = {take<RowSummary>(sizeof(RowSummary)), take<std::int32_t>(kIndexBytes),
-            take<std::int32_t>(rows * 4), take<RowTile>(rows * int64_t{sizeof(RowTile)})};
+            take<RowPlace>(rows * int64_t{sizeof(RowPlace)}),
+            take<RowTile>(rows * int64_t{sizeof(RowTile)})};
     outer_scales = take<float>(rows * 4);
     inner_scales = take<float>(rows * 4);
     block_scales = take<float>(rows * sizes.block_scales);

@@ -34,18 +34,19 @@ std::vector<Row> sort_rows(const RowSource& source, const RowPlan& plan) {
   const int top_k = source.top_k();
   std::vector<int> next(source.experts + 1);
   for (int pair = 0; pair < source.rows(); ++pair) {
-    plan.positions[pair] = local_expert(source.routing, source.experts,
-                                        load_id(source.routing.ids, pair / top_k, pair % top_k));
-    if (plan.positions[pair] >= 0) ++next[plan.positions[pair] + 1];
+    const int expert = local_expert(source.routing, source.experts,
+                                    load_id(source.routing.ids, pair / top_k, pair % top_k));
+    plan.places[pair] = {-1, expert};
+    if (expert >= 0) ++next[expert + 1];
   }
   std::partial_sum(next.begin(), next.end(), next.begin());
   std::ranges::copy(next, plan.index);
   std::vector<Row> rows;
   for (int pair = 0; pair < source.rows(); ++pair) {
-    const int expert = plan.positions[pair];
-    if (expert < 0) continue;
-    plan.positions[pair] = next[expert]++;
-    rows.push_back({plan.positions[pair], expert, 0, pair / top_k});
+    RowPlace& place = plan.places[pair];
+    if (place.expert < 0) continue;
+    place.row = next[place.expert]++;
+    rows.push_back({place.row, place.expert, 0, pair / top_k});
   }
   return rows;
 }
@@ -159,12 +160,9 @@ class Chunk {
       float* values = sums + hidden;
       std::fill_n(sums, hidden, 0);
       for (int slot = 0; slot < source.top_k(); ++slot) {
-        const int position = buffers_.plan.positions[token * source.top_k() + slot];
-        if (position < 0) continue;
-        load_result(
-            position,
-            local_expert(source.routing, source.experts, load_id(source.routing.ids, token, slot)),
-            values);
+        const RowPlace place = buffers_.plan.places[token * source.top_k() + slot];
+        if (place.row < 0) continue;
+        load_result(place.row, place.expert, values);
         const float weight = source.routing.scale * load(source.routing.weights, token, slot);
         for (int64_t i = 0; i < hidden; ++i) sums[i] += weight * values[i];
       }

@@ -10,7 +10,7 @@ namespace blockscale {
 namespace {
 
 // Guides the choice of kernel when a masked layer's caller gives no hint.
-constexpr int64_t kTypicalMaskedRows = 32;
+constexpr int64_t kTypicalMaskedRows = 16;
 
 Shape check_projection(const Checks& checks, const char* name, const char* bias_name,
                        const Projection& projection, int64_t count) {

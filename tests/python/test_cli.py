@@ -1,17 +1,20 @@
+import dataclasses
 import json
 
 import pytest
 from typer.testing import CliRunner
 
 import blockscale as bs
-from blockscale.bench import _models, _runner, _timing
+from blockscale.bench import _models, _moe, _runner, _timing
 from blockscale.cli import app
 
 
 @pytest.fixture
 def bench(monkeypatch):
     """`blockscale bench` on a tiny model."""
-    model = _models.Model(256, {"wkv": (128, 256), "gate + up": (128, 256)}, (2, 128, 256))
+    experts = _models.ExpertLayer(32, 2, 128, 64)
+    model = _models.Model(256, {"wkv": (128, 256), "gate + up": (128, 256)}, (2, 128, 256), experts)
+    monkeypatch.setattr(_moe, "GPT_OSS", dataclasses.replace(experts, has_biases=True))
     monkeypatch.setitem(_models.MODELS, "v4-pro", model)
     monkeypatch.setattr(_runner, "_REST_SECONDS", 0)
     monkeypatch.setattr(_timing, "_MAX_COPIES", 2)

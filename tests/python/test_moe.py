@@ -96,7 +96,7 @@ def test_an_fp8_x_is_not_quantized_again(device, pairing, block, e8m0):
 
 
 def recipe(layer, x, weights, ids):
-    """DeepSeek-V4's own: FP8 in blocks of 128, and the routing weight before the down projection."""
+    """DeepSeek-V4's own: FP8 in blocks of 128, and the routing weight applied to h."""
 
     def product(values, w):
         quantized = bs.reference.quantize_fp8(values, pow2_scales=True, amax_floor=1e-4)

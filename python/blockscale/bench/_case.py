@@ -14,6 +14,7 @@ class Call:
 
     function: Callable[..., Any]
     inputs: tuple[Any, ...]
+    turns: list[tuple[Any, ...]] | None = None  # inputs to rotate over, in place of copies
 
 
 @dataclasses.dataclass(frozen=True)

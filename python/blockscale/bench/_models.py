@@ -1,6 +1,18 @@
-"""The shapes of DeepSeek-V4's quantized linear layers on one GPU."""
+"""The shapes of DeepSeek-V4's quantized layers on one GPU."""
 
 import dataclasses
+
+import blockscale as bs
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertLayer:
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+    activation: bs.SwiGLU = dataclasses.field(default_factory=lambda: bs.SwiGLU(10.0))
+    has_biases: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -8,6 +20,10 @@ class Model:
     hidden: int
     layers: dict[str, tuple[int, int]]  # (N, K)
     projection: tuple[int, int, int]  # wo_a as (G, N, K)
+    expert_layer: ExpertLayer
+
+
+GPT_OSS = ExpertLayer(128, 4, 2880, 2880, bs.SwiGLU(7.0, 1.702, 1.0), has_biases=True)
 
 
 MODELS = {
@@ -26,6 +42,7 @@ MODELS = {
             "down": (4096, 2048),
         },
         (8, 1024, 4096),
+        ExpertLayer(256, 6, 4096, 2048),
     ),
     "v4-pro": Model(
         7168,
@@ -42,5 +59,6 @@ MODELS = {
             "down": (7168, 3072),
         },
         (16, 1024, 4096),
+        ExpertLayer(384, 6, 7168, 3072),
     ),
 }

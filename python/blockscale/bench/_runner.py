@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from blockscale.bench import _grouped, _linear, _quantize
+from blockscale.bench import _grouped, _linear, _moe, _quantize
 from blockscale.bench._case import Case, Result
 from blockscale.bench._models import MODELS, Model
 from blockscale.bench._timing import microseconds
@@ -24,12 +24,23 @@ OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "masked": _grouped.masked,
     "grouped": _grouped.grouped,
     "indexed": _grouped.indexed,
+    "moe": _moe.whole,
+    "moe-shards": _moe.shards,
+    "route": _moe.route,
     "quantize": _quantize.quantize,
     "rmsnorm": _quantize.rmsnorm,
     "dequantize": _quantize.dequantize,
     "swizzle": _quantize.swizzle,
 }
-ONLY_BY_NAME = ["linear-sweep", "fp8-layers", "fp8-sweep", "general", "grouped", "indexed"]
+ONLY_BY_NAME = [
+    "linear-sweep",
+    "fp8-layers",
+    "fp8-sweep",
+    "general",
+    "grouped",
+    "indexed",
+    "moe-shards",
+]
 DEFAULT_OPERATIONS = [name for name in OPERATIONS if name not in ONLY_BY_NAME]
 
 # A kernel that only reads takes this many microseconds, plus its bytes at this many TB/s.

@@ -23,9 +23,15 @@ def nbytes(tree: Any) -> int:
     return sum(leaf.nbytes for leaf in _pytree.tree_leaves(tree))
 
 
+def copy_count(read_bytes: float) -> int:
+    """Enough calls that none's inputs are in a cache when its turn comes again."""
+    return min(max(math.ceil(_ROTATED_BYTES / read_bytes), 2), _MAX_COPIES)
+
+
 def _copies(call: Call) -> list[tuple[Any, ...]]:
-    """Enough copies of the inputs that none is in a cache when its turn comes again."""
-    count = min(max(math.ceil(_ROTATED_BYTES / nbytes(call.inputs)), 2), _MAX_COPIES)
+    if call.turns is not None:
+        return call.turns
+    count = copy_count(nbytes(call.inputs))
     return [call.inputs, *(_pytree.tree_map(torch.clone, call.inputs) for _ in range(count - 1))]
 
 

@@ -23,7 +23,7 @@ def _choose(choice: Tensor, top_k: int, groups: Sequence[int] | None) -> Tensor:
     merits = grouped.gather(-1, _best(grouped, 2)).sum(-1)
     size = grouped.shape[-1]
     starts = _best(merits, kept).sort().values * size
-    allowed = (starts[..., None] + torch.arange(size, device=choice.device)).flatten(-2)
+    allowed: Tensor = (starts[..., None] + torch.arange(size, device=choice.device)).flatten(-2)
     return allowed.gather(-1, _best(choice.gather(-1, allowed), top_k))
 
 

@@ -10,117 +10,158 @@ namespace blockscale::gpu {
 namespace {
 
 constexpr int kSortThreads = 1024;
-constexpr int kFewPairs = kFlatThreads;
+using FewIds = IdBatch<kFlatThreads>;
+constexpr int kFewPairs = FewIds::kSize * kFlatThreads;
 
+// It leaves each place's row counted from its expert's first.
 __global__ void __launch_bounds__(kSortThreads) sort_kernel(const Sorting sorting) {
   extern __shared__ int starts[];
   allow_next_kernel();
-  wait_for_prior_kernel();
-  plan_rows<kSortThreads>(sorting, starts);
-  for_each_pair<kSortThreads>(sorting, [&](int pair, int expert) {
-    sorting.plan.positions[pair] = expert < 0 ? -1 : atomicAdd(&starts[expert], 1);
+  plan_rows<kSortThreads>(sorting, starts, [&](int pair, int expert, int number) {
+    if (pair < sorting.pair_count()) sorting.plan.places[pair] = {number, expert};
   });
 }
 
+__device__ __forceinline__ void read_rows(const Sorting& sorting, int token, int* rows) {
+  const int top_k = sorting.source.top_k();
+  for (int slot = threadIdx.x; slot < top_k; slot += kFlatThreads) {
+    RowPlace& place = sorting.plan.places[token * top_k + slot];
+    const auto [number, expert] = place;
+    place.row = rows[slot] = expert < 0 ? -1 : sorting.plan.index[expert] + number;
+  }
+}
+
 // A pair's row is the number of pairs that sort before it.
-__device__ __forceinline__ void count_out_rows(const Sorting& sorting, int token, int* rows) {
-  __shared__ uint32_t keys[kFewPairs];
+__device__ __forceinline__ void count_out_rows(const Sorting& sorting, const FewIds& ids, int token,
+                                               int* rows) {
+  __shared__ uint4 quads[kFewPairs / 4];
+  auto* keys = reinterpret_cast<uint32_t*>(quads);
   constexpr uint32_t kForeign = ~0U;
-  const int expert = threadIdx.x < sorting.pairs.count ? sorting.expert_of(threadIdx.x) : -1;
-  keys[threadIdx.x] = expert < 0 ? kForeign : expert * kFewPairs + threadIdx.x;
+  ids.for_each(sorting, [&](int pair, int expert) {
+    keys[pair] = expert < 0 ? kForeign : expert * kFewPairs + pair;
+  });
   __syncthreads();
   const int top_k = sorting.source.top_k();
+#pragma unroll 1
   for (int slot = threadIdx.x / 32; slot < top_k; slot += kFlatThreads / 32) {
     const uint32_t key = keys[token * top_k + slot];
     int before = 0;
-    BS_UNROLL
-    for (int first = 0; first < kFewPairs; first += 32)
-      before += keys[first + threadIdx.x % 32] < key;
+#pragma unroll 1
+    for (int i = threadIdx.x % 32; i * 4 < sorting.pair_count(); i += 32)
+      before += (quads[i].x < key) + (quads[i].y < key) + (quads[i].z < key) + (quads[i].w < key);
     before = __reduce_add_sync(~0U, before);
-    if (threadIdx.x % 32 == 0)
-      sorting.plan.positions[token * top_k + slot] = rows[slot] = key == kForeign ? -1 : before;
+    if (threadIdx.x % 32 != 0) continue;
+    const RowPlace place =
+        key == kForeign ? RowPlace{} : RowPlace{before, static_cast<int>(key / kFewPairs)};
+    sorting.plan.places[token * top_k + slot] = place;
+    rows[slot] = place.row;
   }
 }
 
-template <bool kIdeal, class ForEachTarget>
+template <bool kIdeal, class FindTargets>
 __device__ __forceinline__ void stage_token(const MatrixView& x, int token, const StagedRows& out,
-                                            ForEachTarget for_each_target) {
+                                            FindTargets find_targets) {
   stage_row(
       out, 1,
       [&](int column, float(&values)[kChunk]) { load_chunk<kIdeal>(x, token, column, values); },
-      for_each_target);
+      find_targets);
 }
 
-template <bool kIdeal, class ForEachTarget>
-__device__ __forceinline__ void stage_token(const Fp8View& x, int token, const StagedRows& out,
-                                            ForEachTarget for_each_target) {
-  const bool keeps_scales = out.block_scales != nullptr;
-  const float global_scale = load(x.global_scale, token);
-  const auto load_values = [&](int column, float(&values)[kChunk]) {
-    RawChunk<kChunk / 4> raw{};
-    float factor = 0;
-    if (column < out.columns) {
-      const auto* codes =
-          reinterpret_cast<const char*>(x.codes) + token * x.code_row_stride + column;
-      const uint32_t scale_bits = load_scale_bits(x, token, column);
-      if (is_aligned(codes, 16)) {
-        raw.read<kChunk / 4>(codes);
-      } else {
-        BS_UNROLL
-        for (int i = 0; i < kChunk; ++i)
-          raw.words[i / 4] |= uint32_t{static_cast<uint8_t>(codes[i])} << i % 4 * 8;
-      }
-      factor = scale_to_float(x.scale_type, scale_bits);
-      if (keeps_scales && (column & (x.block_columns - 1)) == 0) {
-        for_each_target([&](int row) {
-          out.block_scales[row * out.blocks() + (column >> column_shift(x))] = factor;
-        });
-      }
-      factor = keeps_scales ? 1 : factor * global_scale;
-    }
+__device__ __forceinline__ void load_codes(const Fp8View& x, int token, int column,
+                                           float (&values)[kChunk]) {
+  RawChunk<kChunk / 4> raw{};
+  const auto* codes = reinterpret_cast<const char*>(x.codes) + token * x.code_row_stride + column;
+  if (column < x.columns && is_aligned(codes, 16)) {
+    raw.read<kChunk / 4>(codes);
+  } else if (column < x.columns) {
     BS_UNROLL
     for (int i = 0; i < kChunk; ++i)
-      values[i] = e4m3_to_float(raw.words[i / 4] >> i % 4 * 8) * factor;
+      raw.words[i / 4] |= uint32_t{static_cast<uint8_t>(codes[i])} << i % 4 * 8;
+  }
+  BS_UNROLL
+  for (int i = 0; i < kChunk; ++i) values[i] = e4m3_to_float(raw.words[i / 4] >> i % 4 * 8);
+}
+
+template <bool kIdeal, class FindTargets>
+__device__ __forceinline__ void stage_token(const Fp8View& x, int token, const StagedRows& out,
+                                            FindTargets find_targets) {
+  const bool keeps_scales = out.block_scales != nullptr;
+  const float global_scale = load(x.global_scale, token);
+  const auto scale_bits = [&](int column) {
+    return column < out.columns ? load_scale_bits(x, token, column) : 0;
   };
-  stage_row(out, global_scale, load_values, for_each_target);
+  const auto load_values = [&](int column, float(&values)[kChunk]) {
+    const uint32_t bits = keeps_scales ? 0 : scale_bits(column);
+    load_codes(x, token, column, values);
+    if (keeps_scales || column >= out.columns) return;
+    BS_UNROLL
+    for (float& value : values) value *= scale_to_float(x.scale_type, bits) * global_scale;
+  };
+  uint32_t bits = keeps_scales ? scale_bits(threadIdx.x * x.block_columns) : 0;
+  stage_row(out, global_scale, load_values, [&] {
+    const auto for_each_target = find_targets();
+    for (int block = threadIdx.x; keeps_scales && block < out.blocks(); block += kFlatThreads) {
+      for_each_target([&](int row) {
+        out.block_scales[row * out.blocks() + block] = scale_to_float(x.scale_type, bits);
+      });
+      bits = scale_bits((block + kFlatThreads) * x.block_columns);
+    }
+    return for_each_target;
+  });
+}
+
+// Where a token's rows come from.
+enum class Finding : uint8_t { kMasked, kSorted, kCounted };
+
+// With more registers, a block would keep the first product off its SM.
+template <class View, bool kIdeal, Finding kFinding>
+__global__ void __maxnreg__(56)
+    gather_kernel(const Sorting sorting, const View x, const Steps steps, const StagedRows out) {
+  extern __shared__ int numbers[];  // the experts' starts, or a token's rows
+  constexpr bool kIsMasked = kFinding == Finding::kMasked;
+  const RowSource& source = sorting.source;
+  const int first = static_cast<int>(blockIdx.x) - 1;
+  allow_next_kernel();
+  if (first < 0 && blockIdx.y == 0 && kFinding != Finding::kSorted)
+    plan_rows<kFlatThreads>(sorting, numbers, [](int, int, int) {});
+  if (first < 0) return;
+  if constexpr (kIdeal && !kIsMasked) prefetch_chunk<true>(x, first, threadIdx.x * kChunk);
+  wait_for_prior_kernel();
+  const int slots = kIsMasked ? 1 : source.top_k();
+  const int tokens = kIsMasked ? source.count(blockIdx.y) : source.tokens;
+  const FewIds ids(sorting, 0, kFinding == Finding::kCounted ? sorting.pair_count() : 0);
+#pragma unroll 1
+  for (int token = first; token < tokens; token += gridDim.x - 1) {
+    stage_token<kIdeal>(matrix_at(x, steps, kIsMasked ? blockIdx.y : 0), token, out, [&] {
+      if constexpr (kFinding == Finding::kSorted) read_rows(sorting, token, numbers);
+      if constexpr (kFinding == Finding::kCounted) count_out_rows(sorting, ids, token, numbers);
+      if constexpr (!kIsMasked) __syncthreads();
+      return [&source, slots, token](auto visit) {
+#pragma unroll 2
+        for (int slot = 0; slot < slots; ++slot) {
+          const int row = kIsMasked ? blockIdx.y * source.tokens + token : numbers[slot];
+          if (row >= 0) visit(row);
+        }
+      };
+    });
+    if (kFinding == Finding::kCounted) break;  // there is a block for each token
+  }
 }
 
 template <class View, bool kIdeal>
-__global__ void __launch_bounds__(kFlatThreads)
-    gather_kernel(const Sorting sorting, const View x, const Steps steps, const StagedRows out,
-                  bool is_sorted) {
-  extern __shared__ int numbers[];  // the experts' starts, or a token's rows
+void launch_gather(const Stream& stream, const Sorting& sorting, const View& x, const Steps& steps,
+                   const StagedRows& out) {
   const RowSource& source = sorting.source;
-  const int first = static_cast<int>(blockIdx.x) - 1;
-  if constexpr (kIdeal) {
-    if (first >= 0 && !source.is_masked) prefetch_chunk<true>(x, first, threadIdx.x * kChunk);
+  const std::size_t shared_bytes = larger(source.experts, source.top_k()) * sizeof(int);
+  auto kernel = source.is_masked ? gather_kernel<View, kIdeal, Finding::kMasked>
+                                 : gather_kernel<View, kIdeal, Finding::kCounted>;
+  if (sorting.pairs.count > kFewPairs) {
+    launch(stream, sort_kernel, {dim3(1), kSortThreads, shared_bytes}, sorting);
+    kernel = gather_kernel<View, kIdeal, Finding::kSorted>;
   }
-  allow_next_kernel();
-  wait_for_prior_kernel();
-  if (first < 0) {
-    if (blockIdx.y == 0 && !is_sorted) plan_rows<kFlatThreads>(sorting, numbers);
-    return;
-  }
-  const int slots = source.is_masked ? 1 : source.top_k();
-  const int tokens = source.is_masked ? source.count(blockIdx.y) : source.tokens;
-#pragma unroll 1
-  for (int token = first; token < tokens; token += gridDim.x - 1) {
-    if (source.is_masked) {
-      if (threadIdx.x == 0) numbers[0] = blockIdx.y * source.tokens + token;
-    } else if (is_sorted) {
-      for (int slot = threadIdx.x; slot < slots; slot += kFlatThreads)
-        numbers[slot] = sorting.plan.positions[token * slots + slot];
-    } else {
-      count_out_rows(sorting, token, numbers);
-    }
-    __syncthreads();
-    stage_token<kIdeal>(matrix_at(x, steps, blockIdx.y), token, out, [&](auto visit) {
-#pragma unroll 1
-      for (int slot = 0; slot < slots; ++slot) {
-        if (numbers[slot] >= 0) visit(numbers[slot]);
-      }
-    });
-  }
+  Grid grid{row_blocks(source, source.tokens), kFlatThreads, shared_bytes};
+  ++grid.blocks.x;
+  launch(stream, kernel, grid, sorting, x, steps, out);
 }
 
 }  // namespace
@@ -129,20 +170,15 @@ void gather_rows(const Stream& stream, const MoeProblem& problem, const ExpertBu
                  int tile_rows) {
   const RowSource& source = problem.source;
   const Sorting sorting{source, buffers.plan, {source.tokens, source.top_k()}, tile_rows};
-  const std::size_t shared_bytes = larger(source.experts, source.top_k()) * sizeof(int);
-  const bool is_sorted = sorting.pairs.count > kFewPairs;
-  if (is_sorted) launch(stream, sort_kernel, {dim3(1), kSortThreads, shared_bytes}, sorting);
-  Grid grid{row_blocks(source, source.tokens), kFlatThreads, shared_bytes};
-  ++grid.blocks.x;
-  if (const auto* fp8 = std::get_if<Fp8View>(&problem.x)) {
-    launch(stream, gather_kernel<Fp8View, false>, grid, sorting, *fp8, problem.x_steps, buffers.x,
-           is_sorted);
-    return;
+  const auto* x = std::get_if<MatrixView>(&problem.x);
+  if (x == nullptr) {
+    launch_gather<Fp8View, false>(stream, sorting, std::get<Fp8View>(problem.x), problem.x_steps,
+                                  buffers.x);
+  } else if (is_ideal(*x) && problem.x_steps.data % 8 == 0) {
+    launch_gather<MatrixView, true>(stream, sorting, *x, problem.x_steps, buffers.x);
+  } else {
+    launch_gather<MatrixView, false>(stream, sorting, *x, problem.x_steps, buffers.x);
   }
-  const auto& x = std::get<MatrixView>(problem.x);
-  const bool ideal = is_ideal(x) && problem.x_steps.data % 8 == 0;
-  launch(stream, ideal ? gather_kernel<MatrixView, true> : gather_kernel<MatrixView, false>, grid,
-         sorting, x, problem.x_steps, buffers.x, is_sorted);
 }
 
 }  // namespace blockscale::gpu

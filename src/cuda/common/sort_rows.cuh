@@ -17,34 +17,41 @@ struct Sorting {
   Items pairs;    // of a token and a slot
   int tile_rows;  // a multiple of 16, or 0
 
-  __device__ int expert_of(int pair) const {
-    return local_expert(source.routing, source.experts,
-                        load_id(source.routing.ids, pairs.row(pair), pairs.position(pair)));
-  }
+  __device__ int pair_count() const { return static_cast<int>(pairs.count); }
 };
 
-// Calls visit(pair, its expert) for the thread's share, with many loads in flight.
-template <int kThreads, class Visit>
-__device__ __forceinline__ void for_each_pair(const Sorting& sorting, Visit visit) {
-  constexpr int kBatch = kThreads > kFlatThreads ? 8 : 1;
-  const auto count = static_cast<int>(sorting.pairs.count);
-#pragma unroll 1
-  for (int first = threadIdx.x; first < count; first += kBatch * kThreads) {
-    int64_t ids[kBatch];
+// The ids of a thread's next pairs, with their loads in flight together.
+template <int kThreads>
+struct IdBatch {
+  static constexpr int kSize = 8;
+
+  int64_t ids[kSize];
+  int first;  // of the block's
+
+  __device__ IdBatch(const Sorting& sorting, int first_pair, int end) : first(first_pair) {
+    const IdView& view = sorting.source.routing.ids;
+    const bool is_flat = view.row_stride == sorting.source.top_k();
     BS_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const int pair = smaller(first + i * kThreads, count - 1);
-      ids[i] = load_id(sorting.source.routing.ids, sorting.pairs.row(pair),
-                       sorting.pairs.position(pair));
-    }
-    BS_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kThreads < count)
-        visit(first + i * kThreads,
-              local_expert(sorting.source.routing, sorting.source.experts, ids[i]));
+    for (int i = 0; i < kSize; ++i) {
+      if (first + i * kThreads >= end) break;
+      const int pair = smaller<int>(first + i * kThreads + threadIdx.x, end - 1);
+      ids[i] = is_flat ? load_id(view, 0, pair)
+                       : load_id(view, sorting.pairs.row(pair), sorting.pairs.position(pair));
     }
   }
-}
+
+  // Calls visit(pair, its expert). Up to the next multiple of kThreads, pairs have expert -1.
+  template <class Visit>
+  __device__ void for_each(const Sorting& sorting, Visit visit) const {
+    BS_UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      if (first + i * kThreads >= sorting.pair_count()) break;
+      const int pair = first + i * kThreads + threadIdx.x;
+      visit(pair, local_expert(sorting.source.routing, sorting.source.experts,
+                               pair < sorting.pair_count() ? ids[i] : -1));
+    }
+  }
+};
 
 // An expert's tiles take even shares of its rows. Returns the largest.
 __device__ __forceinline__ int write_tiles(RowTile all, RowTile* tiles) {
@@ -57,43 +64,52 @@ __device__ __forceinline__ int write_tiles(RowTile all, RowTile* tiles) {
   return share;
 }
 
-// Fills the plan but for its positions. `starts`, in shared memory, gets each expert's first row.
-template <int kThreads>
-__device__ __forceinline__ void plan_rows(const Sorting& sorting, int* starts) {
-  using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+// Waits for the prior kernel, and fills the plan but for its places. `starts`, in shared memory,
+// gets each expert's first row. Calls visit(pair, its expert, its number among that expert's).
+template <int kThreads, class Visit>
+__device__ __forceinline__ void plan_rows(const Sorting& sorting, int* starts, Visit visit) {
+  // One scan adds up rows in the low bits and tiles in the high ones.
+  constexpr uint32_t kTile = 2 * ExpertWorkspace::kMostRows;
+  static_assert(kMaxExperts + ExpertWorkspace::kMostRows / 16 < ~0U / kTile);
+  using Scan = cub::BlockScan<uint32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scan_storage;
   const auto& [source, plan, pairs, tile_rows] = sorting;
-  if (!source.is_masked) {
-    for (int e = threadIdx.x; e < source.experts; e += kThreads) starts[e] = 0;
-    __syncthreads();
-    for_each_pair<kThreads>(sorting, [&](int, int expert) {
-      if (expert >= 0) atomicAdd(&starts[expert], 1);
-    });
+  for (int e = threadIdx.x; e < source.experts; e += kThreads) starts[e] = 0;
+  __syncthreads();
+  wait_for_prior_kernel();
+#pragma unroll 1
+  for (int first = 0; first < sorting.pair_count(); first += IdBatch<kThreads>::kSize * kThreads) {
+    IdBatch<kThreads>(sorting, first, sorting.pair_count())
+        .for_each(sorting, [&](int pair, int expert) {
+          visit(pair, expert, expert < 0 ? -1 : atomicAdd(&starts[expert], 1));
+        });
   }
-  uint64_t total = 0;  // tiles in the high half, rows in the low one
+  uint32_t total = 0;
   int widest = 0;
 #pragma unroll 1
   for (int first = 0; first < source.experts; first += kThreads) {
     __syncthreads();
     const int e = first + threadIdx.x;
     const int rows = e >= source.experts ? 0 : source.is_masked ? source.count(e) : starts[e];
-    const int tiles = tile_rows == 0 ? 0 : ceil_div(rows, tile_rows);
-    uint64_t before = 0;
-    uint64_t sum = 0;
-    Scan(scan_storage).ExclusiveSum(static_cast<uint64_t>(tiles) << 32 | rows, before, sum);
+    int tiles = rows > 0 && tile_rows > 0 ? 1 : 0;
+    if (tiles > 0 && rows > tile_rows) tiles = ceil_div(rows, tile_rows);
+    uint32_t before = 0;
+    uint32_t sum = 0;
+    Scan(scan_storage).ExclusiveSum(tiles * kTile + rows, before, sum);
     before += total;
     total += sum;
     if (e >= source.experts) continue;
-    starts[e] = source.is_masked ? e * source.tokens : static_cast<int>(before);
-    plan.index[e] = source.is_masked ? rows : starts[e];
+    const int start = source.is_masked ? e * source.tokens : before % kTile;
+    starts[e] = start;
+    plan.index[e] = source.is_masked ? rows : start;
     if (tiles > 0)
       widest =
-          larger(widest, write_tiles({e, starts[e], rows, tiles - 1}, plan.tiles + (before >> 32)));
+          larger(widest, write_tiles({e, start, rows, tiles - 1}, plan.tiles + before / kTile));
   }
   widest = block_max(widest);
   if (threadIdx.x != 0) return;
-  plan.index[source.experts] = static_cast<int>(total);
-  *plan.summary = {static_cast<int>(total), static_cast<int>(total >> 32), widest};
+  plan.index[source.experts] = total % kTile;
+  *plan.summary = {static_cast<int>(total % kTile), static_cast<int>(total / kTile), widest};
 }
 
 }  // namespace blockscale::gpu

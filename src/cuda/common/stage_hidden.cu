@@ -12,6 +12,14 @@ struct Activation {
   GateUpOrder bias_order;
 };
 
+struct OneRow {
+  int row;
+
+  __device__ auto operator()() const {
+    return [row = row](auto visit) { visit(row); };
+  }
+};
+
 // Adds the gate and up values of 16 channels, from one row of `matrix`.
 __device__ __forceinline__ void add_gate_up(const MatrixView& matrix, int row, GateUpOrder order,
                                             int channel, float (&sums)[2][kChunk]) {
@@ -38,8 +46,6 @@ __device__ __forceinline__ int expert_of_row(const RowSource& source, const RowP
 __global__ void __launch_bounds__(kFlatThreads)
     activate_kernel(const RowSource source, const RowPlan plan, const MatrixView sums,
                     const Activation activation, const StagedRows out) {
-  allow_next_kernel();
-  wait_for_prior_kernel();
   const bool has_bias = activation.bias.data != nullptr;
   for_each_used_row(source, plan, [&](int row, int) {
     const int expert = has_bias ? expert_of_row(source, plan, row) : 0;
@@ -53,20 +59,18 @@ __global__ void __launch_bounds__(kFlatThreads)
       for (int i = 0; i < kChunk; ++i)
         values[i] = bf16_to_float(float_to_bf16(swiglu(activation.rule, parts[0][i], parts[1][i])));
     };
-    stage_row(out, 1, load_values, [&](auto visit) { visit(row); });
+    stage_row(out, 1, load_values, OneRow{row});
   });
 }
 
 __global__ void __launch_bounds__(kFlatThreads)
     quantize_hidden_kernel(const RowSource source, const RowPlan plan, const MatrixView h,
                            const StagedRows out) {
-  allow_next_kernel();
-  wait_for_prior_kernel();
   for_each_used_row(source, plan, [&](int row, int) {
     stage_row(
         out, 1,
         [&](int column, float(&values)[kChunk]) { load_chunk<true>(h, row, column, values); },
-        [&](auto visit) { visit(row); });
+        OneRow{row});
   });
 }
 

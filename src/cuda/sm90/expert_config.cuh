@@ -20,19 +20,16 @@ struct ExpertConfig {
 
   static constexpr int kGroups = kernel().groups();
   static constexpr int kWarps = kGroups * 4;
-  static constexpr int kWidthCount = kernel().widths().size();
-  static constexpr int kMostRows = kernel().widths().back();
-  static constexpr int kBoxRows = kernel().box_rows();
+  static constexpr int kWidthCount = kernel().widths();
+  static constexpr int kMostRows = kernel().most_rows();
+  static constexpr int kRowStep = kernel().row_step();
   static constexpr int kBlockRowBytes = kernel().block_row_bytes();
   static constexpr int kBlockBoxes = kBlockRowBytes / shared_tile::kRowBytes;
-  static constexpr int kRingBytes = kernel().ring_bytes();
 
   // Broad tiles take registers from the loaders, which therefore have to be a whole warpgroup.
   static constexpr int kThreads = (kWarps + (kIsNarrow ? 2 : 4)) * kWarpThreads;
-  static constexpr int kRegisters = kBreadth == plan::Breadth::kX1   ? 80
-                                    : kBreadth == plan::Breadth::kX2 ? 128
-                                    : kIsNarrow                      ? 96
-                                                                     : 168;
+  // Narrow blocks leave room on their SM for the small kernels before and after them.
+  static constexpr int kRegisters = kIsNarrow ? 80 : 168;
   static constexpr int kConsumerRegisters = kIsNarrow ? kRegisters : 232;
   static constexpr int kLoaderRegisters = 40;
 
@@ -47,7 +44,7 @@ struct ExpertConfig {
 // What multiply_packed.cuh needs to know of the main loop for one of the widths.
 template <class C, int kIndex>
 struct ExpertLoopConfig : C {
-  static constexpr int kWidth = C::kernel().widths()[kIndex];
+  static constexpr int kWidth = (kIndex + 1) * C::kRowStep;
   static constexpr int kSlabs = 1;
   static constexpr int kUnitSteps = C::kIsFp8 ? 1 : 2;
   static constexpr int kSpareRegisters =
@@ -70,6 +67,7 @@ struct alignas(16) ExpertWork {
 template <class C>
 struct alignas(16) ExpertSlot {
   ExpertWork work;
+  uint16_t* out;  // the tile's first row
   slab::Footer footer;
   float factors[C::kGroups * slab::kRows];
   float row_scales[C::kMostRows];
@@ -77,7 +75,7 @@ struct alignas(16) ExpertSlot {
 
 template <class C>
 struct alignas(shared_tile::kAlignment) ExpertStorage {
-  uint8_t ring[C::kRingBytes];
+  uint8_t ring[plan::kExpertRingBytes];
   uint8_t staging[C::kGroups][2][C::kIsNarrow ? 16 : C::kStagedRows * shared_tile::kRowBytes];
   ExpertSlot<C> slots[kQueueSlots];
   plan::ExpertSchedule schedule;  // written before the first announcement
@@ -85,6 +83,21 @@ struct alignas(shared_tile::kAlignment) ExpertStorage {
   Ring<kQueueSlots> queue;
 };
 
+#ifdef STAMPS
+#define STAMP(n)                                                                         \
+  do {                                                                                   \
+    if (C::kIsNarrow && !C::kHasBlockScales && params.stamps && threadIdx.x % 32 == 0 && \
+        (threadIdx.x < 32 || threadIdx.x >= C::kWarps * 32)) {                           \
+      long long* p = params.stamps + blockIdx.x * 32 + 2 * n;                            \
+      long long t = clock64();                                                           \
+      asm volatile("red.global.min.s64 [%0], %2; red.global.max.s64 [%1], %2;" ::"l"(p), \
+                   "l"(p + 1), "l"(t)                                                    \
+                   : "memory");                                                          \
+    }                                                                                    \
+  } while (0)
+#else
+#define STAMP(n)
+#endif
 using StagePosition = RingPosition<plan::kMostExpertStages>;
 
 }  // namespace blockscale::gpu::sm90

@@ -41,11 +41,7 @@ class ExpertEpilogue {
   __device__ int slab() const { return slot_.work.first_slab + slab_; }
   __device__ int channel() const { return slab() * slab::kRowPairs + me_.thread / 4; }
 
-  __device__ uint16_t* out_row(int row) const {
-    const RowTile& tile = slot_.work.tile;
-    return params_.out + tile.expert * params_.out_step +
-           (tile.first_row + row) * params_.out_stride;
-  }
+  __device__ uint16_t* out_row(int row) const { return slot_.out + row * params_.out_stride; }
 
   __device__ void fetch_bias() {
     if (params_.bias.data == nullptr) return;

@@ -6,20 +6,29 @@
 
 namespace blockscale::gpu::sm90 {
 
+inline constexpr int kLongBoxRows = 64;
+inline constexpr int kSlabFactorBytes = slab::kRows * sizeof(float);
+
+// The first expert's, and the step to the next.
+struct ExpertWeights {
+  const uint8_t* units;
+  const char* factors;
+  const char* footer;
+  int64_t step;
+  int slabs;
+  int slab_bytes;
+};
+
 struct ExpertParams {
-  CUtensorMap short_boxes;  // of x, as row_group_map() describes them
-  CUtensorMap long_boxes;
+  // Of x, by row_group_map(): one for each split; or if broad, one of short and one of long boxes.
+  CUtensorMap boxes[3];
   const RowSummary* summary;
   const RowTile* tiles;
+  int last_tile;         // that there is room for
   bool is_sorted_early;  // whether those and the weights are final when the kernel starts
-
-  // The first expert's.
-  const uint8_t* units;
-  const float* factors;
-  const slab::Footer* footer;
-  int64_t weight_step;
-  int weight_slabs;
+  ExpertWeights weights;
   plan::ExpertShape shape;
+  long long* stamps;
 
   const float* row_scales;  // or null
   const float* block_scales;

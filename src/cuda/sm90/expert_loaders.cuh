@@ -1,198 +1,158 @@
-// The expert kernel's two loader warps. Each finds the block's work for itself.
+// The expert kernel's two loader warps. Each lane prepares one of a stage's copies.
 //
-// One copies weights. It need not wait for the prior kernel if that only prepares x. The other
+// One warp copies weights. It need not wait for the prior kernel if that only prepares x. The other
 // announces the work and copies x, for which TMA supplies zeros beyond K.
 #pragma once
 
 #include <cuda/ptx>
 
-#include "cuda/sm90/expert_config.cuh"
+#include "cuda/sm90/expert_walk.cuh"
 #include "cuda/sm90/scales.cuh"
 
 namespace blockscale::gpu::sm90 {
 
-// Block b takes pieces b, b + blocks, and so on. Those of one tile of rows are consecutive.
 template <class C>
-class ExpertWalk {
- public:
-  // The loads bypass the L1, which may be stale until the prior kernel has ended.
-  __device__ explicit ExpertWalk(const ExpertParams& params) : params_(params) {
-    const int4 summary = __ldcg(reinterpret_cast<const int4*>(params.summary));
-    read_window();
-    tiles_ = __shfl_sync(~0U, summary.y, 0);
-    schedule = plan::choose_schedule(C::kernel(), params.shape,
-                                     {0, tiles_, __shfl_sync(~0U, summary.z, 0)});
-  }
-
-  __device__ ExpertWork next() {
-    const int tile = index_ / schedule.slab_tiles;
-    const int first_slab =
-        (index_ - tile * schedule.slab_tiles) * C::kGroups >> schedule.split_shift;
-    index_ += gridDim.x;
-    if (tile >= tiles_) return {};
-    if (tile >= first_ + kWarpThreads) {
-      first_ = tile;
-      read_window();
-    }
-    const auto found = [&](int value) { return __shfl_sync(~0U, value, tile - first_); };
-    return {{found(mine_.x), found(mine_.y), found(mine_.z), found(mine_.w)}, first_slab};
-  }
-
-  __device__ int slabs_of(const ExpertWork& work) const {
-    return smaller(C::kGroups >> schedule.split_shift, params_.weight_slabs - work.first_slab);
-  }
-
-  plan::ExpertSchedule schedule;
-
- private:
-  // Each lane holds a tile. Reading past the last one stays within the workspace.
-  __device__ void read_window() {
-    mine_ = __ldcg(reinterpret_cast<const int4*>(params_.tiles + first_ + lane_index()));
-  }
-
-  const ExpertParams& params_;
-  int index_ = blockIdx.x;
-  int tiles_;
-  int first_ = 0;
-  int4 mine_;
-};
-
-// Runs on one thread. A short last stage is filled up with further copies of the slab's last
-// units, which meet zeros; what was there before might decode to NaN.
-template <class C>
-__device__ __forceinline__ void load_weights(const ExpertParams& params, ExpertStorage<C>& shared,
+__device__ __forceinline__ void load_weights(const ExpertWeights& weights, ExpertStorage<C>& shared,
                                              const plan::ExpertSchedule& schedule,
                                              const ExpertWork& work, int slabs,
                                              StagePosition& position) {
-  constexpr int kUnitBytes = sizeof(typename C::Unit);
-  const int slab_bytes = params.shape.units * kUnitBytes;
   const int piece = sizeof(typename C::StageWeights) << schedule.split_shift;
-  const uint8_t* first =
-      params.units + work.tile.expert * params.weight_step + int64_t{work.first_slab} * slab_bytes;
+  const uint8_t* source = weights.units + work.tile.expert * weights.step +
+                          int64_t{work.first_slab + lane_index()} * weights.slab_bytes;
+  uint8_t* first_target = shared.ring + schedule.weight_offset + lane_index() * piece;
   const uint64_t policy = l2_policy(work.tile.siblings == 0 ? Eviction::kFirst : Eviction::kNormal);
 #pragma unroll 1
-  for (int offset = 0; offset < slab_bytes; offset += piece, position.advance(schedule.slots)) {
-    shared.stage_ring.wait_until_empty(position);
+  for (int left = weights.slab_bytes; left > 0; left -= piece, source += piece) {
     uint64_t* full = &shared.stage_ring.full[position.slot];
-    arrive_expecting(full, slabs * piece);
-    uint8_t* stage = shared.ring + position.slot * schedule.stage_bytes + schedule.weight_offset;
+    uint8_t* target = first_target + position.slot * schedule.stage_bytes;
+    shared.stage_ring.wait_until_empty(position);
+    if (lane_index() < slabs) {
+      load_bytes(target, source, smaller(piece, left), full, policy);
+      // The slab's last units also fill up a short stage. They meet zeros, but what was there
+      // before might decode to NaN.
 #pragma unroll 1
-    for (int filled = 0, from = offset; filled < piece;) {
-      const int bytes = smaller(piece - filled, slab_bytes - from);
-#pragma unroll 1
-      for (int s = 0; s < slabs; ++s)
-        load_bytes(stage + s * piece + filled, first + int64_t{s} * slab_bytes + from, bytes, full,
-                   policy);
-      filled += bytes;
-      from = larger(slab_bytes - (piece - filled), 0);
+      for (int filled = left; filled < piece; filled += weights.slab_bytes) {
+        const int bytes = smaller(piece - filled, weights.slab_bytes);
+        load_bytes(target + filled, source + left - bytes, bytes, full, policy);
+      }
     }
+    __syncwarp();
+    if (lane_index() == 0) arrive_expecting(full, slabs * piece);
+    position.advance(schedule.slots);
   }
 }
 
 template <class C>
 __device__ __forceinline__ void run_weight_loader(const ExpertParams& params,
                                                   ExpertStorage<C>& shared) {
+  ExpertWalk<C> walk(params);
   if (!params.is_sorted_early) wait_for_prior_kernel();
   allow_next_kernel();
-  ExpertWalk<C> walk(params);
-  StagePosition position;  // of the elected lane, which is always the same
-  for (ExpertWork work; (work = walk.next()).tile.rows > 0; __syncwarp()) {
-    if (elect_one())
-      load_weights(params, shared, walk.schedule, work, walk.slabs_of(work), position);
+  walk.start();
+  STAMP(1);
+  StagePosition position;
+  for (ExpertWork work; (work = walk.next()).tile.rows > 0;) {
+    load_weights(params.weights, shared, walk.schedule, work, walk.slabs_of(work), position);
+    STAMP(2);
   }
 }
 
 template <class C>
 __device__ __forceinline__ void announce(const ExpertParams& params, const ExpertWork& work,
                                          int slabs, ExpertSlot<C>& slot, uint64_t* full) {
+  const ExpertWeights& weights = params.weights;
+  const RowTile& tile = work.tile;
   if (params.row_scales != nullptr) {
 #pragma unroll 1
-    for (int row = lane_index(); row < work.tile.rows; row += kWarpThreads)
-      copy_word(&slot.row_scales[row], params.row_scales + work.tile.first_row + row);
+    for (int row = lane_index(); row < tile.rows; row += kWarpThreads)
+      copy_word(&slot.row_scales[row], params.row_scales + tile.first_row + row);
     await_words(full);
   }
+  // Lane 0 copies the footer, and lane 1 the factors.
+  const int footer_bytes = tile.rows > 0 ? sizeof(slab::Footer) : 0;
+  const int factor_bytes = tile.rows > 0 ? slabs * kSlabFactorBytes : 0;
+  const bool is_first = lane_index() == 0;
+  const int bytes = is_first ? footer_bytes : factor_bytes;
+  const char* source =
+      is_first ? weights.footer : weights.factors + work.first_slab * kSlabFactorBytes;
+  if (lane_index() < 2 && bytes > 0) {
+    load_bytes(is_first ? static_cast<void*>(&slot.footer) : slot.factors,
+               source + tile.expert * weights.step, bytes, full, l2_policy(Eviction::kNormal));
+  }
   __syncwarp();
-  if (!elect_one()) return;
+  if (!is_first) return;
   slot.work = work;
-  const int factor_bytes = slabs * slab::kRows * sizeof(float);
-  const bool has_rows = work.tile.rows > 0;
-  arrive_expecting(full, has_rows ? factor_bytes + sizeof(slab::Footer) : 0);
-  if (!has_rows) return;
-  const int64_t offset = work.tile.expert * params.weight_step;
-  const uint64_t policy = l2_policy(Eviction::kNormal);
-  load_bytes(&slot.footer, reinterpret_cast<const char*>(params.footer) + offset,
-             sizeof(slab::Footer), full, policy);
-  if (slabs == 0) return;
-  load_bytes(slot.factors,
-             reinterpret_cast<const char*>(params.factors + work.first_slab * slab::kRows) + offset,
-             factor_bytes, full, policy);
+  slot.out = params.out + tile.expert * params.out_step + tile.first_row * params.out_stride;
+  arrive_expecting(full, footer_bytes + factor_bytes);
 }
 
 // Consumers read a stage's scales after they have released it, so there are two copies in turn.
 __device__ __forceinline__ int scale_offset(const plan::ExpertSchedule& schedule, int part,
                                             uint32_t phase) {
-  return (schedule.x_bytes << schedule.split_shift) + (2 * part + phase) * schedule.scale_bytes;
+  return schedule.weight_offset - (2 * part + phase + 1) * schedule.scale_bytes();
+}
+
+template <class C>
+__device__ __forceinline__ void load_block_scales(const ExpertParams& params,
+                                                  const plan::ExpertSchedule& schedule,
+                                                  const RowTile& tile, int first_block,
+                                                  uint8_t* stage, uint32_t phase) {
+  const int part = lane_index() & (schedule.split() - 1);
+  const float* source = params.block_scales + smaller(first_block + part, params.scale_blocks - 1);
+  auto* target = reinterpret_cast<float*>(stage + scale_offset(schedule, part, phase));
+#pragma unroll 1
+  for (int row = lane_index() >> schedule.split_shift; row < tile.rows;
+       row += kWarpThreads >> schedule.split_shift)
+    copy_word(target + scale_place<C>(row), source + (tile.first_row + row) * params.scale_blocks);
 }
 
 template <class C>
 __device__ __forceinline__ void load_x(const ExpertParams& params, ExpertStorage<C>& shared,
                                        const plan::ExpertSchedule& schedule, const RowTile& tile,
-                                       int first_block, StagePosition position) {
-  constexpr int kLongRows = 4 * C::kBoxRows;
-  uint64_t* full = &shared.stage_ring.full[position.slot];
-  uint8_t* stage = shared.ring + position.slot * schedule.stage_bytes;
-  const int split = C::kIsNarrow ? schedule.split() : 1;
-  if constexpr (C::kHasBlockScales) {
+                                       StagePosition& position) {
+  const int rows = round_up(tile.rows, C::kRowStep);
+  const int row_bytes = C::kBlockRowBytes << schedule.split_shift;
+  const int long_boxes = C::kIsNarrow ? 0 : rows / kLongBoxRows;
+  const int row =
+      lane_index() * C::kRowStep + smaller(lane_index(), long_boxes) * (kLongBoxRows - C::kRowStep);
+  const CUtensorMap* map = &params.boxes[lane_index() < long_boxes ? 1 : schedule.split_shift];
 #pragma unroll 1
-    for (int item = lane_index(); item < tile.rows * split; item += kWarpThreads) {
-      const int part = item & (split - 1);
-      const int row = C::kIsNarrow ? item >> schedule.split_shift : item;
-      copy_word(stage + scale_offset(schedule, part, position.phase) + scale_place<C>(row) * 4,
-                params.block_scales + (tile.first_row + row) * params.scale_blocks +
-                    smaller(first_block + part, params.scale_blocks - 1));
-    }
-    await_words(full);
-    __syncwarp();
-  }
-  if (!elect_one()) return;
-  const int rows = round_up(tile.rows, C::kBoxRows);
-  arrive_expecting(full, rows * C::kBlockRowBytes * split);
-#pragma unroll 1
-  for (int part = 0; part < split; ++part) {
-#pragma unroll 1
-    for (int row = 0; row < rows;) {
-      const bool is_long = rows - row >= kLongRows;
-      const int corner[4] = {0, tile.first_row + row, (first_block + part) * C::kBlockBoxes, 0};
+  for (int block = 0; block < schedule.stages << schedule.split_shift; block += schedule.split()) {
+    uint64_t* full = &shared.stage_ring.full[position.slot];
+    uint8_t* stage = shared.ring + position.slot * schedule.stage_bytes;
+    shared.stage_ring.wait_until_empty(position);
+    if (row < rows) {
+      const int corner[4] = {0, tile.first_row + row, block * C::kBlockBoxes, 0};
       cuda::ptx::cp_async_bulk_tensor(cuda::ptx::space_cluster, cuda::ptx::space_global,
-                                      stage + part * schedule.x_bytes + row * C::kBlockRowBytes,
-                                      is_long ? &params.long_boxes : &params.short_boxes, corner,
-                                      full);
-      row += is_long ? kLongRows : C::kBoxRows;
+                                      stage + row * row_bytes, map, corner, full);
     }
+    if constexpr (C::kHasBlockScales) {
+      load_block_scales<C>(params, schedule, tile, block, stage, position.phase);
+      await_words(full);
+    }
+    __syncwarp();
+    if (lane_index() == 0) arrive_expecting(full, rows * row_bytes);
+    position.advance(schedule.slots);
   }
 }
 
 template <class C>
 __device__ __forceinline__ void run_x_loader(const ExpertParams& params, ExpertStorage<C>& shared) {
-  if (!params.is_sorted_early) wait_for_prior_kernel();
   ExpertWalk<C> walk(params);
-  const plan::ExpertSchedule& schedule = walk.schedule;
-  if (lane_index() == 0) shared.schedule = schedule;
+  if (!params.is_sorted_early) wait_for_prior_kernel();
+  walk.start();
+  if (lane_index() == 0) shared.schedule = walk.schedule;
   StagePosition position;
   for (RingPosition<kQueueSlots> entry;; entry.advance()) {
     const ExpertWork work = walk.next();
-    wait_for_prior_kernel();
     shared.queue.wait_until_empty(entry);
+    wait_for_prior_kernel();
     announce(params, work, walk.slabs_of(work), shared.slots[entry.slot],
              &shared.queue.full[entry.slot]);
+    STAMP(3);
     if (work.tile.rows == 0) break;
-#pragma unroll 1
-    for (int stage = 0; stage < schedule.stages; ++stage, position.advance(schedule.slots)) {
-      __syncwarp();
-      shared.stage_ring.wait_until_empty(position);
-      load_x(params, shared, schedule, work.tile, stage << schedule.split_shift, position);
-    }
-    __syncwarp();
+    load_x(params, shared, walk.schedule, work.tile, position);
+    STAMP(4);
   }
 }
 

@@ -31,7 +31,7 @@ Kernel prepared_kernel(const Stream& stream, const plan::ExpertKernel& choice) {
   static constexpr std::array kMakers = {
       expert_kernel<Pairing::kNvfp4Bf16, false>, expert_kernel<Pairing::kMxfp4Bf16, false>,
       expert_kernel<Pairing::kMxfp4Fp8, false>, expert_kernel<Pairing::kMxfp4Fp8, true>};
-  static std::array<std::array<std::array<std::once_flag, 4>, kMakers.size()>, kMaxDevices>
+  static std::array<std::array<std::array<std::once_flag, 2>, kMakers.size()>, kMaxDevices>
       prepared;
   const int number = static_cast<int>(choice.pairing) + (choice.has_block_scales ? 1 : 0);
   const Kernel kernel = kMakers.at(number)(choice.breadth);
@@ -40,36 +40,44 @@ Kernel prepared_kernel(const Stream& stream, const plan::ExpertKernel& choice) {
   return kernel;
 }
 
-ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& kernel,
-                         const Projection& projection, const StagedRows& x,
-                         const MutableMatrixView& out, int64_t slabs) {
+ExpertWeights describe_weights(const Projection& projection) {
   const auto& weight = std::get<PackedView>(projection.weight);
   const slab::Layout layout(weight);
-  const RowSource& source = launch.problem.source;
+  return {.units = weight.bytes,
+          .factors = reinterpret_cast<const char*>(slab::row_factors(weight).data),
+          .footer = reinterpret_cast<const char*>(slab::footer(weight)),
+          .step = projection.steps.data,
+          .slabs = static_cast<int>(layout.slabs),
+          .slab_bytes = static_cast<int>(layout.units * layout.unit_bytes)};
+}
+
+// `weight_rows` are those that cover the columns of `out`.
+ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& kernel,
+                         const Projection& projection, const StagedRows& x,
+                         const MutableMatrixView& out, int64_t weight_rows) {
   const int sms = launch.stream.info().sms;
-  const int64_t most_work = source.rows() * slabs;
-  const auto map = [&](int box_rows) {
-    return row_group_map(x.data, source.rows() + ExpertWorkspace::kSpareRows, x.row_bytes(),
-                         box_rows, kernel.block_row_bytes());
+  const int64_t rows = launch.problem.source.rows();
+  const auto map = [&](int box_rows, int blocks) {
+    return row_group_map(x.data, rows + ExpertWorkspace::kSpareRows, x.row_bytes(), box_rows,
+                         blocks * kernel.block_row_bytes());
   };
   ExpertParams params{};
-  params.short_boxes = map(kernel.box_rows());
-  params.long_boxes = map(4 * kernel.box_rows());
+  for (int shift = 0; shift < kernel.splits(); ++shift)
+    params.boxes[shift] = map(kernel.row_step(), 1 << shift);
+  if (!kernel.is_narrow()) params.boxes[1] = map(kLongBoxRows, 1);
   params.summary = launch.buffers.plan.summary;
   params.tiles = launch.buffers.plan.tiles;
-  params.units = weight.bytes;
-  params.factors = slab::row_factors(weight).data;
-  params.footer = slab::footer(weight);
-  params.weight_step = projection.steps.data;
-  params.weight_slabs = static_cast<int>(layout.slabs);
+  params.last_tile = static_cast<int>(rows) - 1;
+  if (const char* v = std::getenv("STAMPS"); v && *v)
+    params.stamps = (long long*)std::atoll(v) + (&x == &launch.buffers.h ? 132 * 32 : 0);
+  params.weights = describe_weights(projection);
   params.shape = {
-      .slabs = static_cast<int>(slabs),
-      .units = static_cast<int>(layout.units),
-      .blocks = static_cast<int>(smaller<int64_t>(
-          most_work, launch.options.num_sms > 0 ? smaller(launch.options.num_sms, sms) : sms)),
-      .most_split_shift = launch.options.batch_invariant ? 0 : 2,
+      .slabs = static_cast<int>(ceil_div(weight_rows, slab::kRows)),
+      .units = ceil_div(x.columns, slab::kUnitK),
+      .blocks = launch.options.num_sms > 0 ? smaller(launch.options.num_sms, sms) : sms,
+      .may_split = !launch.options.batch_invariant,
       .forced = knob(&projection == &launch.problem.experts.down ? "DSPLIT" : "USPLIT", -1),
-      .most_slots = knob("SLOTS", 16)};
+      .most_slots = knob("SLOTS", 24 / kernel.groups())};
   params.row_scales = x.scales;
   params.block_scales = x.block_scales;
   params.scale_blocks = x.blocks();
@@ -106,7 +114,7 @@ void ExpertLaunch::gate_up(const plan::ExpertKernel& kernel) const {
   out.columns = out.row_stride;
   const Experts& experts = problem.experts;
   ExpertParams params =
-      make_params(*this, kernel, experts.gate_up, buffers.x, out, out.columns / slab::kRowPairs);
+      make_params(*this, kernel, experts.gate_up, buffers.x, out, 2 * out.columns);
   params.activates = true;
   params.channels = problem.width;
   params.activation = experts.activation;
@@ -117,8 +125,8 @@ void ExpertLaunch::gate_up(const plan::ExpertKernel& kernel) const {
 
 void ExpertLaunch::down(const plan::ExpertKernel& kernel, const MutableMatrixView& out,
                         int64_t step) const {
-  ExpertParams params = make_params(*this, kernel, problem.experts.down, buffers.h, out,
-                                    ceil_div(out.columns, slab::kRows));
+  ExpertParams params =
+      make_params(*this, kernel, problem.experts.down, buffers.h, out, out.columns);
   params.out_step = step;
   // The first product lets later kernels start only once all before it have ended.
   params.is_sorted_early = true;

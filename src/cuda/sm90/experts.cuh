@@ -25,7 +25,7 @@ class ExpertStages {
         slots_(uniform(shared.schedule.slots)),
         stage_bytes_(uniform(shared.schedule.stage_bytes)),
         part_(C::kIsNarrow ? me.group & (uniform(shared.schedule.split()) - 1) : 0),
-        x_offset_(part_ * uniform(shared.schedule.x_bytes)),
+        boxes_(C::kBlockBoxes << (C::kIsNarrow ? uniform(shared.schedule.split_shift) : 0)),
         weight_offset_(uniform(shared.schedule.weight_offset) +
                        me.group * sizeof(typename C::StageWeights)) {}
 
@@ -36,8 +36,8 @@ class ExpertStages {
   __device__ void release(int slot) { release_stage(shared_, slot); }
 
   __device__ uint64_t x() const {
-    return shared_tile::descriptor(shared_address(shared_.ring), (start() + x_offset_) >> 4,
-                                   C::kBlockBoxes);
+    const uint32_t offset = start() + part_ * C::kBlockBoxes * shared_tile::kAlignment;
+    return shared_tile::descriptor(shared_address(shared_.ring), offset >> 4, boxes_);
   }
   __device__ const typename C::StageWeights& weights() const {
     return *reinterpret_cast<const typename C::StageWeights*>(shared_.ring + start() +
@@ -56,7 +56,7 @@ class ExpertStages {
   int slots_;
   int stage_bytes_;
   int part_;
-  int x_offset_;
+  int boxes_;  // for each 8 rows
   int weight_offset_;
 };
 
@@ -120,8 +120,8 @@ __device__ __forceinline__ void add_parts(ExpertStorage<C>& shared, Consumer me,
                                           typename C::Sums& sums) {
   const plan::ExpertSchedule& schedule = shared.schedule;
   const int split = schedule.split();
-  const int stride = schedule.inbox_bytes / sizeof(float4);
-  float4* mine = reinterpret_cast<float4*>(shared.ring + C::kRingBytes) -
+  const int stride = schedule.inbox_bytes() / sizeof(float4);
+  float4* mine = reinterpret_cast<float4*>(shared.ring + plan::kExpertRingBytes) -
                  (C::kGroups - me.group) * stride + me.thread;
   const auto meet = [&] { named_barrier(1 + me.group - part, split * kGroupThreads); };
   meet();  // the last sums have been read
@@ -147,15 +147,18 @@ __device__ __forceinline__ void add_parts(ExpertStorage<C>& shared, Consumer me,
 template <class C>
 __device__ __forceinline__ void consume_experts(const ExpertParams& params,
                                                 ExpertStorage<C>& shared, Consumer me) {
+  STAMP(9);
+  wait_for_prior_kernel();
+  STAMP(0);
   RingPosition<kQueueSlots> entry;
   shared.queue.wait_until_full(entry);
   ExpertStages<C> stages(shared, me);
-  wait_for_prior_kernel();
   for (int turn = 0;; entry.advance()) {
     shared.queue.wait_until_full(entry);
     const ExpertSlot<C>& slot = shared.slots[entry.slot];
     const int rows = uniform(slot.work.tile.rows);
     if (rows == 0) return;
+    STAMP(5);
     const int shift = C::kIsNarrow ? shared.schedule.split_shift : 0;
     const int count = uniform(shared.schedule.stages);
     ExpertEpilogue<C> epilogue(params, slot, me, me.group >> shift);
@@ -165,9 +168,12 @@ __device__ __forceinline__ void consume_experts(const ExpertParams& params,
     } else {
       multiply_tile<C, false>(stages, me, count, rows, slot, sums);
     }
+    STAMP(6);
     if (shift > 0) add_parts(shared, me, stages.part(), rows, sums);
+    STAMP(7);
     if (stages.part() == 0) epilogue.run(shared, turn, sums);
     shared.queue.mark_empty(entry);
+    STAMP(8);
   }
 }
 
@@ -175,8 +181,7 @@ template <class C>
 __device__ __forceinline__ void initialize_experts(const ExpertParams& params,
                                                    ExpertStorage<C>& shared, int warp) {
   if (warp == C::kWarps && elect_one()) {
-    prefetch_tensor_map(params.short_boxes);
-    prefetch_tensor_map(params.long_boxes);
+    for (int i = 0; i < (C::kIsNarrow ? 3 : 2); ++i) prefetch_tensor_map(params.boxes[i]);
   }
   if (warp == 0) shared.stage_ring.initialize(2, C::kWarps);
   if (warp == 1) shared.queue.initialize(1, C::kWarps);
@@ -212,10 +217,6 @@ Kernel expert_kernel(plan::Breadth breadth) {
     return Kernel{reinterpret_cast<const void*>(experts_kernel<C>), C::kThreads,
                   sizeof(ExpertStorage<C>)};
   };
-  if (breadth == plan::Breadth::kX1)
-    return make(ExpertConfig<kPairing, kHasBlockScales, plan::Breadth::kX1>{});
-  if (breadth == plan::Breadth::kX2)
-    return make(ExpertConfig<kPairing, kHasBlockScales, plan::Breadth::kX2>{});
   return breadth == plan::Breadth::kNarrow
              ? make(ExpertConfig<kPairing, kHasBlockScales, plan::Breadth::kNarrow>{})
              : make(ExpertConfig<kPairing, kHasBlockScales, plan::Breadth::kBroad>{});

@@ -14,7 +14,7 @@ struct ExpertKernels {
   plan::ExpertKernel gate_up;
   plan::ExpertKernel down;
 
-  int tile_rows() const { return smaller(gate_up.widths().back(), down.widths().back()); }
+  int tile_rows() const { return smaller(gate_up.most_rows(), down.most_rows()); }
 };
 
 // None if the formats or layouts are not those that the kernel takes.
