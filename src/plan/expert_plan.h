@@ -24,7 +24,8 @@ constexpr Breadth choose_breadth(int expected_rows) {
 
 inline constexpr int kExpertBlockK = 128;
 inline constexpr int kExpertBlockUnits = kExpertBlockK / slab::kUnitK;
-inline constexpr int kMostExpertStages = 16;
+// Blocks of weights in the ring. More in flight would only lengthen the memory's queues.
+inline constexpr int kMostExpertBlocks = 24;
 inline constexpr int kExpertRingBytes = 204 << 10;  // for the stages, and the sums of a split K
 
 struct ExpertKernel {
@@ -61,8 +62,6 @@ struct ExpertShape {
   int units;   // in a slab
   int blocks;  // of the grid
   bool may_split;
-  int forced = -1;
-  int most_slots = kMostExpertStages;
 };
 
 // A piece of work is one tile of rows times `groups / split` slabs. Each warpgroup takes one slab,
@@ -101,11 +100,12 @@ BS_INLINE constexpr ExpertSchedule candidate_schedule(const ExpertKernel& kernel
                shared_tile::kAlignment);
   schedule.slots =
       smaller((kExpertRingBytes - kernel.groups() * schedule.inbox_bytes()) / schedule.stage_bytes,
-              shape.most_slots);
+              kMostExpertBlocks / kernel.groups());
   return schedule;
 }
 
-// Splitting K evens out the blocks' shares, but each slab then brings its own copy of x.
+// Splitting K evens out the blocks' shares, but each slab then brings its own copy of x. A stage's
+// weights count 64; the other figures follow timings on an H100.
 class ScheduleCost {
  public:
   BS_INLINE ScheduleCost(const ExpertShape& shape, const ExpertSchedule& schedule)
@@ -113,11 +113,10 @@ class ScheduleCost {
         rounds_per_tile_(static_cast<float>(schedule.slab_tiles) /
                          static_cast<float>(shape.blocks)) {
     const bool is_split = schedule.split_shift > 0;
-    const int stage = 64 + schedule.weight_offset / 1024;
+    const int stage = 64 + schedule.weight_offset / 2048;
     round_ = static_cast<float>(schedule.stages) * static_cast<float>(stage) +
              (is_split ? 64.0F : 32.0F);
     if (is_split && (!shape.may_split || schedule.slots < 4)) rows_ = -1;
-    if (shape.forced >= 0 && schedule.split_shift != shape.forced) round_ *= 100;
   }
 
   BS_INLINE float of(const RowSummary& summary) const {

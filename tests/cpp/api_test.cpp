@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <stdexcept>
 
 #include "matrices.h"
 
@@ -10,25 +9,6 @@ namespace blockscale {
 namespace {
 
 using namespace blockscale::testing;
-
-template <class Action>
-std::string refusal(Action action) {
-  try {
-    action();
-  } catch (const std::invalid_argument& error) {
-    return error.what();
-  }
-  return "accepted";
-}
-
-struct Packed {
-  explicit Packed(const Quantized& like)
-      : bytes(packed_bytes(DeviceType::kCpu, like.format, like.rows, like.columns), 0xAB),
-        view{like.format, like.rows, like.columns, bytes.data()} {}
-
-  std::vector<uint8_t> bytes;
-  MutablePackedView view;
-};
 
 TEST(Api, QuantizePackAndMultiply) {
   Floats ones{5, 64, std::vector<float>(320, 1)};

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <random>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "blockscale/blockscale.h"
@@ -99,5 +101,24 @@ std::vector<float> product(const Floats& x, const View& weight) {
   }
   return result;
 }
+
+template <class Action>
+std::string refusal(Action action) {
+  try {
+    action();
+  } catch (const std::invalid_argument& error) {
+    return error.what();
+  }
+  return "accepted";
+}
+
+struct Packed {
+  explicit Packed(const Quantized& like)
+      : bytes(packed_bytes(DeviceType::kCpu, like.format, like.rows, like.columns), 0xAB),
+        view{like.format, like.rows, like.columns, bytes.data()} {}
+
+  std::vector<uint8_t> bytes;
+  MutablePackedView view;
+};
 
 }  // namespace blockscale::testing

@@ -74,8 +74,7 @@ def _activate(sums: Tensor, rule: bs.SwiGLU) -> Tensor:
 
 def _unfused(rule: bs.SwiGLU, x: Tensor, packed: Any, biases: Any, *routing: Tensor) -> Tensor:
     """The same layer from `grouped_linear` and PyTorch."""
-    weights: Tensor = routing[0]
-    ids = routing[1]
+    weights, ids = routing
     experts = packed[0].shape[0]
     chosen, order = ids.flatten().sort()
     offsets = torch.searchsorted(chosen, torch.arange(experts + 1, device=x.device), out_int32=True)
@@ -86,7 +85,7 @@ def _unfused(rule: bs.SwiGLU, x: Tensor, packed: Any, biases: Any, *routing: Ten
 
     results = product(_activate(product(x[order // ids.shape[1]], 0), rule), 1)
     results = torch.empty_like(results).index_copy_(0, order, results).unflatten(0, ids.shape)
-    return (weights.where(ids < experts, 0).to(x.dtype)[:, None] @ results)[:, 0]
+    return torch.bmm(weights.where(ids < experts, 0).to(x.dtype)[:, None], results)[:, 0]
 
 
 def _unfused_masked(rule: bs.SwiGLU, hint: int, x: Any, packed: Any, _: Any, counts: Any) -> Tensor:
@@ -120,7 +119,7 @@ def _error(load: _Load, made: _Weights, x: Any, routing: tuple[Tensor, ...], y: 
 def _prepare(load: _Load, device: torch.device) -> Workload:
     layer, local, rule = load.layer, load.local, load.layer.activation
     made = _make_weights(load.variant, layer, device)
-    expert_bytes = sum(w.nbytes for w in made.packed) // layer.experts
+    expert_bytes = sum(w.data.nbytes + w.scales.nbytes for w in made.plain) // _DISTINCT
     likely = min(local, load.tokens * layer.top_k * local / layer.experts)
     x: Any = random_values(*[local] * load.is_masked, load.tokens, layer.hidden, device=device)
     x = bs.quantize_fp8(x) if load.is_masked else x

@@ -25,18 +25,24 @@ template <int kThreads>
 struct IdBatch {
   static constexpr int kSize = 8;
 
-  int64_t ids[kSize];
+  // As they lie in memory. A GPU waits for a load only when it first computes with it.
+  uint32_t low[kSize] = {};
+  uint32_t high[kSize] = {};
   int first;  // of the block's
 
   __device__ IdBatch(const Sorting& sorting, int first_pair, int end) : first(first_pair) {
     const IdView& view = sorting.source.routing.ids;
-    const bool is_flat = view.row_stride == sorting.source.top_k();
+    const int64_t gap = view.row_stride - sorting.source.top_k();
+    const bool is_long = view.type == IdType::kInt64;
     BS_UNROLL
     for (int i = 0; i < kSize; ++i) {
       if (first + i * kThreads >= end) break;
       const int pair = smaller<int>(first + i * kThreads + threadIdx.x, end - 1);
-      ids[i] = is_flat ? load_id(view, 0, pair)
-                       : load_id(view, sorting.pairs.row(pair), sorting.pairs.position(pair));
+      const int64_t index = gap == 0 ? pair : pair + sorting.pairs.row(pair) * gap;
+      const uint32_t* words =
+          static_cast<const uint32_t*>(view.data) + (is_long ? 2 * index : index);
+      low[i] = words[0];
+      if (is_long) high[i] = words[1];
     }
   }
 
@@ -47,8 +53,12 @@ struct IdBatch {
     for (int i = 0; i < kSize; ++i) {
       if (first + i * kThreads >= sorting.pair_count()) break;
       const int pair = first + i * kThreads + threadIdx.x;
-      visit(pair, local_expert(sorting.source.routing, sorting.source.experts,
-                               pair < sorting.pair_count() ? ids[i] : -1));
+      const Routing& routing = sorting.source.routing;
+      const int64_t id = routing.ids.type == IdType::kInt64
+                             ? static_cast<int64_t>(uint64_t{high[i]} << 32 | low[i])
+                             : static_cast<std::int32_t>(low[i]);
+      visit(pair,
+            local_expert(routing, sorting.source.experts, pair < sorting.pair_count() ? id : -1));
     }
   }
 };

@@ -6,6 +6,8 @@
 
 namespace blockscale::gpu::sm90 {
 
+inline constexpr int kMostStages = plan::kMostExpertBlocks / 2;
+
 template <plan::Pairing kPairing, bool kBlockScales, plan::Breadth kBreadth>
 struct ExpertConfig {
   static constexpr plan::ExpertKernel kernel() { return {kPairing, kBlockScales, kBreadth}; }
@@ -79,25 +81,10 @@ struct alignas(shared_tile::kAlignment) ExpertStorage {
   uint8_t staging[C::kGroups][2][C::kIsNarrow ? 16 : C::kStagedRows * shared_tile::kRowBytes];
   ExpertSlot<C> slots[kQueueSlots];
   plan::ExpertSchedule schedule;  // written before the first announcement
-  Ring<plan::kMostExpertStages> stage_ring;
+  Ring<kMostStages> stage_ring;
   Ring<kQueueSlots> queue;
 };
 
-#ifdef STAMPS
-#define STAMP(n)                                                                         \
-  do {                                                                                   \
-    if (C::kIsNarrow && !C::kHasBlockScales && params.stamps && threadIdx.x % 32 == 0 && \
-        (threadIdx.x < 32 || threadIdx.x >= C::kWarps * 32)) {                           \
-      long long* p = params.stamps + blockIdx.x * 32 + 2 * n;                            \
-      long long t = clock64();                                                           \
-      asm volatile("red.global.min.s64 [%0], %2; red.global.max.s64 [%1], %2;" ::"l"(p), \
-                   "l"(p + 1), "l"(t)                                                    \
-                   : "memory");                                                          \
-    }                                                                                    \
-  } while (0)
-#else
-#define STAMP(n)
-#endif
-using StagePosition = RingPosition<plan::kMostExpertStages>;
+using StagePosition = RingPosition<kMostStages>;
 
 }  // namespace blockscale::gpu::sm90

@@ -28,7 +28,6 @@ struct ExpertParams {
   bool is_sorted_early;  // whether those and the weights are final when the kernel starts
   ExpertWeights weights;
   plan::ExpertShape shape;
-  long long* stamps;
 
   const float* row_scales;  // or null
   const float* block_scales;

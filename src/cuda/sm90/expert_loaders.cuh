@@ -49,11 +49,9 @@ __device__ __forceinline__ void run_weight_loader(const ExpertParams& params,
   if (!params.is_sorted_early) wait_for_prior_kernel();
   allow_next_kernel();
   walk.start();
-  STAMP(1);
   StagePosition position;
   for (ExpertWork work; (work = walk.next()).tile.rows > 0;) {
     load_weights(params.weights, shared, walk.schedule, work, walk.slabs_of(work), position);
-    STAMP(2);
   }
 }
 
@@ -149,10 +147,8 @@ __device__ __forceinline__ void run_x_loader(const ExpertParams& params, ExpertS
     wait_for_prior_kernel();
     announce(params, work, walk.slabs_of(work), shared.slots[entry.slot],
              &shared.queue.full[entry.slot]);
-    STAMP(3);
     if (work.tile.rows == 0) break;
     load_x(params, shared, walk.schedule, work.tile, position);
-    STAMP(4);
   }
 }
 

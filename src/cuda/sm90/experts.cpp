@@ -1,6 +1,5 @@
 #include "cuda/sm90/experts.h"
 
-#include <cstdlib>
 #include <mutex>
 
 #include "cuda/runtime/launch.h"
@@ -11,11 +10,6 @@ namespace blockscale::gpu::sm90 {
 namespace {
 
 using plan::Pairing;
-
-int knob(const char* name, int other) {
-  const char* v = std::getenv(name);
-  return v && *v ? std::atoi(v) : other;
-}
 
 std::optional<Pairing> find_pairing(const Projection& projection) {
   const auto* packed = std::get_if<PackedView>(&projection.weight);
@@ -68,16 +62,11 @@ ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& k
   params.summary = launch.buffers.plan.summary;
   params.tiles = launch.buffers.plan.tiles;
   params.last_tile = static_cast<int>(rows) - 1;
-  if (const char* v = std::getenv("STAMPS"); v && *v)
-    params.stamps = (long long*)std::atoll(v) + (&x == &launch.buffers.h ? 132 * 32 : 0);
   params.weights = describe_weights(projection);
-  params.shape = {
-      .slabs = static_cast<int>(ceil_div(weight_rows, slab::kRows)),
-      .units = ceil_div(x.columns, slab::kUnitK),
-      .blocks = launch.options.num_sms > 0 ? smaller(launch.options.num_sms, sms) : sms,
-      .may_split = !launch.options.batch_invariant,
-      .forced = knob(&projection == &launch.problem.experts.down ? "DSPLIT" : "USPLIT", -1),
-      .most_slots = knob("SLOTS", 24 / kernel.groups())};
+  params.shape = {.slabs = static_cast<int>(ceil_div(weight_rows, slab::kRows)),
+                  .units = ceil_div(x.columns, slab::kUnitK),
+                  .blocks = launch.options.num_sms > 0 ? smaller(launch.options.num_sms, sms) : sms,
+                  .may_split = !launch.options.batch_invariant};
   params.row_scales = x.scales;
   params.block_scales = x.block_scales;
   params.scale_blocks = x.blocks();
@@ -104,8 +93,7 @@ std::optional<ExpertKernels> choose_kernels(const MoeProblem& problem) {
   const auto* x = std::get_if<Fp8View>(&problem.x);
   const bool has_block_scales = x != nullptr && gate_up == Pairing::kMxfp4Fp8;
   if (has_block_scales && x->block_columns != plan::kExpertBlockK) return std::nullopt;
-  const plan::Breadth breadth = static_cast<plan::Breadth>(
-      knob("BREADTH", (int)plan::choose_breadth(problem.source.expected_rows)));
+  const plan::Breadth breadth = plan::choose_breadth(problem.source.expected_rows);
   return ExpertKernels{{*gate_up, has_block_scales, breadth}, {*down, false, breadth}};
 }
 

@@ -147,9 +147,7 @@ __device__ __forceinline__ void add_parts(ExpertStorage<C>& shared, Consumer me,
 template <class C>
 __device__ __forceinline__ void consume_experts(const ExpertParams& params,
                                                 ExpertStorage<C>& shared, Consumer me) {
-  STAMP(9);
   wait_for_prior_kernel();
-  STAMP(0);
   RingPosition<kQueueSlots> entry;
   shared.queue.wait_until_full(entry);
   ExpertStages<C> stages(shared, me);
@@ -158,7 +156,6 @@ __device__ __forceinline__ void consume_experts(const ExpertParams& params,
     const ExpertSlot<C>& slot = shared.slots[entry.slot];
     const int rows = uniform(slot.work.tile.rows);
     if (rows == 0) return;
-    STAMP(5);
     const int shift = C::kIsNarrow ? shared.schedule.split_shift : 0;
     const int count = uniform(shared.schedule.stages);
     ExpertEpilogue<C> epilogue(params, slot, me, me.group >> shift);
@@ -168,12 +165,9 @@ __device__ __forceinline__ void consume_experts(const ExpertParams& params,
     } else {
       multiply_tile<C, false>(stages, me, count, rows, slot, sums);
     }
-    STAMP(6);
     if (shift > 0) add_parts(shared, me, stages.part(), rows, sums);
-    STAMP(7);
     if (stages.part() == 0) epilogue.run(shared, turn, sums);
     shared.queue.mark_empty(entry);
-    STAMP(8);
   }
 }
 
