@@ -18,6 +18,7 @@ from blockscale.bench._timing import copy_count
 
 _DISTINCT = 4  # experts; the others are copies of these
 _RANKS = 8
+_LEAST_TURNS = 8  # routings that a figure is the mean of
 _HOT_EXPERTS = 8
 _CHECKED_TOKENS = 64
 # Under FP8, a row's largest value may round the other way than in the reference, and so all do.
@@ -125,7 +126,7 @@ def _prepare(load: _Load, device: torch.device) -> Workload:
     x = bs.quantize_fp8(x) if load.is_masked else x
     weights = torch.rand(load.tokens, layer.top_k, device=device)
     turns, all_counts = [], []
-    for turn in range(copy_count(likely * expert_bytes)):
+    for turn in range(max(copy_count(likely * expert_bytes), _LEAST_TURNS)):
         # A rank's share of the experts takes turns with the other shares.
         share = slice(turn * local % layer.experts, turn * local % layer.experts + local)
         ids = _choose(load, device)

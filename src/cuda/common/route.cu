@@ -1,4 +1,5 @@
-// The router. A block of one warp takes a token, and keeps its scores and ranks in shared memory.
+// The router. A block takes a token, and keeps its scores and ranks in shared memory. All its warps
+// compute scores; the first one does the rest, so no sum depends on their number.
 #include "core/routing.h"
 #include "cuda/backend.h"
 #include "cuda/common/elementwise.cuh"
@@ -21,34 +22,30 @@ __device__ __forceinline__ int take_best(uint32_t* ranks, int count) {
   return place;
 }
 
-// Copies a row to shared memory, with many loads in flight.
-__device__ __forceinline__ void copy_row(const MatrixView& matrix, int64_t row, float* values) {
-  constexpr int kBatch = 8;
-  const auto count = static_cast<int>(matrix.columns);
-  for (int first = threadIdx.x; first < count; first += kBatch * kLanes) {
-    uint32_t bits[kBatch];
-    BS_UNROLL
-    for (int i = 0; i < kBatch; ++i)
-      bits[i] = load_bits(matrix, row, smaller(first + i * kLanes, count - 1));
-    BS_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kLanes < count)
-        values[first + i * kLanes] = element_to_float(matrix.dtype, bits[i]);
-    }
+// A softmax keeps its logits for now.
+__device__ __forceinline__ void read_scores(const RouteArguments& arguments, int64_t token,
+                                            int experts, float* scores, float* biases) {
+  const MatrixView& bias = arguments.bias;
+#pragma unroll 4
+  for (int e = threadIdx.x; e < experts; e += blockDim.x) {
+    const uint32_t logit_bits = load_bits(arguments.logits, token, e);
+    const uint32_t bias_bits = bias.data == nullptr ? 0 : load_bits(bias, 0, e);
+    const float logit = element_to_float(arguments.logits.dtype, logit_bits);
+    scores[e] = arguments.score == Score::kSoftmax ? logit : score_of(arguments.score, logit, 0);
+    biases[e] = element_to_float(bias.dtype, bias_bits);
   }
 }
 
-__device__ __forceinline__ void find_scores(Score score, int experts, float* scores) {
+__device__ __forceinline__ void apply_softmax(int experts, float* scores) {
   float largest = -INFINITY;
-  if (score == Score::kSoftmax) {
-    for (int e = threadIdx.x; e < experts; e += kLanes) largest = fmaxf(largest, scores[e]);
-    largest = value_of(__reduce_max_sync(~0U, rank_of(largest)));
-  }
+  for (int e = threadIdx.x; e < experts; e += kLanes) largest = fmaxf(largest, scores[e]);
+  largest = value_of(__reduce_max_sync(~0U, rank_of(largest)));
   float sum = 0;
 #pragma unroll 4
-  for (int e = threadIdx.x; e < experts; e += kLanes)
-    sum += scores[e] = score_of(score, scores[e], largest);
-  if (score != Score::kSoftmax) return;
+  for (int e = threadIdx.x; e < experts; e += kLanes) {
+    scores[e] = score_of(Score::kSoftmax, scores[e], largest);
+    sum += scores[e];
+  }
   sum = warp_sum(sum);
   for (int e = threadIdx.x; e < experts; e += kLanes) scores[e] /= sum;
 }
@@ -68,12 +65,12 @@ __device__ __forceinline__ void drop_groups(const RouteArguments& arguments, int
   }
 }
 
-// Lane l gets ids l, l + 32, ... `ranks` holds the biases, if there are any.
+// Lane l gets ids l, l + 32, ... `ranks` holds the biases.
 __device__ __forceinline__ void choose(const RouteArguments& arguments, int experts,
                                        const float* scores, uint32_t* ranks, int* ids) {
-  const bool has_bias = arguments.bias.data != nullptr;
+#pragma unroll 4
   for (int e = threadIdx.x; e < experts; e += kLanes)
-    ranks[e] = rank_of(scores[e] + (has_bias ? reinterpret_cast<float*>(ranks)[e] : 0));
+    ranks[e] = rank_of(scores[e] + reinterpret_cast<float*>(ranks)[e]);
   if (arguments.kept_groups < arguments.groups) drop_groups(arguments, experts, ranks);
   for (int slot = 0; slot < arguments.top_k; ++slot) {
     const int id = take_best(ranks, experts);
@@ -81,7 +78,7 @@ __device__ __forceinline__ void choose(const RouteArguments& arguments, int expe
   }
 }
 
-__global__ void __launch_bounds__(kLanes) route_kernel(const RouteArguments arguments) {
+__global__ void __launch_bounds__(kFlatThreads) route_kernel(const RouteArguments arguments) {
   extern __shared__ float scores[];
   const auto experts = static_cast<int>(arguments.logits.columns);
   const auto top_k = static_cast<int>(arguments.top_k);
@@ -89,17 +86,17 @@ __global__ void __launch_bounds__(kLanes) route_kernel(const RouteArguments argu
   auto* ids = reinterpret_cast<int*>(scores + experts);
   auto* ranks = reinterpret_cast<uint32_t*>(ids + top_k);
   const bool is_given = arguments.given_ids.data != nullptr;
-  for (int e = threadIdx.x * 8; e < experts; e += kLanes * 8) {
+  for (int e = threadIdx.x * 8; e < experts; e += blockDim.x * 8) {
     prefetch_to_l2(matrix_at(arguments.logits, {token * arguments.logits.row_stride + e}, 1).data);
     if (arguments.bias.data != nullptr) prefetch_to_l2(matrix_at(arguments.bias, {e}, 1).data);
   }
   begin_kernel();
-  for (int slot = threadIdx.x; is_given && slot < top_k; slot += kLanes)
+  for (int slot = threadIdx.x; is_given && slot < top_k; slot += blockDim.x)
     ids[slot] = saturated_id(load_id(arguments.given_ids, token, slot));
-  copy_row(arguments.logits, token, scores);
-  if (!is_given && arguments.bias.data != nullptr)
-    copy_row(arguments.bias, 0, reinterpret_cast<float*>(ranks));
-  find_scores(arguments.score, experts, scores);
+  read_scores(arguments, token, experts, scores, reinterpret_cast<float*>(ranks));
+  __syncthreads();
+  if (threadIdx.x >= kLanes) return;
+  if (arguments.score == Score::kSoftmax) apply_softmax(experts, scores);
   if (!is_given) choose(arguments, experts, scores, ranks, ids);
   __syncwarp();
   const auto exists = [&](int id) { return id >= 0 && id < experts; };
@@ -121,8 +118,9 @@ void route(const Context& context, const RouteArguments& arguments) {
   const int64_t groups = arguments.kept_groups < arguments.groups ? arguments.groups : 0;
   const auto words =
       static_cast<std::size_t>(2 * arguments.logits.columns + groups + arguments.top_k);
+  const int threads = arguments.logits.rows <= 1024 ? kFlatThreads : 2 * kLanes;
   launch(Stream(context), route_kernel,
-         {dim3(static_cast<unsigned>(arguments.logits.rows)), kLanes, words * 4}, arguments);
+         {dim3(static_cast<unsigned>(arguments.logits.rows)), threads, words * 4}, arguments);
 }
 
 }  // namespace blockscale::gpu
