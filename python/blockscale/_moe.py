@@ -111,7 +111,7 @@ def masked_moe(
 def moe_workspace_bytes(gate_up: PackedWeight, down: PackedWeight, rows: int) -> int:
     """The size of a `workspace` that serves up to `rows`: T * k for `moe`, E * C for `masked_moe`.
 
-    It does not depend on the number of experts, and stops growing near 1.5 GiB.
+    It does not depend on the number of experts, and stops growing near 2 GiB.
     """
     _check_weights("moe_workspace_bytes", gate_up, down)
     check_count("moe_workspace_bytes", "rows", rows, 0, _MOST_BYTES)

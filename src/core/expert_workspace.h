@@ -62,7 +62,7 @@ class ExpertWorkspace {
 
   // How many rows a chunk may have. Each chunk reads all weights again, so the bound is generous.
   static constexpr int64_t chunk_rows(const RowSizes& sizes, int64_t rows) {
-    constexpr int64_t kBudget = int64_t{3} << 29;
+    constexpr int64_t kBudget = int64_t{2} << 30;
 
     return smaller(smaller(rows, kMostRows), larger(kBudget / sizes.total(), kMaxTopK));
   }

@@ -177,7 +177,7 @@ def test_the_workspace_grows_with_the_rows_alone_and_is_bounded():
 
     assert size(1, 600) == size(48, 600) < 32 << 20
     assert size(1, 600) < size(1, 6000) < 10 * size(1, 600)
-    assert size(1, 10**6) == size(1, 10**12) < 1.51 * 2**30
+    assert size(1, 10**6) == size(1, 10**12) < 2.01 * 2**30
 
 
 @pytest.mark.parametrize("pairing", [("nvfp4", "bf16"), FP8_INPUTS], ids="-".join)

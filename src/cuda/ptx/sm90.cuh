@@ -212,9 +212,9 @@ __device__ __forceinline__ void copy_word(void* destination, const void* source)
                : "memory");
 }
 
-// Keeps the barrier's phase open until this thread's copy_word() calls have landed.
-__device__ __forceinline__ void await_words(uint64_t* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(barrier))
+// Arrives once this thread's copy_word() calls have landed.
+__device__ __forceinline__ void arrive_after_words(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier))
                : "memory");
 }
 

@@ -64,8 +64,8 @@ __device__ __forceinline__ void announce(const ExpertParams& params, const Exper
 #pragma unroll 1
     for (int row = lane_index(); row < tile.rows; row += kWarpThreads)
       copy_word(&slot.row_scales[row], params.row_scales + tile.first_row + row);
-    await_words(full);
   }
+  arrive_after_words(full);
   // Lane 0 copies the footer, and lane 1 the factors.
   const int footer_bytes = tile.rows > 0 ? sizeof(slab::Footer) : 0;
   const int factor_bytes = tile.rows > 0 ? slabs * kSlabFactorBytes : 0;
@@ -126,7 +126,7 @@ __device__ __forceinline__ void load_x(const ExpertParams& params, ExpertStorage
     }
     if constexpr (C::kHasBlockScales) {
       load_block_scales<C>(params, schedule, tile, block, stage, position.phase);
-      await_words(full);
+      arrive_after_words(full);
     }
     __syncwarp();
     if (lane_index() == 0) arrive_expecting(full, rows * row_bytes);

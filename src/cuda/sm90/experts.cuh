@@ -177,8 +177,10 @@ __device__ __forceinline__ void initialize_experts(const ExpertParams& params,
   if (warp == C::kWarps && elect_one()) {
     for (int i = 0; i < (C::kIsNarrow ? 3 : 2); ++i) prefetch_tensor_map(params.boxes[i]);
   }
-  if (warp == 0) shared.stage_ring.initialize(2, C::kWarps);
-  if (warp == 1) shared.queue.initialize(1, C::kWarps);
+  // Each loader arrives once, and for its small copies also with every lane.
+  if (warp == 0)
+    shared.stage_ring.initialize(2 + (C::kHasBlockScales ? kWarpThreads : 0), C::kWarps);
+  if (warp == 1) shared.queue.initialize(1 + kWarpThreads, C::kWarps);
   if (threadIdx.x < C::kMostRows) {
     for (auto& slot : shared.slots) slot.row_scales[threadIdx.x] = 1;
   }

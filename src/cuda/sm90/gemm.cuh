@@ -93,7 +93,6 @@ __device__ __forceinline__ void initialize(const GemmParams& params, SharedStora
   if (warp == 1 && C::kHasTokenSlabs) shared.store_ring.initialize(C::kWarps, 1);
   if (warp == 2) shared.queue.initialize(1, C::kWarps + C::kScaleWarps + C::kStoreWarps);
   if (warp == 3 && C::kIsFp8) shared.scale_ring.initialize(C::kScaleWarps, C::kWarps);
-  __syncthreads();
 }
 
 template <class C>
@@ -103,10 +102,13 @@ __global__ void __maxnreg__(C::kRegisters) gemm_kernel(const __grid_constant__ G
   static_assert(sizeof shared <= (228 / C::kBlocksPerSm - 1) * 1024);
   const int warp = uniform(threadIdx.x / kWarpThreads);
   initialize(params, shared, warp);
+  LoaderStart start;
+  if (warp == C::kWarps) start.find(params);
+  __syncthreads();
   if (warp >= C::kWarps) {
     if constexpr (C::kMovesRegisters) shrink_registers<C::kProducerRegisters>();
     if (warp == C::kWarps) {
-      run_loader(params, shared);
+      run_loader(params, shared, start);
     } else if (warp <= C::kWarps + C::kScaleWarps) {
       if constexpr (C::kIsFp8) run_scale_warp(params, shared);
     } else if constexpr (C::kHasTokenSlabs) {

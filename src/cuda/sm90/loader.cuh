@@ -113,15 +113,30 @@ __device__ __forceinline__ void load_tile(const GemmParams& params, SharedStorag
   }
 }
 
+// What the loader can work out while other warps set up the barriers. Its divisions would otherwise
+// delay the first load.
+struct LoaderStart {
+  plan::StageRange stages = {};
+  Work batched = {};
+
+  __device__ void find(const GemmParams& params) {
+    stages = my_stages(params);
+    if (params.groups.kind == Grouping::kBatched)
+      batched = params.schedule.tiling.batched_work(params.groups, blockIdx.y);
+  }
+};
+
 template <class C>
-__device__ __forceinline__ void run_loader(const GemmParams& params, SharedStorage<C>& shared) {
-  const plan::StageRange stages = my_stages(params);
+__device__ __forceinline__ void run_loader(const GemmParams& params, SharedStorage<C>& shared,
+                                           const LoaderStart& start) {
+  const plan::StageRange stages = start.stages;
+  Work work = start.batched;
   if (params.groups.kind != Grouping::kBatched) wait_for_prior_kernel();
   TileWalk walk(params.groups, params.schedule.tiling);
   RingPosition<kQueueSlots> entry;
   RingPosition<C::kStages> position;  // of the elected lane, which is always the same
   for (int index = blockIdx.y;; index += params.schedule.clusters, entry.advance()) {
-    const Work work = walk.find(index);
+    if (index != blockIdx.y || params.groups.kind != Grouping::kBatched) work = walk.find(index);
     shared.queue.wait_until_empty(entry);
     if (lane_index() == 0) shared.work[entry.slot] = work;
     shared.queue.mark_full(entry);

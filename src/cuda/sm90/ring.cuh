@@ -3,7 +3,7 @@
 
 #include <cuda/ptx>
 
-#include "core/base.h"
+#include "cuda/ptx/sm90.cuh"
 
 namespace blockscale::gpu::sm90 {
 
@@ -30,17 +30,19 @@ struct RingPosition {
 
 template <int kSlots>
 struct Ring {
-  static_assert(kSlots <= kWarpThreads);
   using Position = RingPosition<kSlots>;
 
   uint64_t full[kSlots];
   uint64_t empty[kSlots];
 
-  // A whole warp calls this.
+  // A whole warp calls this. One lane does it all: with an address a lane, each would take a fence.
   __device__ void initialize(int fillers, int emptiers) {
-    if (lane_index() >= kSlots) return;
-    cuda::ptx::mbarrier_init(&full[lane_index()], fillers);
-    cuda::ptx::mbarrier_init(&empty[lane_index()], emptiers);
+    if (!elect_one()) return;
+    BS_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      cuda::ptx::mbarrier_init(&full[slot], fillers);
+      cuda::ptx::mbarrier_init(&empty[slot], emptiers);
+    }
   }
 
   __device__ bool is_full(Position at) {
