@@ -34,6 +34,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(
   blockscale STATIC
   src/cpu/dequantize.cpp
+  src/cpu/indexer.cpp
   src/cpu/isa/portable.cpp
   src/cpu/kernels.cpp
   src/cpu/linear.cpp
@@ -45,6 +46,8 @@ add_library(
   src/cpu/tables.cpp
   src/ops/checks.cpp
   src/ops/dequantize.cpp
+  src/ops/indexer.cpp
+  src/ops/indexer_cache.cpp
   src/ops/linear.cpp
   src/ops/moe.cpp
   src/ops/options.cpp

@@ -60,8 +60,7 @@ void grouped_linear_op(const Tensor& out, const Tensor& x, const OptionalTensor&
   arguments.weight_steps = steps_of(call, weight, arguments.groups);
   arguments.out_step = call.step("out", {out, axis}, arguments.groups);
   const auto numbers = [&](const char* what, int64_t count) {
-    return static_cast<const std::int32_t*>(
-        index ? call.contiguous(what, *index, ScalarType::Int, count) : nullptr);
+    return call.numbers(what, index, count);
   };
   const Context& context = call.context();
   switch (static_cast<Product>(product)) {

@@ -75,12 +75,9 @@ void moe_op(const Tensor& out, const OptionalTensor& workspace, const Tensor& x,
   if (workspace)
     scratch = {call.contiguous("workspace", *workspace, ScalarType::Byte, workspace->numel()),
                workspace->numel()};
-  const auto numbers = [&](const char* name, const Tensor& tensor, int64_t size) {
-    return static_cast<const std::int32_t*>(call.contiguous(name, tensor, ScalarType::Int, size));
-  };
   if (counts) {
     masked_moe(call.context(),
-               {experts, view, steps_of(call, input, count), numbers("counts", *counts, count),
+               {experts, view, steps_of(call, input, count), call.numbers("counts", *counts, count),
                 result, call.step("out", {out, 0}, count), expected_rows, scratch});
     return;
   }
@@ -92,7 +89,7 @@ void moe_op(const Tensor& out, const OptionalTensor& workspace, const Tensor& x,
   routing.ids = call.ids("ids", ids, routing.weights.rows, routing.weights.columns);
   if (expert_map) {
     routing.map_size = expert_map->numel();
-    routing.expert_map = numbers("expert_map", *expert_map, routing.map_size);
+    routing.expert_map = call.numbers("expert_map", *expert_map, routing.map_size);
   }
   moe(call.context(), {experts, view, routing, result, scratch});
 }

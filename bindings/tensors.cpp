@@ -166,6 +166,24 @@ IdView Call::ids(const char* name, Entry tensor, int64_t rows, int64_t columns) 
   return {numbers, is_long ? IdType::kInt64 : IdType::kInt32, tensor.stride(0)};
 }
 
+const std::int32_t* Call::numbers(const char* name, Entry tensor, int64_t count) const {
+  return tensor
+             ? static_cast<std::int32_t*>(contiguous(name, tensor.whole(), ScalarType::Int, count))
+             : nullptr;
+}
+
+template <class T>
+Rows<T> Call::rows(const char* name, Entry tensor, int64_t count, int64_t columns) const {
+  auto* first = static_cast<T*>(data(name, tensor, 2));
+  require(tensor.scalar_type() == (sizeof(T) == 1 ? ScalarType::Byte : ScalarType::Int) &&
+              (count < 0 || tensor.size(0) == count) && (columns < 0 || tensor.size(1) == columns),
+          name, "have the operator's type and shape", tensor);
+  require(has_contiguous_rows(tensor), name, "have contiguous rows", tensor);
+  return {first, tensor.size(0), tensor.size(1), tensor.size(0) > 1 ? tensor.stride(0) : 0};
+}
+template Rows<std::uint8_t> Call::rows(const char*, Entry, int64_t, int64_t) const;
+template Rows<std::int32_t> Call::rows(const char*, Entry, int64_t, int64_t) const;
+
 int64_t Call::step(const char* name, Entry tensor, int64_t count) const {
   if (!tensor || tensor.axis() < 0) return 0;
   require(tensor.whole().dim() > tensor.axis() && tensor.whole().size(tensor.axis()) == count, name,

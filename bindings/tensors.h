@@ -57,6 +57,14 @@ class Entry {
   int axis_ = -1;
 };
 
+template <class T>
+struct Rows {
+  T* data;
+  std::int64_t count;
+  std::int64_t columns;
+  std::int64_t stride;
+};
+
 // One call of an operator, on the device and current stream of `anchor`.
 class Call {
  public:
@@ -94,8 +102,16 @@ class Call {
   void* contiguous(const char* name, const Tensor& tensor, ScalarType type,
                    std::int64_t count) const;
 
- private:
+  // `count` contiguous int32, or null if the tensor is absent.
+  const std::int32_t* numbers(const char* name, Entry tensor, std::int64_t count) const;
+
+  // A matrix of uint8 or int32 with contiguous rows. A size of -1 allows any.
+  template <class T>
+  Rows<T> rows(const char* name, Entry tensor, std::int64_t count, std::int64_t columns) const;
+
   void require(bool condition, const char* name, const char* rule, Entry tensor) const;
+
+ private:
   void* data(const char* name, Entry tensor, int dimensions) const;
   std::uint8_t* bytes(const char* name, Entry tensor, int dimensions) const;
   DType float_type(const char* name, Entry tensor) const;

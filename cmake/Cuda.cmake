@@ -24,7 +24,8 @@ add_library(
   src/cuda/sm90/gemm_fp8_fp8.cu
   src/cuda/sm90/gemm_mxfp4_bf16.cu
   src/cuda/sm90/gemm_mxfp4_fp8.cu
-  src/cuda/sm90/gemm_nvfp4_bf16.cu)
+  src/cuda/sm90/gemm_nvfp4_bf16.cu
+  src/cuda/sm90/logits.cu)
 blockscale_cuda_target(blockscale_sm90 -gencode=arch=compute_90a,code=sm_90a)
 target_include_directories(blockscale_sm90 PRIVATE "${PROJECT_BINARY_DIR}/generated")
 if(BLOCKSCALE_WERROR)
@@ -41,6 +42,7 @@ add_library(
   src/cuda/common/combine.cu
   src/cuda/common/dequantize.cu
   src/cuda/common/gather_rows.cu
+  src/cuda/common/key_cache.cu
   src/cuda/common/pack.cu
   src/cuda/common/quantize_fp4.cu
   src/cuda/common/quantize_fp8.cu
@@ -48,13 +50,16 @@ add_library(
   src/cuda/common/rows.cu
   src/cuda/common/stage_hidden.cu
   src/cuda/common/swizzle.cu
+  src/cuda/common/top_k.cu
   src/cuda/common/zero_rows.cu
+  src/cuda/indexer.cpp
   src/cuda/linear.cpp
   src/cuda/moe.cpp
   src/cuda/runtime/device.cpp
   src/cuda/runtime/launch.cpp
   src/cuda/runtime/tensor_map.cpp
   src/cuda/sm80/linear.cu
+  src/cuda/sm80/logits.cu
   src/cuda/sm90/experts.cpp
   src/cuda/sm90/linear.cpp)
 blockscale_cuda_target(blockscale_cuda ${BLOCKSCALE_EVERY_GPU})

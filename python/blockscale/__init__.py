@@ -1,6 +1,6 @@
 """Block-scaled low-precision inference kernels for Hopper GPUs and CPUs."""
 
-from blockscale import distributed, reference
+from blockscale import distributed, indexer, reference
 from blockscale._activation import SwiGLU
 from blockscale._experts import Experts
 from blockscale._grouped import batched_linear, grouped_linear, indexed_linear, masked_linear
@@ -36,6 +36,7 @@ __all__ = [
     "get_options",
     "grouped_linear",
     "indexed_linear",
+    "indexer",
     "linear",
     "masked_linear",
     "masked_moe",

@@ -22,10 +22,12 @@ _TENSOR_OPERATORS = (
     "check_packable",
     "dequantize_fp4",
     "dequantize_fp8",
+    "gather_cache",
     "grouped_linear",
     "linear",
     "moe",
     "pack",
+    "paged_indexer",
     "quantize_fp8",
     "quantize_mxfp4",
     "quantize_nvfp4",
@@ -33,8 +35,11 @@ _TENSOR_OPERATORS = (
     "rmsnorm_quantize_nvfp4",
     "route",
     "swizzle_scales",
+    "top_k",
     "unpack",
+    "unpaged_indexer",
     "unswizzle_scales",
+    "write_cache",
 )
 for _name in _TENSOR_OPERATORS:
     torch.library.register_fake(f"blockscale::{_name}", lambda *_: None)

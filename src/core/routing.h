@@ -5,6 +5,7 @@
 
 #include "blockscale/moe.h"
 #include "core/access.h"
+#include "core/ranks.h"
 
 namespace blockscale {
 
@@ -27,19 +28,6 @@ BS_INLINE float score_of(Score score, float logit, float largest) {
   if (score == Score::kSoftmax) return expf(logit - largest);
   if (score == Score::kSigmoid) return 1 / (1 + expf(-logit));
   return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
-}
-
-// Ranks order as their values do, with NaN last but for kUnranked.
-inline constexpr uint32_t kUnranked = 0;
-
-BS_INLINE uint32_t rank_of(float value) {
-  if (magnitude_bits(value) > kInfinityBits) return kUnranked + 1;
-  const uint32_t bits = float_bits(value + 0.0F);
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
-}
-
-BS_INLINE float value_of(uint32_t rank) {
-  return bits_float(rank >> 31 != 0 ? rank & kMagnitudeMask : ~rank);
 }
 
 // A group ranks as the sum of its two best experts, or as its only one.

@@ -63,6 +63,9 @@ struct FloatKernels {
   void (*encode_fp4)(const float* values, const QuantizeProblem& problem, int64_t row,
                      float global_scale);
   void (*encode_fp8)(const float* values, int64_t count, float scale, uint8_t* codes);
+  // The indexer's sums for one page, from `queries` [heads, 128] and `keys` [128, 64].
+  void (*score_page)(const float* queries, const float* weights, int64_t heads, const float* keys,
+                     float* sums);
 };
 
 inline uint32_t finite_amax(const FloatKernels& isa, const float* values, int64_t count) {

@@ -8,6 +8,7 @@
 #include "blockscale/rmsnorm.h"
 #include "blockscale/swizzle.h"
 #include "core/expert_layer.h"
+#include "core/indexer.h"
 #include "core/problems.h"
 #include "core/quantizer.h"
 
@@ -36,5 +37,15 @@ void linear(const Context& context, const Options& options, const LinearProblem&
 
 void route(const Context& context, const RouteArguments& arguments);
 void moe(const Context& context, const Options& options, const MoeProblem& problem);
+
+void write_cache(const Context& context, const indexer::MutableCacheView& cache,
+                 const MatrixView& keys, const IdView& slots, const Fp8Rule& rule);
+void gather_cache(const Context& context, const indexer::CacheView& cache, const IdView& slots,
+                  const indexer::MutableKeysView& out);
+void logits(const Context& context, const Options& options, const indexer::LogitsProblem& problem);
+void top_k(const Context& context, const Options& options, const indexer::TopKProblem& problem);
+
+// Calls run(temporary memory for the calls that it makes).
+void with_scratch(const Context& context, int64_t bytes, const std::function<void(void*)>& run);
 
 }  // namespace blockscale::gpu

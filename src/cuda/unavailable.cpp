@@ -32,5 +32,16 @@ void unpack(const Context&, const PackedView&, const MutableQuantizedView&) { re
 void linear(const Context&, const Options&, const LinearProblem&) { refuse(); }
 void route(const Context&, const RouteArguments&) { refuse(); }
 void moe(const Context&, const Options&, const MoeProblem&) { refuse(); }
+void write_cache(const Context&, const indexer::MutableCacheView&, const MatrixView&, const IdView&,
+                 const Fp8Rule&) {
+  refuse();
+}
+void gather_cache(const Context&, const indexer::CacheView&, const IdView&,
+                  const indexer::MutableKeysView&) {
+  refuse();
+}
+void logits(const Context&, const Options&, const indexer::LogitsProblem&) { refuse(); }
+void top_k(const Context&, const Options&, const indexer::TopKProblem&) { refuse(); }
+void with_scratch(const Context&, int64_t, const std::function<void(void*)>&) { refuse(); }
 
 }  // namespace blockscale::gpu

@@ -63,6 +63,7 @@ def imported_names(path):
     ("pattern", "forbidden"),
     [
         ("_[a-z]*.py", r"blockscale\.(bench|cli)"),
+        ("indexer/*.py", r"blockscale\.(bench|cli)"),
         ("reference/*.py", r"blockscale(?!\.(reference|_activation|_checks|_qtensor)\.)"),
         ("bench/*.py", r"blockscale\.(_[a-z]|cli)"),
         ("cli/*.py", r"blockscale\._[a-z]"),

@@ -21,6 +21,7 @@ class Model:
     layers: dict[str, tuple[int, int]]  # (N, K)
     projection: tuple[int, int, int]  # wo_a as (G, N, K)
     expert_layer: ExpertLayer
+    context: int = 32768  # a typical number of the indexer's keys
 
 
 GPT_OSS = ExpertLayer(128, 4, 2880, 2880, bs.SwiGLU(7.0, 1.702, 1.0), has_biases=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from blockscale.bench import _grouped, _linear, _moe, _quantize
+from blockscale.bench import _grouped, _indexer, _linear, _moe, _quantize
 from blockscale.bench._case import Case, Result
 from blockscale.bench._models import MODELS, Model
 from blockscale.bench._timing import microseconds
@@ -27,6 +27,8 @@ OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "moe": _moe.whole,
     "moe-shards": _moe.shards,
     "route": _moe.route,
+    "logits": _indexer.logits,
+    "top-k": _indexer.top_k,
     "quantize": _quantize.quantize,
     "rmsnorm": _quantize.rmsnorm,
     "dequantize": _quantize.dequantize,

@@ -3,6 +3,7 @@
 Values and products are float64. The quantizers' rules are defined in float32, and so are these.
 """
 
+from blockscale.reference import indexer
 from blockscale.reference._linear import (
     batched_linear,
     grouped_linear,
@@ -20,6 +21,7 @@ __all__ = [
     "dequantize",
     "grouped_linear",
     "indexed_linear",
+    "indexer",
     "linear",
     "masked_linear",
     "masked_moe",

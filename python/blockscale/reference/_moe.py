@@ -12,7 +12,7 @@ from blockscale._qtensor import QTensor
 from blockscale.reference._quantize import dequantize, quantize_nvfp4, through_fp8
 
 
-def _best(values: Tensor, count: int) -> Tensor:
+def best_places(values: Tensor, count: int) -> Tensor:
     """Ties go to the lower place, and NaN ranks last."""
     return (-values).sort(dim=-1, stable=True).indices[..., :count]
 
@@ -20,11 +20,11 @@ def _best(values: Tensor, count: int) -> Tensor:
 def _choose(choice: Tensor, top_k: int, groups: Sequence[int] | None) -> Tensor:
     count, kept = groups or (1, 1)
     grouped = choice.unflatten(-1, (count, -1))
-    merits = grouped.gather(-1, _best(grouped, 2)).sum(-1)
+    merits = grouped.gather(-1, best_places(grouped, 2)).sum(-1)
     size = grouped.shape[-1]
-    starts = _best(merits, kept).sort().values * size
+    starts = best_places(merits, kept).sort().values * size
     allowed: Tensor = (starts[..., None] + torch.arange(size, device=choice.device)).flatten(-2)
-    return allowed.gather(-1, _best(choice.gather(-1, allowed), top_k))
+    return allowed.gather(-1, best_places(choice.gather(-1, allowed), top_k))
 
 
 def route(

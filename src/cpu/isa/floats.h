@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/access.h"
+#include "core/indexer.h"
 #include "core/rmsnorm.h"
 #include "cpu/kernels.h"
 
@@ -113,9 +114,24 @@ struct FloatLoops {
     for (int64_t i = 0; i < count; ++i) codes[i] = float_to_e4m3(values[i] * multiplier) & mask;
   }
 
+  static void score_page(const float* queries, const float* weights, int64_t heads,
+                         const float* keys, float* __restrict sums) {
+    using indexer::kKeySize, indexer::kPageKeys;
+    for (int key = 0; key < kPageKeys; ++key) sums[key] = 0;
+    for (int64_t h = 0; h < heads; ++h) {
+      float dots[kPageKeys] = {};
+      for (int i = 0; i < kKeySize; ++i) {
+        for (int key = 0; key < kPageKeys; ++key)
+          dots[key] += queries[h * kKeySize + i] * keys[i * kPageKeys + key];
+      }
+      for (int key = 0; key < kPageKeys; ++key)
+        sums[key] += weights[h] * indexer::at_least_zero(dots[key]);
+    }
+  }
+
   static constexpr int kPieceBlocks = 32;
-  static constexpr FloatKernels kKernels = {load_row,      store_row,  amax,      sum_of_squares,
-                                            normalize_row, encode_fp4, encode_fp8};
+  static constexpr FloatKernels kKernels = {load_row,      store_row,  amax,       sum_of_squares,
+                                            normalize_row, encode_fp4, encode_fp8, score_page};
 };
 
 }  // namespace blockscale::cpu

@@ -9,8 +9,8 @@
 
 namespace blockscale::gpu {
 
-// wgmma_bf16 and wgmma_e4m3(sums, a, b_descriptor, accumulate), for every N. A is in registers, or
-// for E4M3 also in shared memory.
+// wgmma_bf16, wgmma_fp16 and wgmma_e4m3(sums, a, b_descriptor, accumulate), for every N. A is in
+// registers, or for E4M3 also in shared memory.
 #include "wgmma_shapes.cuh"
 
 __device__ __forceinline__ void wgmma_fence() {

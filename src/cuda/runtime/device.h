@@ -49,4 +49,9 @@ inline bool uses_hopper_kernels(const Stream& stream, const Options& options) {
   return options.backend != Backend::kPortable && stream.info().compute_capability == 90;
 }
 
+inline int usable_sms(const Stream& stream, const Options& options) {
+  return options.num_sms > 0 && options.num_sms < stream.info().sms ? options.num_sms
+                                                                    : stream.info().sms;
+}
+
 }  // namespace blockscale::gpu

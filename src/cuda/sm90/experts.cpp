@@ -49,7 +49,6 @@ ExpertWeights describe_weights(const Projection& projection) {
 ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& kernel,
                          const Projection& projection, const StagedRows& x,
                          const MutableMatrixView& out, int64_t weight_rows) {
-  const int sms = launch.stream.info().sms;
   const int64_t rows = launch.problem.source.rows();
   const auto map = [&](int box_rows, int blocks) {
     return row_group_map(x.data, rows + ExpertWorkspace::kSpareRows, x.row_bytes(), box_rows,
@@ -65,7 +64,7 @@ ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& k
   params.weights = describe_weights(projection);
   params.shape = {.slabs = static_cast<int>(ceil_div(weight_rows, slab::kRows)),
                   .units = ceil_div(x.columns, slab::kUnitK),
-                  .blocks = launch.options.num_sms > 0 ? smaller(launch.options.num_sms, sms) : sms,
+                  .blocks = usable_sms(launch.stream, launch.options),
                   .may_split = !launch.options.batch_invariant};
   params.row_scales = x.scales;
   params.block_scales = x.block_scales;

@@ -1,0 +1,171 @@
+"""Cases for the indexer. A shape of the logits is (rows, next_n, keys)."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import blockscale as bs
+from blockscale.bench._case import Call, Case, Workload, random_values
+from blockscale.bench._models import Model
+
+_HEADS = 64
+_KEY_SIZE = 128
+_PAGE_KEYS = 64
+_SELECTED = 1024
+_CHECKED_ROWS = 4
+# Of |error| / (5 + |logit|).
+_TOLERANCES = {"exact": 1e-5, "fast": 2e-2}
+
+
+def _error(got: Tensor, expected: Tensor) -> float:
+    is_seen = expected > -math.inf
+    return float(((got - expected).abs() / (5 + expected.abs()))[is_seen].max())
+
+
+def _queries(format: str, *leading: int, device: torch.device) -> Any:
+    values = random_values(*leading, _HEADS, _KEY_SIZE, device=device)
+    return bs.quantize_mxfp4(values) if format == "mxfp4" else values.to(torch.float8_e4m3fn)
+
+
+def _torch_logits(q: Tensor, keys: Tensor, weights: Tensor) -> Tensor:
+    """In bfloat16, on keys that are gathered already."""
+    dots = torch.bmm(q.flatten(1, 2), keys.mT).unflatten(1, q.shape[1:3]).relu_()
+    return torch.matmul(weights[..., None, :], dots)
+
+
+def _peer(batch: int, next_n: int, length: int, device: torch.device) -> dict[str, Call]:
+    shapes = [
+        (batch, next_n, _HEADS, _KEY_SIZE),
+        (batch, length, _KEY_SIZE),
+        (batch, next_n, _HEADS),
+    ]
+    return {
+        "torch bf16": Call(_torch_logits, tuple(random_values(*s, device=device) for s in shapes))
+    }
+
+
+def _prepare_paged(
+    format: str, precision: str, next_n: int, contexts: list[int], device: torch.device
+) -> Workload:
+    batch, longest = len(contexts), max(contexts)
+    counts = [-(-context // _PAGE_KEYS) for context in contexts]
+    cache = bs.indexer.new_cache(sum(counts), format=format, device=device)
+    slots = torch.arange(len(cache) * _PAGE_KEYS, device=device)
+    bs.indexer.write_cache(cache, random_values(len(slots), _KEY_SIZE, device=device), slots)
+    pages = torch.randperm(len(cache), device=device).int().split(counts)
+    table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True, padding_value=-1)
+    lengths = (torch.tensor(contexts)[:, None] + torch.arange(1 - next_n, 1)).int().to(device)
+    q = _queries(format, batch, next_n, device=device)
+    weights = torch.randn(batch, next_n, _HEADS, device=device)
+
+    def error(got: Tensor) -> float:
+        expected = bs.reference.indexer.paged_logits(
+            q[:1], cache, weights[:1], lengths[:1], table[:1], longest
+        )
+        return _error(got[:next_n], expected)
+
+    ours = functools.partial(
+        bs.indexer.paged_logits, max_len=longest, precision=precision, fill=False
+    )
+    return Workload(
+        Call(ours, (q, cache, weights, lengths, table)),
+        _peer(batch, next_n, sum(contexts) // batch, device),
+        error,
+        _TOLERANCES[precision],
+        moved_bytes=cache.nbytes + q.nbytes + 4 * next_n * sum(contexts),
+        flops=2 * next_n * sum(contexts) * _HEADS * _KEY_SIZE,
+    )
+
+
+def _prepare_prefill(precision: str, rows: int, count: int, device: torch.device) -> Workload:
+    keys = bs.quantize_fp8(random_values(count, _KEY_SIZE, device=device), pow2_scales=True)
+    q, weights = _queries("fp8", rows, device=device), torch.randn(rows, _HEADS, device=device)
+    ends = torch.arange(count - rows + 1, count + 1, dtype=torch.int32, device=device)
+    starts = torch.zeros_like(ends)
+    seen = int(ends.sum())
+
+    def error(got: Tensor) -> float:
+        last = slice(-_CHECKED_ROWS, None)
+        return _error(
+            got[last],
+            bs.reference.indexer.logits(q[last], keys, weights[last], starts[last], ends[last]),
+        )
+
+    return Workload(
+        Call(
+            functools.partial(bs.indexer.logits, precision=precision, fill=False),
+            (q, keys, weights, starts, ends),
+        ),
+        _peer(1, rows, seen // rows, device),
+        error,
+        _TOLERANCES[precision],
+        moved_bytes=keys.nbytes + q.nbytes + 4 * seen,
+        flops=2 * seen * _HEADS * _KEY_SIZE,
+    )
+
+
+def logits(model: Model, on_gpu: bool) -> list[Case]:
+    shrink = 1 if on_gpu else 16
+    cases = []
+
+    def add(
+        variant: str, shape: tuple[int, ...], prepare: Callable[..., Workload], *arguments: Any
+    ) -> None:
+        cases.append(Case("logits", variant, shape, functools.partial(prepare, *arguments)))
+
+    paged = [(8, 1, 16384), (8, 3, 16384), (8, 6, 16384), (64, 1, 32768), (64, 4, 32768)]
+    for format, precision in [("fp8", "exact"), ("fp8", "fast"), ("mxfp4", "exact")]:
+        for batch, next_n, context in paged if on_gpu else paged[:2]:
+            shape = (batch, next_n, context * model.context // 32768 // shrink)
+            add(
+                f"{format}, {precision}",
+                shape,
+                _prepare_paged,
+                format,
+                precision,
+                next_n,
+                [shape[2]] * batch,
+            )
+    contexts = [32 * model.context // shrink, *[model.context // 32 // shrink] * 63]
+    add("one long context", (64, 1, contexts[0]), _prepare_paged, "fp8", "exact", 1, contexts)
+    rows, count = model.context // 8 // shrink, model.context // 2 // shrink
+    for precision in ("exact", "fast"):
+        add(f"prefill, {precision}", (rows, 1, count), _prepare_prefill, precision, rows, count)
+    return cases
+
+
+def _prepare_top_k(rows: int, length: int, device: torch.device) -> Workload:
+    scores = torch.randn(rows, length, device=device)
+    ends = scores.new_full((rows,), length, dtype=torch.int32)
+    k = min(_SELECTED, length)
+
+    def error(got: Tensor) -> float:
+        expected = bs.reference.indexer.top_k(scores[:_CHECKED_ROWS], ends[:_CHECKED_ROWS], k)
+        return float((got[:_CHECKED_ROWS] != expected).float().mean())
+
+    return Workload(
+        Call(functools.partial(bs.indexer.top_k, k=k), (scores, ends)),
+        {"torch": Call(lambda each: each.topk(k, sorted=False), (scores,))},
+        error,
+        0,
+        moved_bytes=scores.nbytes + 4 * rows * k,
+    )
+
+
+def top_k(model: Model, on_gpu: bool) -> list[Case]:
+    context = model.context
+    shapes = [
+        (8, context // 2),
+        (64, context),
+        (64, 8 * context),
+        (1, 32 * context),
+        (context // 8, context // 2),
+    ]
+    return [
+        Case("top-k", "normal", shape, functools.partial(_prepare_top_k, *shape))
+        for shape in (shapes if on_gpu else shapes[:2])
+    ]

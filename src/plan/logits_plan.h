@@ -1,0 +1,100 @@
+// How the Hopper logits kernel shares out its work.
+//
+// Rows that see the same pages form an entry, whose queries stay in shared memory while its pages
+// stream past. An entry's work is counted in pages, plus some for its start. Each block takes an
+// equal run of all entries' work, so one long context spreads over all SMs.
+#pragma once
+
+#include "core/indexer.h"
+
+namespace blockscale::plan {
+
+inline constexpr int kTileHeads = 64;  // wgmma's N
+inline constexpr int kMostHeadTiles = indexer::kMaxHeads / kTileHeads;
+
+struct RowRun {
+  int family;
+  int first;
+  int count;
+};
+
+struct LogitsPlan {
+  int rows;
+  bool is_paired;   // whether a tile holds two rows, of up to 32 heads each
+  int row_tiles;    // that a row takes otherwise
+  int family_rows;  // that may share pages: a sequence's
+  int entry_rows;   // at most
+  int family_entries;
+  int entries;
+  int start_cost;
+
+  explicit LogitsPlan(const indexer::LogitsProblem& problem)
+      : rows(problem.rows()),
+        is_paired(problem.heads() <= kTileHeads / 2),
+        row_tiles(ceil_div(problem.heads(), kTileHeads)),
+        family_rows(problem.keys.table.pages != nullptr
+                        ? static_cast<int>(problem.keys.table.rows_per_sequence)
+                        : most_rows()),
+        entry_rows(smaller(family_rows, most_rows())),
+        family_entries(ceil_div(family_rows, entry_rows)),
+        entries(ceil_div(rows, family_rows) * family_entries),
+        start_cost(2 + 6 / tiles_of(entry_rows)) {}
+
+  BS_INLINE constexpr int most_rows() const {
+    return is_paired ? 2 * kMostHeadTiles : kMostHeadTiles / row_tiles;
+  }
+  BS_INLINE constexpr int tiles_of(int count) const {
+    return is_paired ? (count + 1) / 2 : count * row_tiles;
+  }
+
+  // The count may be under 1, in a sequence that the rows end within.
+  BS_INLINE constexpr RowRun rows_of(int entry) const {
+    int family = entry;
+    int skipped = 0;
+    if (family_entries > 1) {
+      family = entry / family_entries;
+      skipped = entry % family_entries * entry_rows;
+    }
+    const int first = family * family_rows + skipped;
+    return {family, first, smaller(smaller(entry_rows, family_rows - skipped), rows - first)};
+  }
+};
+
+// The positions that any of an entry's rows sees.
+struct Span {
+  int start = kMaxDimension;
+  int end = 0;
+
+  BS_INLINE constexpr void include(const indexer::Range& range) {
+    if (range.start == range.end) return;
+    start = smaller(start, range.start);
+    end = larger(end, range.end);
+  }
+
+  BS_INLINE constexpr int first_page() const {
+    return static_cast<uint32_t>(start) / indexer::kPageKeys;
+  }
+  BS_INLINE constexpr int pages() const {
+    return end == 0 ? 0 : static_cast<uint32_t>(end - 1) / indexer::kPageKeys + 1 - first_page();
+  }
+  BS_INLINE constexpr int cost(const LogitsPlan& plan) const {
+    return end == 0 ? 1 : pages() + plan.start_cost;
+  }
+};
+
+// What remains of a block's run of work.
+struct Share {
+  int entry;
+  int skipped;  // of that entry's work, which earlier blocks took
+  int left;
+
+  // Moves on, and returns the numbers of the pages that the block takes of the entry just passed.
+  BS_INLINE constexpr indexer::Range take(const LogitsPlan& plan, const Span& span) {
+    const int first = larger(skipped - plan.start_cost, 0);
+    const int end = smaller(skipped + left - plan.start_cost, span.pages());
+    *this = {entry + 1, 0, left - (span.cost(plan) - skipped)};
+    return {span.first_page() + first, span.first_page() + end};
+  }
+};
+
+}  // namespace blockscale::plan
