@@ -3,10 +3,9 @@
 // The order within an expert is that of atomic additions. No result depends on it.
 #pragma once
 
-#include <cub/block/block_scan.cuh>
-
 #include "core/expert_layer.h"
 #include "core/routing.h"
+#include "cuda/common/block_scan.cuh"
 #include "cuda/common/elementwise.cuh"
 
 namespace blockscale::gpu {
@@ -81,8 +80,7 @@ __device__ __forceinline__ void plan_rows(const Sorting& sorting, int* starts, V
   // One scan adds up rows in the low bits and tiles in the high ones.
   constexpr uint32_t kTile = 2 * ExpertWorkspace::kMostRows;
   static_assert(kMaxExperts + ExpertWorkspace::kMostRows / 16 < ~0U / kTile);
-  using Scan = cub::BlockScan<uint32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ typename Scan::TempStorage scan_storage;
+  __shared__ uint32_t warp_sums[32];
   const auto& [source, plan, pairs, tile_rows] = sorting;
   for (int e = threadIdx.x; e < source.experts; e += kThreads) starts[e] = 0;
   __syncthreads();
@@ -103,9 +101,7 @@ __device__ __forceinline__ void plan_rows(const Sorting& sorting, int* starts, V
     const int rows = e >= source.experts ? 0 : source.is_masked ? source.count(e) : starts[e];
     int tiles = rows > 0 && tile_rows > 0 ? 1 : 0;
     if (tiles > 0 && rows > tile_rows) tiles = ceil_div(rows, tile_rows);
-    uint32_t before = 0;
-    uint32_t sum = 0;
-    Scan(scan_storage).ExclusiveSum(tiles * kTile + rows, before, sum);
+    auto [before, sum] = block_scan<kThreads>(tiles * kTile + rows, warp_sums);
     before += total;
     total += sum;
     if (e >= source.experts) continue;

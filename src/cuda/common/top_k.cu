@@ -6,10 +6,10 @@
 // Most rows are read twice.
 #include <cooperative_groups.h>
 
-#include <cub/block/block_scan.cuh>
 #include <mutex>
 
 #include "cuda/backend.h"
+#include "cuda/common/block_scan.cuh"
 #include "cuda/common/elementwise.cuh"
 
 namespace blockscale::gpu {
@@ -35,11 +35,10 @@ struct Bar {
   int level;
 };
 
-template <int kThreads>
 struct Storage {
   alignas(16) uint32_t bins[kBins];  // and later the bitmap
   uint64_t candidates[kRoom];
-  typename cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>::TempStorage scan;
+  uint32_t warp_sums[32];
   Bar bar;
   int count;
 };
@@ -68,7 +67,7 @@ struct Team {
 template <int kThreads>
 class Selector {
  public:
-  __device__ Selector(Storage<kThreads>& shared, int k) : shared_(shared), k_(k) {}
+  __device__ Selector(Storage& shared, int k) : shared_(shared), k_(k) {}
 
   // Leaves the candidates with the first block. The bins start as zeros.
   __device__ Bar narrow_down(const Team& team, const float* row, int length) {
@@ -76,11 +75,12 @@ class Selector {
     if (length > kRoom) {
       for_each_batch(team, row, length, [&](const uint32_t(&ranks)[kBatch], int) {
         BS_UNROLL
-        for (const uint32_t rank : ranks) {
-          if (rank != kUnranked) atomicAdd(&shared_.bins[rank >> (32 - kFirstDigitBits)], 1);
-        }
+        for (const uint32_t rank : ranks)
+          atomicAdd(&shared_.bins[rank >> (32 - kFirstDigitBits)], 1);
       });
+      // The lowest bin also counted what lies beyond the row.
       bar = add_digit<kFirstDigitBits>(team, bar);
+      bar.level = smaller(bar.level, length - bar.above);
     }
     while (bar.above + bar.level > kRoom) {
       for_each_batch(team, row, length, [&](const uint32_t(&ranks)[kBatch], int first) {
@@ -103,11 +103,13 @@ class Selector {
     const Team alone{1, 0};
     const int count = shared_.count;
     if (bar.shift == 64) {
+#pragma unroll 2
       for (int i = threadIdx.x; i < count; i += kThreads)
         atomicAdd(&shared_.bins[shared_.candidates[i] >> (64 - kFirstDigitBits)], 1);
       bar = add_digit<kFirstDigitBits>(alone, bar);
     }
     while (bar.above + bar.level > k_) {
+#pragma unroll 2
       for (int i = threadIdx.x; i < count; i += kThreads) count_digit(bar, shared_.candidates[i]);
       bar = add_digit<kDigitBits>(alone, bar);
     }
@@ -120,6 +122,7 @@ class Selector {
     constexpr int kWindow = kBins * 32;
     int listed = 0;
     for (int first = 0; first < length; first += kWindow) {
+#pragma unroll 2
       for (int i = threadIdx.x; i < shared_.count; i += kThreads) {
         const uint64_t merit = shared_.candidates[i];
         const auto place = static_cast<uint32_t>(position_of(merit) - first);
@@ -131,10 +134,12 @@ class Selector {
       const int share = ceil_div(smaller(length - first, kWindow), 32 * kThreads);
       uint32_t* words = shared_.bins + threadIdx.x * share;
       int mine = 0;
+
+#pragma unroll 1
       for (int w = 0; w < share; ++w) mine += __popc(words[w]);
-      int index = 0;
-      int total = 0;
-      Scan(shared_.scan).ExclusiveSum(mine, index, total);
+      auto [index, total] = block_scan<kThreads>(mine, shared_.warp_sums);
+
+#pragma unroll 1
       for (int w = 0; w < share; ++w) {
         for (uint32_t word = words[w]; word != 0; word &= word - 1)
           write(listed + index++, first + (threadIdx.x * share + w) * 32 + __ffs(word) - 1);
@@ -146,28 +151,45 @@ class Selector {
   }
 
  private:
-  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-
   // Calls visit(ranks, the position of the first); the others follow kThreads apart. Whole warps
-  // take part, and beyond the row they get kUnranked.
+  // take part, and beyond the row they get kUnranked. Each pass turns back from where the last one
+  // ended, so its first batch is still in registers, and the next ones in the L2.
   template <class Visit>
-  static __device__ void for_each_batch(const Team& team, const float* row, int length,
-                                        Visit visit) {
-#pragma unroll 1
-    for (int start = team.rank * kBatch * kThreads; start < length;
-         start += team.size * kBatch * kThreads) {
-      const int first = start + threadIdx.x;
-      const int left = length - first;
-      float values[kBatch];
-      BS_UNROLL
-      for (int i = 0; i < kBatch; ++i)
-        values[i] = i * kThreads < left ? __ldcg(row + first + i * kThreads) : 0;
-      uint32_t ranks[kBatch];
-      BS_UNROLL
-      for (int i = 0; i < kBatch; ++i)
-        ranks[i] = i * kThreads < left ? rank_of(values[i]) : kUnranked;
-      visit(ranks, first);
+  __device__ void for_each_batch(const Team& team, const float* row, int length, Visit visit) {
+    constexpr int kSize = kBatch * kThreads;
+    if (step_ == 0) {
+      start_ = team.rank * kSize;
+      step_ = -team.size * kSize;
+      if (start_ < length) load(row, length);
     }
+    step_ = -step_;
+    if (start_ >= length) return;
+#pragma unroll 1
+    while (true) {
+      visit(ranks_, start_ + threadIdx.x);
+      if (static_cast<uint32_t>(start_ + step_) >= length) return;
+      start_ += step_;
+      load(row, length);
+    }
+  }
+
+  __device__ void load(const float* row, int length) {
+    const float* first = row + start_ + threadIdx.x;
+    float values[kBatch];
+    if (length - start_ >= kBatch * kThreads) {
+      BS_UNROLL
+      for (int i = 0; i < kBatch; ++i) values[i] = __ldcg(first + i * kThreads);
+      BS_UNROLL
+      for (int i = 0; i < kBatch; ++i) ranks_[i] = rank_of(values[i]);
+      return;
+    }
+    const int left = length - start_ - threadIdx.x;
+    BS_UNROLL
+    for (int i = 0; i < kBatch; ++i)
+      values[i] = i * kThreads < left ? __ldcg(first + i * kThreads) : 0;
+    BS_UNROLL
+    for (int i = 0; i < kBatch; ++i)
+      ranks_[i] = i * kThreads < left ? rank_of(values[i]) : kUnranked;
   }
 
   __device__ void count_digit(const Bar& bar, uint64_t merit) {
@@ -186,18 +208,16 @@ class Selector {
     auto* own = reinterpret_cast<Share*>(&shared_.bins[first]);
     team.sync();
     Share share = *own;
-    for (int other = 0; other < team.size; ++other) {
-      if (other == team.rank) continue;
-      const Share part = *team.in_rank(own, other);
+#pragma unroll 1
+    for (int step = 1; step < team.size; ++step) {
+      const Share part = *team.in_rank(own, team.rank ^ step);
       BS_UNROLL
       for (int i = 0; i < kShare; ++i) share.counts[i] += part.counts[i];
     }
     int sum = 0;
     BS_UNROLL
     for (const int count : share.counts) sum += count;
-    int above = 0;
-    Scan(shared_.scan).ExclusiveSum(sum, above);
-    above += bar.above;
+    int above = bar.above + block_scan<kThreads>(sum, shared_.warp_sums).before;
     if (above < k_ && k_ <= above + sum) {
       const int shift = bar.shift - kBits;
       BS_UNROLL
@@ -216,36 +236,43 @@ class Selector {
   // A warp reserves room for all its candidates at once.
   __device__ void collect(const Team& team, const Bar& bar, const uint32_t (&ranks)[kBatch],
                           int first) {
-    const uint64_t least = larger(bar.bits, uint64_t{kUnranked + 1} << 32);
-    const auto merit = [&](int i) { return merit_of(ranks[i], first + i * kThreads); };
-    int mine = 0;
+    const uint32_t least = larger(static_cast<uint32_t>(bar.bits >> 32), kUnranked + 1);
+    uint32_t kept[kBatch];
     BS_UNROLL
-    for (int i = 0; i < kBatch; ++i) mine += merit(i) >= least;
-    int end = mine;
-    BS_UNROLL
-    for (unsigned distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(~0U, end, distance);
-      if (threadIdx.x % 32 >= distance) end += before;
+    for (int i = 0; i < kBatch; ++i) kept[i] = ranks[i];
+    if (bar.shift < 32) {
+      BS_UNROLL
+      for (int i = 0; i < kBatch; ++i)
+        kept[i] = merit_of(ranks[i], first + i * kThreads) >= bar.bits ? ranks[i] : kUnranked;
     }
-    Storage<kThreads>& target = *team.in_rank(&shared_, 0);
-    int start = 0;
-    if (threadIdx.x % 32 == 31 && end > 0) start = atomicAdd(&target.count, end);
-    uint64_t* next = target.candidates + __shfl_sync(~0U, start, 31) + end - mine;
+    uint32_t mine = 0;
     BS_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      if (merit(i) >= least) *next++ = merit(i);
-    }
+    for (const uint32_t rank : kept) mine += rank >= least;
+    const uint32_t end = warp_scan(mine);
+    const auto place = [&](Storage& target) {
+      uint32_t next = 0;
+      if (threadIdx.x % 32 == 31 && end > 0) next = atomicAdd(&target.count, end);
+      next = __shfl_sync(~0U, next, 31) + end - mine;
+      BS_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (kept[i] >= least) target.candidates[next++] = merit_of(kept[i], first + i * kThreads);
+      }
+    };
+    team.rank == 0 ? place(shared_) : place(*team.in_rank(&shared_, 0));
   }
 
-  Storage<kThreads>& shared_;
+  Storage& shared_;
   int k_;
+  int start_ = 0;  // of the batch that is held
+  int step_ = 0;
+  uint32_t ranks_[kBatch];
 };
 
 template <int kThreads>
 __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     top_k_kernel(const TopKProblem problem, int cluster_shift) {
   extern __shared__ __align__(16) uint8_t shared_bytes[];
-  auto& shared = *reinterpret_cast<Storage<kThreads>*>(shared_bytes);
+  auto& shared = *reinterpret_cast<Storage*>(shared_bytes);
   const int row = blockIdx.x >> cluster_shift;
   const auto k = static_cast<int>(problem.out.k);
   if (threadIdx.x == 0) {
@@ -276,10 +303,9 @@ template <int kThreads>
 void launch_top_k(const Stream& stream, const TopKProblem& problem, int cluster_shift) {
   static std::array<std::once_flag, kMaxDevices> prepared;
   std::call_once(prepared.at(stream.device()), allow_shared_bytes,
-                 reinterpret_cast<const void*>(top_k_kernel<kThreads>), sizeof(Storage<kThreads>));
+                 reinterpret_cast<const void*>(top_k_kernel<kThreads>), sizeof(Storage));
   launch(stream, top_k_kernel<kThreads>,
-         {dim3(problem.rows << cluster_shift), kThreads, sizeof(Storage<kThreads>),
-          1 << cluster_shift},
+         {dim3(problem.rows << cluster_shift), kThreads, sizeof(Storage), 1 << cluster_shift},
          problem, cluster_shift);
 }
 

@@ -83,6 +83,7 @@ __device__ __forceinline__ void initialize(const GemmParams& params, SharedStora
     prefetch_tensor_map(params.weights);
     prefetch_tensor_map(params.x);
   }
+  if (C::kMayBeWide && threadIdx.x == 3 * kWarpThreads) prefetch_to_l2(params.footer);
   if (warp == 0) {
     shared.stage_ring.initialize(1, C::kWarps);
     ptx::fence_proxy_async(ptx::space_shared);
