@@ -1,24 +1,16 @@
 // A key or a query head, as four neighbouring threads load it.
 //
-// A dot product does not care for the order of its terms. So each thread loads whole runs of 16
-// bytes, and its registers are wgmma's A operand as they come. Queries take the same way into
+// A dot product does not care for the order of its terms. So each thread widens one block of 32
+// values, and its registers are wgmma's A operand as they come. Queries take the same way into
 // shared memory, which gives them the same order.
 #pragma once
 
-#include "blockscale/indexer.h"
 #include "core/base.h"
 
 namespace blockscale::indexer {
 
 // What the tensor cores multiply. FP8 meets FP8 as one of the first two.
 enum class Operand : uint8_t { kE4m3, kFp16, kBf16 };
-
-// Where the 16 bytes of a thread's load start in the codes. `quarter` is its place among the four.
-// Under bfloat16 a thread has one block of 32 values; otherwise, loads fill whole sectors.
-BS_INLINE constexpr int run_start(Operand operand, KeyFormat format, int quarter, int load) {
-  if (format == KeyFormat::kMxfp4) return 16 * quarter;
-  return operand == Operand::kBf16 ? 32 * quarter + 16 * load : 64 * load + 16 * quarter;
-}
 
 // Codes i and i + 4 of a word, as a pair of bfloat16 that are 2^126 too small.
 BS_INLINE constexpr uint32_t spread_e2m1(uint32_t word, int i) {

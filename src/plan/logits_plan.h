@@ -2,7 +2,8 @@
 //
 // Rows that see the same pages form an entry, whose queries stay in shared memory while its pages
 // stream past. An entry's work is counted in pages, plus some for its start. Each block takes an
-// equal run of all entries' work, so one long context spreads over all SMs.
+// equal run of all entries' work, so one long context spreads over all SMs. If it costs less than
+// a second start, each entry gets whole blocks instead.
 #pragma once
 
 #include "core/indexer.h"
@@ -18,10 +19,16 @@ struct RowRun {
   int count;
 };
 
+struct Head {
+  int row;  // within its entry
+  int number;
+};
+
 struct LogitsPlan {
   int rows;
   bool is_paired;   // whether a tile holds two rows, of up to 32 heads each
-  int row_tiles;    // that a row takes otherwise
+  int row_tiles;    // that a row takes otherwise: one, or pairs
+  int half_share;   // of a row that half a tile is, in 256ths, rounded up
   int family_rows;  // that may share pages: a sequence's
   int entry_rows;   // at most
   int family_entries;
@@ -31,20 +38,27 @@ struct LogitsPlan {
   explicit LogitsPlan(const indexer::LogitsProblem& problem)
       : rows(problem.rows()),
         is_paired(problem.heads() <= kTileHeads / 2),
-        row_tiles(ceil_div(problem.heads(), kTileHeads)),
+        row_tiles(problem.heads() <= kTileHeads ? 1
+                                                : 2 * ceil_div(problem.heads(), 2 * kTileHeads)),
+        half_share(ceil_div(256, row_halves())),
         family_rows(problem.keys.table.pages != nullptr
                         ? static_cast<int>(problem.keys.table.rows_per_sequence)
                         : most_rows()),
         entry_rows(smaller(family_rows, most_rows())),
         family_entries(ceil_div(family_rows, entry_rows)),
         entries(ceil_div(rows, family_rows) * family_entries),
-        start_cost(2 + 6 / tiles_of(entry_rows)) {}
+        start_cost(4 + 6 / tiles_of(entry_rows)) {}
 
-  BS_INLINE constexpr int most_rows() const {
-    return is_paired ? 2 * kMostHeadTiles : kMostHeadTiles / row_tiles;
-  }
+  BS_INLINE constexpr int row_halves() const { return is_paired ? 1 : 2 * row_tiles; }
+  BS_INLINE constexpr int most_rows() const { return 2 * kMostHeadTiles * half_share >> 8; }
   BS_INLINE constexpr int tiles_of(int count) const {
     return is_paired ? (count + 1) / 2 : count * row_tiles;
+  }
+
+  // What lies at a place in one half of a tile.
+  BS_INLINE constexpr Head head_at(int half, int place) const {
+    const int row = half * half_share >> 8;
+    return {row, (half - row * row_halves()) * (kTileHeads / 2) + place};
   }
 
   // The count may be under 1, in a sequence that the rows end within.
@@ -94,6 +108,34 @@ struct Share {
     const int end = smaller(skipped + left - plan.start_cost, span.pages());
     *this = {entry + 1, 0, left - (span.cost(plan) - skipped)};
     return {span.first_page() + first, span.first_page() + end};
+  }
+};
+
+// An entry's own blocks. Those of all entries are at most `all_blocks`.
+struct WholeBlocks {
+  uint32_t count = 0;
+  uint32_t each = 0;  // pages
+  uint32_t pages = 0;
+  bool is_too_slow = false;
+
+  static BS_INLINE constexpr bool may_suit(const LogitsPlan& plan, uint32_t total_cost,
+                                           int all_blocks) {
+    return plan.entries < all_blocks && all_blocks < 1 << 9 && total_cost < 1 << 22;
+  }
+
+  WholeBlocks() = default;
+  BS_INLINE constexpr WholeBlocks(const LogitsPlan& plan, uint32_t cost, uint32_t total_cost,
+                                  int all_blocks) {
+    if (cost <= 1) return;
+    pages = cost - plan.start_cost;
+    count = 1 + cost * (all_blocks - plan.entries) / total_cost;
+    each = (pages + count - 1) / count;
+    is_too_slow = each * all_blocks > total_cost + plan.start_cost * all_blocks;
+  }
+
+  BS_INLINE constexpr Share share(const LogitsPlan& plan, int entry, uint32_t block) const {
+    const auto first = static_cast<int>(block * each);
+    return {entry, plan.start_cost + first, smaller<int>(each, static_cast<int>(pages) - first)};
   }
 };
 

@@ -12,7 +12,8 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(blockscale_tests api_test.cpp cpu_kernels_test.cpp expert_plan_test.cpp moe_test.cpp
-                                numbers_test.cpp plan_test.cpp slab_layout_test.cpp)
+add_executable(blockscale_tests api_test.cpp cpu_kernels_test.cpp expert_plan_test.cpp
+               indexer_test.cpp logits_plan_test.cpp moe_test.cpp numbers_test.cpp plan_test.cpp
+               slab_layout_test.cpp)
 target_link_libraries(blockscale_tests PRIVATE blockscale blockscale_settings GTest::gtest_main)
 add_test(NAME blockscale_tests COMMAND blockscale_tests --gtest_brief=1)

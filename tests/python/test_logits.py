@@ -59,10 +59,11 @@ def test_paged_logits_match_the_reference(device, formats, precision, heads, nex
     check_paged(random_paged(lengths, heads, device, formats), precision)
 
 
-@pytest.mark.parametrize("heads", [128, 200, 512])
-def test_many_heads(device, heads):
-    q, cache, weights, *rest = random_paged(torch.randint(300, (2, 5)), heads, device)
-    check_paged((q, cache, weights * (64 / heads), *rest))
+@kinds
+@pytest.mark.parametrize("heads", [128, 136, 320, 512])
+def test_many_heads(device, formats, precision, heads):
+    q, cache, weights, *rest = random_paged(torch.randint(300, (2, 5)), heads, device, formats)
+    check_paged((q, cache, weights * (64 / heads), *rest), precision)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -152,6 +153,19 @@ def test_unpaged_logits_match_the_reference(device, formats, precision, heads, r
     arguments = q, keys, torch.randn(rows, heads, device=device), starts, ends.int()
     function = functools.partial(indexer.logits, *arguments, max_len=max_len, precision=precision)
     assert_fills(function, reference.logits(*arguments, max_len=max_len), precision)
+
+
+@kinds
+def test_no_page_is_overwritten_in_a_prefill_that_saturates_the_stores(gpu, formats, precision):
+    keys, q = random_keys(formats[1], 16384, gpu), random_queries(formats[0], 8, 64, device=gpu)
+    ends = torch.full((4096,), 16384, dtype=torch.int32, device=gpu)
+    weights = torch.randn(8, 64, device=gpu)
+    expected = indexer.logits(q, keys, weights, ends[:8] * 0, ends[:8], precision=precision)
+    assert_logits(expected, reference.logits(q, keys, weights, ends[:8] * 0, ends[:8]), precision)
+    again = torch.arange(4096, device=gpu) % 8
+    for _ in range(5):
+        got = indexer.logits(q[again], keys, weights[again], ends * 0, ends, precision=precision)
+        assert (got.view(-1, *expected.shape) == expected).all()
 
 
 def test_mxfp4_scales_from_the_whole_range_are_exact(device):

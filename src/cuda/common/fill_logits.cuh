@@ -19,6 +19,7 @@ __device__ __forceinline__ void fill_unseen(const indexer::LogitsProblem& proble
     const int end = smaller((run + 1) * kRun, problem.columns);
     float* out = problem.out + row * problem.out_stride;
     const auto fill = [&](int from, int to) {
+#pragma unroll 2
       for (int column = from + threadIdx.x % 32; column < to; column += 32) out[column] = -INFINITY;
     };
     fill(run * kRun, smaller(range.start - origin, end));

@@ -79,6 +79,15 @@ CUtensorMap matrix_map(const ByteStack& stack, int box_rows, Fetch fetch) {
         {stack.matrices, 1, stack.step}}});
 }
 
+CUtensorMap plain_map(const ByteStack& stack, int box_rows) {
+  const int64_t bytes = stack.columns * stack.element_bytes;
+  return encode<3>(stack.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_SWIZZLE_NONE,
+                   Fetch::kTwoLines,
+                   {{{bytes, bytes, 1},
+                     {stack.rows, box_rows, stack.row_stride},
+                     {stack.matrices, 1, stack.step}}});
+}
+
 CUtensorMap row_group_map(const void* data, int64_t rows, int64_t row_bytes, int box_rows,
                           int box_bytes) {
   constexpr int kPiece = shared_tile::kRowBytes;

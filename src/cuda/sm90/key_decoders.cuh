@@ -5,6 +5,7 @@
 
 #include "core/indexer.h"
 #include "core/key_fragments.h"
+#include "core/shared_tile.h"
 #include "cuda/common/pairs.cuh"
 
 namespace blockscale::gpu::sm90 {
@@ -15,22 +16,69 @@ struct Quarter {
   static constexpr bool kIsFp8 = kFormat == indexer::KeyFormat::kFp8;
   static constexpr int kRegisters = kOperand == Operand::kE4m3 ? 8 : 16;
 
-  uint32_t words[kIsFp8 ? 8 : 4] = {};
+  static constexpr int kRuns = kIsFp8 ? 2 : 1;  // of 16 bytes
+
+  uint32_t words[4 * kRuns] = {};
   uint32_t scale_byte = 0;
 
-  __device__ void load(const indexer::KeyPlace<Access::kRead>& place) {
-    const int quarter = threadIdx.x % 4;
-    BS_UNROLL
-    for (int i = 0; i < (kIsFp8 ? 2 : 1); ++i) {
-      const uint4 run = __ldcg(
-          reinterpret_cast<const uint4*>(place.codes + run_start(kOperand, kFormat, quarter, i)));
-      words[4 * i] = run.x, words[4 * i + 1] = run.y, words[4 * i + 2] = run.z,
-                words[4 * i + 3] = run.w;
-    }
-    if constexpr (!kIsFp8) scale_byte = __ldcg(place.scales + quarter);
+  // E4M3 keeps its order, so any split will do, and this one fills whole sectors.
+  static __device__ int run_start(int run) {
+    return (kOperand == Operand::kE4m3 ? 4 * run + threadIdx.x % 4
+                                       : threadIdx.x % 4 * kRuns + run) *
+           16;
   }
 
-  // Every value is exact.
+  __device__ void set_run(int run, uint4 four) {
+    uint32_t* mine = words + 4 * run;
+    mine[0] = four.x, mine[1] = four.y, mine[2] = four.z, mine[3] = four.w;
+  }
+
+  // Strides fit in 32 bits, which saves most of the instructions.
+  __device__ void load(const indexer::Queries& q, uint32_t row, uint32_t head) {
+    const uint8_t* codes = q.codes + uint64_t{row} * static_cast<uint32_t>(q.row_stride) +
+                           uint64_t{head} * static_cast<uint32_t>(q.head_stride);
+    BS_UNROLL
+    for (int run = 0; run < kRuns; ++run)
+      set_run(run, __ldca(reinterpret_cast<const uint4*>(codes + run_start(run))));
+    if constexpr (!kIsFp8)
+      scale_byte = __ldcg(indexer::head_of(q, row, head).scales + threadIdx.x % 4);
+  }
+
+  // From a page in shared memory, where FP8 codes are swizzled.
+  __device__ void read(const uint8_t* codes, const uint32_t* scales, int key) {
+    BS_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      const int offset = kIsFp8 ? shared_tile::byte_offset(key, run_start(run))
+                                : key * indexer::code_bytes(kFormat) + run_start(run);
+      set_run(run, *reinterpret_cast<const uint4*>(codes + offset));
+    }
+    if constexpr (!kIsFp8)
+      scale_byte = reinterpret_cast<const uint8_t*>(&scales[key])[threadIdx.x % 4];
+  }
+
+  // Every value is exact. A whole warp calls this.
+  __device__ __forceinline__ void widen(uint32_t (&operands)[kRegisters]) const {
+    BS_UNROLL
+    for (int i = 0; i < kRegisters; ++i) operands[i] = operand(i);
+    if constexpr (!kIsFp8) {
+      if (!__any_sync(~0U, scale_byte > kFoldedScale)) return;
+      const float rest = scale_byte > kFoldedScale ? e8m0_to_float(scale_byte) / 2 : 1;
+      BS_UNROLL
+      for (int i = 0; i < kRegisters; ++i) operands[i] = times(operands[i], float_bits(rest) >> 16);
+    }
+  }
+
+ private:
+  // One factor can hold both 2^126 and a scale up to this one, which is 2.
+  static constexpr uint32_t kFoldedScale = 128;
+
+  static __device__ uint32_t times(uint32_t pair, uint32_t bfloat16_bits) {
+    const uint32_t factors = bfloat16_bits * 0x10001;
+    const __nv_bfloat162 product = __hmul2(reinterpret_cast<const __nv_bfloat162&>(pair),
+                                           reinterpret_cast<const __nv_bfloat162&>(factors));
+    return reinterpret_cast<const uint32_t&>(product);
+  }
+
   __device__ uint32_t operand(int i) const {
     if constexpr (kOperand == Operand::kE4m3) {
       return words[i];
@@ -41,12 +89,8 @@ struct Quarter {
       return widen_e4m3_pair(
           __byte_perm(words[i / 4 * 2], words[i / 4 * 2 + 1], 0x40 + 0x11 * (i % 4)), 0);
     } else {
-      const uint32_t codes = indexer::spread_e2m1(words[i / 4], i % 4);
-      const uint32_t scales = (float_bits(e8m0_to_float(scale_byte)) >> 16) * 0x10001;
-      const __nv_bfloat162 pair = __hmul2(
-          __hmul2(reinterpret_cast<const __nv_bfloat162&>(codes), __float2bfloat162_rn(0x1p126F)),
-          reinterpret_cast<const __nv_bfloat162&>(scales));
-      return reinterpret_cast<const uint32_t&>(pair);
+      return times(indexer::spread_e2m1(words[i / 4], i % 4),
+                   (smaller(scale_byte, kFoldedScale) + 126) << 7);
     }
   }
 };

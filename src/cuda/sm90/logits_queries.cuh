@@ -1,145 +1,112 @@
-// The logits kernel's shared memory, and how an entry's queries get there.
+// How an entry's queries get to the logits kernel's shared memory. The scoring warpgroups take
+// halves of tiles in turn, and four threads take a head. Heads that only pad a tile are zeros.
 #pragma once
 
-#include <cub/block/block_scan.cuh>
-
-#include "core/shared_tile.h"
 #include "cuda/common/chunks.cuh"
-#include "cuda/sm90/key_decoders.cuh"
-#include "cuda/sm90/ring.cuh"
-#include "plan/logits_plan.h"
+#include "cuda/sm90/logits_config.cuh"
 
 namespace blockscale::gpu::sm90 {
 
-inline constexpr int kLogitsGroups = 4;
-inline constexpr int kLogitsThreads = kLogitsGroups * 128;
-
-template <indexer::Operand kType, indexer::KeyFormat kFormat, bool kPaired>
-struct LogitsConfig {
-  static constexpr indexer::Operand kOperand = kType;
-  static constexpr bool kIsPaired = kPaired;
-  static constexpr indexer::KeyFormat kKeyFormat = kFormat;
-  using Key = Quarter<kType, kFormat>;
-  static constexpr int kSteps = Key::kRegisters / 2;  // of wgmma, for one tile
-  static constexpr int kBoxes = kSteps / 4;
-  static constexpr int kBoxBytes = plan::kTileHeads * shared_tile::kRowBytes;
-};
-
-struct LogitsParams {
-  indexer::LogitsProblem problem;
-  plan::LogitsPlan plan;
-  int thread_entries;  // whose work each thread adds up
-  float share;         // one block's, rounded up
-  int ahead;
-};
-
-// Position p of the row goes to out[p], if it is one of the `count` from `start` on.
-struct alignas(16) LogitsRow {
-  float* out;
-  int start;
-  uint32_t count;
-};
-
-using CostScan = cub::BlockScan<uint32_t, kLogitsThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+__device__ __forceinline__ void prefetch_head(const indexer::Queries& q, int row, int number) {
+  prefetch_to_l2(indexer::head_of(q, row, number).codes);
+  if (number % 8 == 0) prefetch_chunk<false>(q.weights, row, number);
+}
 
 template <class C>
-struct alignas(shared_tile::kAlignment) LogitsStorage {
-  uint8_t queries[plan::kMostHeadTiles][C::kBoxes][C::kBoxBytes];
-  // A thread needs those of heads 8 j + 2 quarter and the next, which lie together for two j.
-  float4 weights[plan::kMostHeadTiles][4][4];
-  LogitsRow rows[2 * plan::kMostHeadTiles];
-  CostScan::TempStorage scan;
-  plan::Share share;
-};
+class QueryStager {
+ public:
+  __device__ QueryStager(const LogitsParams& params, LogitsStorage<C>& shared, int group)
+      : params_(params), shared_(shared), group_(group) {}
 
-struct Head {
-  int row;
-  int number;
-  bool exists;
-};
-
-// `column` counts through all tiles.
-template <class C>
-__device__ __forceinline__ Head head_at(const LogitsParams& params, plan::RowRun rows,
-                                        uint32_t column) {
-  uint32_t row = column / (C::kIsPaired ? plan::kTileHeads / 2 : plan::kTileHeads);
-  uint32_t number = column % (C::kIsPaired ? plan::kTileHeads / 2 : plan::kTileHeads);
-  if (!C::kIsPaired && params.plan.row_tiles > 1) {
-    number += row % params.plan.row_tiles * plan::kTileHeads;
-    row /= params.plan.row_tiles;
+  __device__ void prefetch(plan::RowRun rows) const {
+    const plan::Head head = params_.plan.head_at(threadIdx.x / kHalfHeads, lane_index());
+    if (exists(head, rows)) prefetch_head(params_.problem.q, rows.first + head.row, head.number);
   }
-  return {rows.first + static_cast<int>(row), static_cast<int>(number),
-          static_cast<int>(row) < rows.count && static_cast<int>(number) < params.problem.heads()};
-}
 
-template <class C>
-__device__ __forceinline__ void prefetch_queries(const LogitsParams& params, plan::RowRun rows) {
-  const indexer::Queries& q = params.problem.q;
-  const Head head = head_at<C>(params, rows, threadIdx.x);
-  if (!head.exists) return;
-  prefetch_to_l2(indexer::head_of(q, head.row, head.number).codes);
-  if (head.number % 8 == 0) prefetch_chunk<false>(q.weights, head.row, head.number);
-}
-
-// Four threads take a head; those that only pad a tile are zeros.
-template <class C, indexer::KeyFormat kFormat>
-__device__ __forceinline__ void stage_heads(const LogitsParams& params, LogitsStorage<C>& shared,
-                                            plan::RowRun rows, int columns) {
-  constexpr int kPassHeads = kLogitsThreads / 4;
-  constexpr int kBatch = 2;  // passes whose loads are in flight together
-#pragma unroll 1
-  for (int first = threadIdx.x / 4; __any_sync(~0U, first < columns);
-       first += kBatch * kPassHeads) {
-    Quarter<C::kOperand, kFormat> quarters[kBatch];
-    BS_UNROLL
-    for (int pass = 0; pass < kBatch; ++pass) {
-      const Head head = head_at<C>(params, rows, first + pass * kPassHeads);
-      if (head.exists)
-        quarters[pass].load(indexer::head_of(params.problem.q, head.row, head.number));
+  // Lane r of each warp brings the range of the entry's row r.
+  __device__ __forceinline__ void stage(plan::RowRun rows, const indexer::Range& range) {
+    if constexpr (C::kOperand != indexer::Operand::kBf16) {
+      stage_heads<indexer::KeyFormat::kFp8>(rows);
+    } else if (C::Key::kIsFp8 || params_.problem.q.format == indexer::KeyFormat::kMxfp4) {
+      stage_heads<indexer::KeyFormat::kMxfp4>(rows);
+    } else {
+      stage_heads<indexer::KeyFormat::kFp8>(rows);
     }
+    if (threadIdx.x < params_.plan.most_rows()) stage_row(rows.first + threadIdx.x, range);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    if (is_first_) arrive_at_named_barrier(kFirstQueriesBarrier, C::kWorkers);
+    named_barrier(kScorersBarrier, C::kScorers);
+    is_first_ = false;
+  }
+
+ private:
+  static constexpr int kHalfHeads = plan::kTileHeads / 2;
+  static constexpr int kPasses = ceil_div(2 * plan::kMostHeadTiles, C::kGroups);
+
+  __device__ bool exists(plan::Head head, plan::RowRun rows) const {
+    return head.row < rows.count && head.number < params_.problem.heads();
+  }
+
+  // All loads are in flight together.
+  template <indexer::KeyFormat kFormat>
+  __device__ __forceinline__ void stage_heads(plan::RowRun rows) {
+    const indexer::Queries& q = params_.problem.q;
+    const int halves = 2 * params_.plan.tiles_of(rows.count);
+    const int place = threadIdx.x % 128 / 4;
+    Quarter<C::kOperand, kFormat> quarters[kPasses];
+    uint32_t weight_bits[kPasses] = {};
     BS_UNROLL
-    for (int pass = 0; pass < kBatch; ++pass) {
-      const uint32_t column = first + pass * kPassHeads;
-      if (__any_sync(~0U, column >= columns)) break;
-      BS_UNROLL
-      for (int i = 0; i < 2 * C::kSteps; i += 4) {
-        uint8_t* box = shared.queries[column / plan::kTileHeads][i / 8];
-        const int head = column % plan::kTileHeads / 8 * 8 + lane_index() % 8;
-        const auto& mine = quarters[pass];
-        store_matrices(
-            box + shared_tile::byte_offset(head, (i % 8 + lane_index() / 8) * 16),
-            {mine.operand(i), mine.operand(i + 1), mine.operand(i + 2), mine.operand(i + 3)});
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int half = group_ + pass * C::kGroups;
+      if (__any_sync(~0U, half >= halves)) break;
+      const plan::Head head = params_.plan.head_at(half, place);
+      if (!exists(head, rows)) continue;
+      quarters[pass].load(q, rows.first + head.row, head.number);
+      weight_bits[pass] = load_bits(q.weights, rows.first + head.row, head.number);
+    }
+    if (!is_first_) named_barrier(kScorersBarrier, C::kScorers);  // the last ones are not in use
+    BS_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int half = group_ + pass * C::kGroups;
+      if (__any_sync(~0U, half >= halves)) break;
+      store_head(half, place, quarters[pass]);
+      auto* four = reinterpret_cast<float*>(&shared_.weights[2 * half + place / 16][place / 2 % 4]);
+      if (threadIdx.x % 4 == 0)
+        four[place / 8 % 2 * 2 + place % 2] = element_to_float(q.weights.dtype, weight_bits[pass]);
+    }
+  }
+
+  template <class Quarter>
+  __device__ __forceinline__ void store_head(int half, int place, const Quarter& quarter) {
+    uint32_t operands[Quarter::kRegisters];
+    quarter.widen(operands);
+    BS_UNROLL
+    for (int i = 0; i < Quarter::kRegisters; i += 4) {
+      uint8_t* box = shared_.queries[i / 8] + half * (C::kTileBytes / 2);
+      const uint32_t four[4] = {operands[i], operands[i + 1], operands[i + 2], operands[i + 3]};
+      if constexpr (C::kOperand == indexer::Operand::kE4m3) {
+        const int offset = shared_tile::byte_offset(place, Quarter::run_start(i / 4));
+        *reinterpret_cast<uint4*>(box + offset) = {four[0], four[1], four[2], four[3]};
+      } else {
+        const int head = place / 8 * 8 + threadIdx.x % 8;
+        store_matrices(box + shared_tile::byte_offset(head, (i % 8 + lane_index() / 8) * 16), four);
       }
     }
   }
-}
 
-// Lane r of each warp brings the range of the entry's row r.
-template <class C>
-__device__ __forceinline__ void stage_queries(const LogitsParams& params, LogitsStorage<C>& shared,
-                                              plan::RowRun rows, const indexer::Range& range) {
-  const indexer::LogitsProblem& problem = params.problem;
-  const int columns = params.plan.tiles_of(rows.count) * plan::kTileHeads;
-  const Head head = head_at<C>(params, rows, threadIdx.x);
-  const uint32_t weight_bits =
-      head.exists ? load_bits(problem.q.weights, head.row, head.number) : 0;
-  __syncthreads();  // the last entry's are no longer read
-  if (C::kOperand != indexer::Operand::kBf16 || problem.q.format == indexer::KeyFormat::kFp8) {
-    stage_heads<C, indexer::KeyFormat::kFp8>(params, shared, rows, columns);
-  } else if constexpr (C::kOperand == indexer::Operand::kBf16) {
-    stage_heads<C, indexer::KeyFormat::kMxfp4>(params, shared, rows, columns);
+  __device__ void stage_row(int number, const indexer::Range& range) {
+    const indexer::LogitsProblem& problem = params_.problem;
+    LogitsRow* row = shared_.rows + threadIdx.x * params_.plan.row_tiles;
+#pragma unroll 1
+    for (int part = 1; part < params_.plan.row_tiles; ++part) *row++ = {nullptr, -1, 0};
+    *row = {problem.out + number * problem.out_stride - problem.origin(range), range.start,
+            static_cast<uint32_t>(range.end - range.start)};
   }
-  const uint32_t column = threadIdx.x;
-  reinterpret_cast<float*>(&shared.weights[column / 64][column / 16 % 4]
-                                          [column / 2 % 4])[column / 8 % 2 * 2 + column % 2] =
-      element_to_float(problem.q.weights.dtype, weight_bits);
-  if (threadIdx.x < 2 * plan::kMostHeadTiles) {
-    shared.rows[threadIdx.x] = {
-        problem.out + (rows.first + threadIdx.x) * problem.out_stride - problem.origin(range),
-        range.start, static_cast<uint32_t>(range.end - range.start)};
-  }
-  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  __syncthreads();
-}
+
+  const LogitsParams& params_;
+  LogitsStorage<C>& shared_;
+  int group_;
+  bool is_first_ = true;
+};
 
 }  // namespace blockscale::gpu::sm90

@@ -1,0 +1,74 @@
+// The logits kernel's variants, arguments and shared memory.
+#pragma once
+
+#include "core/shared_tile.h"
+#include "cuda/sm90/key_decoders.cuh"
+#include "cuda/sm90/ring.cuh"
+#include "plan/logits_plan.h"
+
+namespace blockscale::gpu::sm90 {
+
+template <indexer::Operand kType, indexer::KeyFormat kFormat, bool kPaired>
+struct LogitsConfig {
+  static constexpr indexer::Operand kOperand = kType;
+  static constexpr bool kIsPaired = kPaired;
+  using Key = Quarter<kType, kFormat>;
+  static constexpr int kKeyBytes = indexer::code_bytes(kFormat);
+  static constexpr int kSteps = Key::kRegisters / 2;  // of wgmma, for one tile
+  static constexpr int kBoxes = kSteps / 4;
+  static constexpr int kTileBytes = plan::kTileHeads * shared_tile::kRowBytes;  // in one box
+
+  // Warpgroups that score, each with a ring of pages and a loader warp. With four, 16-bit operands
+  // leave registers for only one tile at a time, which pays just for MXFP4's long decoding.
+  static constexpr int kGroups = kBoxes == 2 && Key::kIsFp8 ? 3 : 4;
+  static constexpr int kDepth = kGroups;
+  static constexpr int kTiles = Key::kIsFp8 ? 2 : 1;  // that one wgmma takes
+  static constexpr int kScorers = kGroups * 128;
+  static constexpr int kWorkers = kScorers + kGroups * kWarpThreads;
+  static constexpr int kThreads = kScorers + 128;
+  static constexpr int kRegisters = 512 / (kGroups + 1) / 8 * 8;
+  static constexpr int kScorerRegisters = kGroups == 3 ? 152 : kTiles == 2 ? 112 : 104;
+  static constexpr int kLoaderRegisters = (kGroups + 1) * kRegisters - kGroups * kScorerRegisters;
+};
+
+struct LogitsParams {
+  CUtensorMap codes;
+  indexer::LogitsProblem problem;
+  plan::LogitsPlan plan;
+  int thread_entries;  // whose work each thread adds up
+  float share;         // one block's, rounded up
+  int sequences;
+  Eviction eviction;
+};
+
+// Named barriers. The first queries go ahead of all but one page of each ring. Behind full rings
+// they would wait for 5 us.
+inline constexpr int kScorersBarrier = 1;
+inline constexpr int kFirstQueriesBarrier = 2;
+
+// Position p of the row goes to out[p], if it is one of the `count` from `start` on. There is one
+// for each tile, or half of one. A negative start says that the row has further tiles.
+struct alignas(16) LogitsRow {
+  float* out;
+  int start;
+  uint32_t count;
+};
+
+template <class C>
+struct alignas(shared_tile::kAlignment) LogitsStorage {
+  uint8_t queries[C::kBoxes][plan::kMostHeadTiles * C::kTileBytes];
+  uint8_t codes[C::kGroups][C::kDepth][indexer::kPageKeys * C::kKeyBytes];
+  struct {
+    uint32_t scales[indexer::kPageKeys];
+    int exists;  // else the page is outside the cache
+  } notes[C::kGroups][C::kDepth];
+  // A thread needs those of heads 8 j + 2 quarter and the next, which lie together for two j.
+  float4 weights[4 * plan::kMostHeadTiles][4];
+  LogitsRow rows[2 * plan::kMostHeadTiles];
+  Ring<C::kDepth> rings[C::kGroups];
+  uint32_t warp_costs[32];
+  uint32_t warp_blocks[32];
+  plan::Share share;
+};
+
+}  // namespace blockscale::gpu::sm90

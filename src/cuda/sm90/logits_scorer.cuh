@@ -1,0 +1,161 @@
+// The logits kernel's main loop. A thread has a quarter of two keys, 8 apart, and then a quarter of
+// their products with the heads. Taking two tiles at a time halves the shuffles and stores.
+#pragma once
+
+#include "cuda/ptx/sm80.cuh"
+#include "cuda/sm90/logits_config.cuh"
+
+namespace blockscale::gpu::sm90 {
+
+template <class C>
+class Scorer {
+ public:
+  __device__ Scorer(const LogitsParams& params, LogitsStorage<C>& shared, int group)
+      : params_(params), shared_(shared), group_(group), turn_(group) {}
+
+  __device__ __forceinline__ void score(int rows, indexer::Range pages) {
+    const int tiles = params_.plan.tiles_of(rows);
+    int index = pages.start + turn_;
+#pragma unroll 1
+    for (; __any_sync(~0U, index < pages.end); index += C::kGroups) {
+      read_page(index);
+      int tile = 0;
+#pragma unroll 1
+      for (; __any_sync(~0U, tile + C::kTiles <= tiles); tile += C::kTiles)
+        score_tiles<C::kTiles>(tile);
+      if (C::kTiles == 2 && __any_sync(~0U, tile < tiles)) score_tiles<1>(tile);
+      at_.advance();
+    }
+    turn_ = index - pages.end;
+  }
+
+ private:
+  static __device__ int first_key() { return threadIdx.x / 32 % 4 * 16; }
+
+  __device__ __forceinline__ void read_page(int index) {
+    const uint8_t* codes = shared_.codes[group_][at_.slot];
+    const auto& notes = shared_.notes[group_][at_.slot];
+    const int key = first_key() + lane_index() / 4;
+    const int own_key = key + threadIdx.x % 2 * 8;
+    shared_.rings[group_].wait_until_full(at_);
+    typename C::Key quarters[2];
+    if constexpr (C::kOperand == indexer::Operand::kE4m3) {
+      BS_UNROLL
+      for (int step = 0; step < C::kSteps; ++step)
+        load_matrices(a_[step],
+                      codes + shared_tile::byte_offset(first_key() + lane_index() % 16,
+                                                       32 * step + lane_index() / 16 * 16));
+    } else {
+      BS_UNROLL
+      for (int i = 0; i < 2; ++i) quarters[i].read(codes, notes.scales, key + 8 * i);
+    }
+    position_ = index * indexer::kPageKeys + own_key;
+    scale_ = C::Key::kIsFp8 ? bits_float(notes.scales[own_key]) : 1;
+    exists_ = notes.exists != 0;
+
+    if constexpr (C::kOperand != indexer::Operand::kE4m3) {
+      BS_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        uint32_t operands[C::Key::kRegisters];
+        quarters[i].widen(operands);
+        BS_UNROLL
+        for (int j = 0; j < C::Key::kRegisters; ++j) a_[j / 2][j % 2 * 2 + i] = operands[j];
+      }
+    }
+    BS_UNROLL
+    for (int step = 0; step < C::kSteps; ++step) pin(a_[step]);
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void score_tiles(int tile) {
+    float dots[kTiles * plan::kTileHeads / 2];
+    const uint64_t queries =
+        shared_tile::descriptor(shared_address(shared_.queries), tile * (C::kTileBytes / 16));
+    wgmma_fence();
+    BS_UNROLL
+    for (int k = 0; k < C::kSteps; ++k) {
+      const uint64_t b = queries + (k / 4 * sizeof shared_.queries[0] + k % 4 * 32) / 16;
+      if constexpr (C::kOperand == indexer::Operand::kE4m3) wgmma_e4m3(dots, a_[k], b, k > 0);
+      if constexpr (C::kOperand == indexer::Operand::kFp16) wgmma_fp16(dots, a_[k], b, k > 0);
+      if constexpr (C::kOperand == indexer::Operand::kBf16) wgmma_bf16(dots, a_[k], b, k > 0);
+    }
+    wgmma_commit();
+    float4 fours[4 * kTiles];
+    const auto read_weights = [&](int j) {
+      fours[j] = shared_.weights[4 * tile + j][threadIdx.x % 4];
+    };
+    constexpr int kEarly =
+        C::kGroups == 4 && kTiles == 2 ? 2 : 4;  // as many as the registers allow
+    BS_UNROLL
+    for (int j = 0; j < kEarly; ++j) read_weights(j);
+    wgmma_wait<0>();
+    pin(dots);
+    // No sooner: an arrival can overtake reads of shared memory, and so can the TMA that it starts.
+    if (tile == 0) shared_.rings[group_].mark_empty(at_);
+    float sums[2 * kTiles][2] = {};  // for each half of a tile and each of the thread's keys
+    BS_UNROLL
+    for (int j = 0; j < 4 * kTiles; ++j) {
+      if (j >= kEarly) read_weights(j);
+      const float weights[4] = {fours[j].x, fours[j].y, fours[j].z, fours[j].w};
+      BS_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        float& sum = sums[j / 2][i / 2 % 2];
+        sum = fmaf(weights[i / 4 * 2 + i % 2], indexer::at_least_zero(dots[8 * j + i]), sum);
+      }
+    }
+    finish<kTiles>(tile, sums);
+  }
+
+  // Adds up the four quarters. Bit 0 of a lane names its key, and bit 1 its row.
+  template <int kTiles>
+  __device__ __forceinline__ void finish(int tile, const float (&sums)[2 * kTiles][2]) {
+    const int second = threadIdx.x / 2 % 2;
+    float wholes[2] = {};
+    BS_UNROLL
+    for (int t = 0; t < kTiles; ++t) {
+      const auto &low = sums[2 * t], &high = sums[2 * t + 1];
+      if constexpr (C::kIsPaired) {
+        store(shared_.rows[2 * (tile + t) + second],
+              trade(trade(low[0], low[1], 1), trade(high[0], high[1], 1), 2));
+      } else {
+        wholes[t] = trade(low[0] + high[0], low[1] + high[1], 1);
+      }
+    }
+    if constexpr (!C::kIsPaired) {
+      const LogitsRow row = shared_.rows[kTiles == 2 ? tile + second : tile];
+      float sum = kTiles == 2 ? trade(wholes[0], wholes[1], 2)
+                              : wholes[0] + __shfl_xor_sync(~0U, wholes[0], 2);
+      if (kTiles == C::kTiles && params_.plan.row_tiles > 1) {
+        if constexpr (kTiles == 2) sum += __shfl_xor_sync(~0U, sum, 2);
+        sum += carried_;
+        carried_ = row.start < 0 ? sum : 0;
+      }
+      store(row, sum, kTiles == 2 || second == 0);
+    }
+  }
+
+  // Of two values, a thread keeps the one that `bit` of its lane names, and adds its partner's.
+  static __device__ float trade(float first, float second, int bit) {
+    const bool is_second = (threadIdx.x & bit) != 0;
+    return (is_second ? second : first) + __shfl_xor_sync(~0U, is_second ? first : second, bit);
+  }
+
+  __device__ void store(LogitsRow row, float sum, bool is_owner = true) const {
+    store_if(is_owner && static_cast<uint32_t>(position_ - row.start) < row.count,
+             row.out + position_, exists_ ? sum * scale_ : -INFINITY);
+  }
+
+  const LogitsParams& params_;
+  LogitsStorage<C>& shared_;
+  int group_;
+  int turn_;  // pages that other warpgroups take first
+  RingPosition<C::kDepth> at_;
+  float carried_ = 0;  // from the row's earlier tiles
+
+  uint32_t a_[C::kSteps][4];
+  int position_;  // of the key whose logits the thread stores
+  float scale_;
+  bool exists_;
+};
+
+}  // namespace blockscale::gpu::sm90
