@@ -139,7 +139,7 @@ void moe(const Context& context, const MoeArguments& arguments) {
   check_layer(checks, 1, problem);
   RowSource& source = problem.source;
   check_routing(checks, source.routing, source.tokens);
-  const int64_t sharers = larger<int64_t>(larger(source.experts, 1), source.routing.map_size);
+  const auto sharers = larger<int64_t>(larger(source.experts, 1), source.routing.map_size);
   source.expected_rows = static_cast<int>(smaller(ceil_div(source.rows(), sharers), kMaxDimension));
   run(checks, context, problem, arguments.workspace);
 }

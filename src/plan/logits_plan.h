@@ -85,11 +85,12 @@ struct Span {
     end = larger(end, range.end);
   }
 
-  BS_INLINE constexpr int first_page() const {
-    return static_cast<uint32_t>(start) / indexer::kPageKeys;
+  static BS_INLINE constexpr int page_of(int key) {
+    return static_cast<int>(static_cast<uint32_t>(key) / indexer::kPageKeys);
   }
+  BS_INLINE constexpr int first_page() const { return page_of(start); }
   BS_INLINE constexpr int pages() const {
-    return end == 0 ? 0 : static_cast<uint32_t>(end - 1) / indexer::kPageKeys + 1 - first_page();
+    return end == 0 ? 0 : page_of(end - 1) + 1 - first_page();
   }
   BS_INLINE constexpr int cost(const LogitsPlan& plan) const {
     return end == 0 ? 1 : pages() + plan.start_cost;
@@ -135,7 +136,8 @@ struct WholeBlocks {
 
   BS_INLINE constexpr Share share(const LogitsPlan& plan, int entry, uint32_t block) const {
     const auto first = static_cast<int>(block * each);
-    return {entry, plan.start_cost + first, smaller<int>(each, static_cast<int>(pages) - first)};
+    const int left = smaller(static_cast<int>(each), static_cast<int>(pages) - first);
+    return {entry, plan.start_cost + first, left};
   }
 };
 

@@ -161,7 +161,8 @@ def test_no_page_is_overwritten_in_a_prefill_that_saturates_the_stores(gpu, form
     ends = torch.full((4096,), 16384, dtype=torch.int32, device=gpu)
     weights = torch.randn(8, 64, device=gpu)
     expected = indexer.logits(q, keys, weights, ends[:8] * 0, ends[:8], precision=precision)
-    assert_logits(expected, reference.logits(q, keys, weights, ends[:8] * 0, ends[:8]), precision)
+    error = expected - reference.logits(q, keys, weights, ends[:8] * 0, ends[:8])
+    assert (error.abs() / (5 + expected.abs())).max() < (1e-5 if precision == "exact" else 1e-2)
     again = torch.arange(4096, device=gpu) % 8
     for _ in range(5):
         got = indexer.logits(q[again], keys, weights[again], ends * 0, ends, precision=precision)

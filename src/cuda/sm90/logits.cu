@@ -50,6 +50,7 @@ __global__ void __maxnreg__(C::kRegisters)
     shared.rings[warp - 4].initialize(PageLoader<C>::kArrivals, 4);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   }
+  if (warp == 4 + C::kGroups) shared.first_queries.initialize(4 * C::kGroups, 1);
   wait_for_prior_kernel();
   allow_next_kernel();
   plan::Share share = find_share(params, shared);
@@ -88,9 +89,14 @@ void launch_as(const Stream& stream, int blocks, LogitsParams params) {
 
 template <Operand kOperand, KeyFormat kFormat>
 void launch_logits(const Stream& stream, int blocks, const LogitsParams& params) {
-  (params.plan.is_paired
-       ? launch_as<LogitsConfig<kOperand, kFormat, true>>
-       : launch_as<LogitsConfig<kOperand, kFormat, false>>)(stream, blocks, params);
+  const plan::LogitsPlan& plan = params.plan;
+  auto* run = launch_as<LogitsConfig<kOperand, kFormat, Rows::kApart>>;
+  if (plan.is_paired) {
+    run = launch_as<LogitsConfig<kOperand, kFormat, Rows::kPaired>>;
+  } else if (plan.tiles_of(plan.entry_rows) == 1) {
+    run = launch_as<LogitsConfig<kOperand, kFormat, Rows::kSingle>>;
+  }
+  run(stream, blocks, params);
 }
 
 ByteStack codes_of(const LogitsProblem& problem) {

@@ -8,10 +8,14 @@
 
 namespace blockscale::gpu::sm90 {
 
-template <indexer::Operand kType, indexer::KeyFormat kFormat, bool kPaired>
+// What an entry's tiles hold: two rows each, at most one each, or one row in the only tile.
+enum class Rows : uint8_t { kPaired, kApart, kSingle };
+
+template <indexer::Operand kType, indexer::KeyFormat kFormat, Rows kRows>
 struct LogitsConfig {
   static constexpr indexer::Operand kOperand = kType;
-  static constexpr bool kIsPaired = kPaired;
+  static constexpr bool kIsPaired = kRows == Rows::kPaired;
+  static constexpr int kMostTiles = kRows == Rows::kSingle ? 1 : plan::kMostHeadTiles;
   using Key = Quarter<kType, kFormat>;
   static constexpr int kKeyBytes = indexer::code_bytes(kFormat);
   static constexpr int kSteps = Key::kRegisters / 2;  // of wgmma, for one tile
@@ -19,12 +23,13 @@ struct LogitsConfig {
   static constexpr int kTileBytes = plan::kTileHeads * shared_tile::kRowBytes;  // in one box
 
   // Warpgroups that score, each with a ring of pages and a loader warp. With four, 16-bit operands
-  // leave registers for only one tile at a time, which pays just for MXFP4's long decoding.
-  static constexpr int kGroups = kBoxes == 2 && Key::kIsFp8 ? 3 : 4;
+  // leave registers for only one tile at a time, which for several pays just with MXFP4's long
+  // decoding.
+  static constexpr int kGroups = kBoxes == 2 && Key::kIsFp8 && kMostTiles > 1 ? 3 : 4;
   static constexpr int kDepth = kGroups;
-  static constexpr int kTiles = Key::kIsFp8 ? 2 : 1;  // that one wgmma takes
+  static constexpr int kTiles = Key::kIsFp8 && kMostTiles > 1 ? 2 : 1;  // that one wgmma takes
   static constexpr int kScorers = kGroups * 128;
-  static constexpr int kWorkers = kScorers + kGroups * kWarpThreads;
+
   static constexpr int kThreads = kScorers + 128;
   static constexpr int kRegisters = 512 / (kGroups + 1) / 8 * 8;
   static constexpr int kScorerRegisters = kGroups == 3 ? 152 : kTiles == 2 ? 112 : 104;
@@ -41,11 +46,6 @@ struct LogitsParams {
   Eviction eviction;
 };
 
-// Named barriers. The first queries go ahead of all but one page of each ring. Behind full rings
-// they would wait for 5 us.
-inline constexpr int kScorersBarrier = 1;
-inline constexpr int kFirstQueriesBarrier = 2;
-
 // Position p of the row goes to out[p], if it is one of the `count` from `start` on. There is one
 // for each tile, or half of one. A negative start says that the row has further tiles.
 struct alignas(16) LogitsRow {
@@ -56,7 +56,7 @@ struct alignas(16) LogitsRow {
 
 template <class C>
 struct alignas(shared_tile::kAlignment) LogitsStorage {
-  uint8_t queries[C::kBoxes][plan::kMostHeadTiles * C::kTileBytes];
+  uint8_t queries[C::kBoxes][C::kMostTiles * C::kTileBytes];
   uint8_t codes[C::kGroups][C::kDepth][indexer::kPageKeys * C::kKeyBytes];
   struct {
     uint32_t scales[indexer::kPageKeys];
@@ -66,6 +66,8 @@ struct alignas(shared_tile::kAlignment) LogitsStorage {
   float4 weights[4 * plan::kMostHeadTiles][4];
   LogitsRow rows[2 * plan::kMostHeadTiles];
   Ring<C::kDepth> rings[C::kGroups];
+  // These go ahead of all but one page of each ring. Behind full rings they would wait for 5 us.
+  Ring<1> first_queries;
   uint32_t warp_costs[32];
   uint32_t warp_blocks[32];
   plan::Share share;

@@ -37,13 +37,12 @@ class PageLoader {
         let_queries_pass();
       }
     }
-    let_queries_pass();
     turn_ = index - pages.end;
   }
 
  private:
   __device__ void let_queries_pass() {
-    if (is_first_) named_barrier(kFirstQueriesBarrier, C::kWorkers);
+    if (is_first_) shared_.first_queries.wait_until_full({});
     is_first_ = false;
   }
 

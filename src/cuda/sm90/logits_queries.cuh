@@ -34,14 +34,15 @@ class QueryStager {
     }
     if (threadIdx.x < params_.plan.most_rows()) stage_row(rows.first + threadIdx.x, range);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-    if (is_first_) arrive_at_named_barrier(kFirstQueriesBarrier, C::kWorkers);
+    if (is_first_) shared_.first_queries.mark_full({});
     named_barrier(kScorersBarrier, C::kScorers);
     is_first_ = false;
   }
 
  private:
   static constexpr int kHalfHeads = plan::kTileHeads / 2;
-  static constexpr int kPasses = ceil_div(2 * plan::kMostHeadTiles, C::kGroups);
+  static constexpr int kPasses = ceil_div(2 * C::kMostTiles, C::kGroups);
+  static constexpr int kScorersBarrier = 1;
 
   __device__ bool exists(plan::Head head, plan::RowRun rows) const {
     return head.row < rows.count && head.number < params_.problem.heads();

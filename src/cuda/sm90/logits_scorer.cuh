@@ -14,16 +14,17 @@ class Scorer {
       : params_(params), shared_(shared), group_(group), turn_(group) {}
 
   __device__ __forceinline__ void score(int rows, indexer::Range pages) {
-    const int tiles = params_.plan.tiles_of(rows);
+    const int tiles = C::kMostTiles == 1 ? 1 : params_.plan.tiles_of(rows);
+    if constexpr (C::kMostTiles == 1) {
+      only_row_ = shared_.rows[0];
+      BS_UNROLL
+      for (int j = 0; j < 4; ++j) only_weights_[j] = shared_.weights[j][threadIdx.x % 4];
+    }
     int index = pages.start + turn_;
 #pragma unroll 1
     for (; __any_sync(~0U, index < pages.end); index += C::kGroups) {
       read_page(index);
-      int tile = 0;
-#pragma unroll 1
-      for (; __any_sync(~0U, tile + C::kTiles <= tiles); tile += C::kTiles)
-        score_tiles<C::kTiles>(tile);
-      if (C::kTiles == 2 && __any_sync(~0U, tile < tiles)) score_tiles<1>(tile);
+      score_page(tiles);
       at_.advance();
     }
     turn_ = index - pages.end;
@@ -66,6 +67,18 @@ class Scorer {
     for (int step = 0; step < C::kSteps; ++step) pin(a_[step]);
   }
 
+  __device__ __forceinline__ void score_page(int tiles) {
+    if constexpr (C::kMostTiles == 1) {
+      score_tiles<1>(0);
+    } else {
+      int tile = 0;
+#pragma unroll 1
+      for (; __any_sync(~0U, tile + C::kTiles <= tiles); tile += C::kTiles)
+        score_tiles<C::kTiles>(tile);
+      if (C::kTiles == 2 && __any_sync(~0U, tile < tiles)) score_tiles<1>(tile);
+    }
+  }
+
   template <int kTiles>
   __device__ __forceinline__ void score_tiles(int tile) {
     float dots[kTiles * plan::kTileHeads / 2];
@@ -82,7 +95,8 @@ class Scorer {
     wgmma_commit();
     float4 fours[4 * kTiles];
     const auto read_weights = [&](int j) {
-      fours[j] = shared_.weights[4 * tile + j][threadIdx.x % 4];
+      fours[j] = C::kMostTiles == 1 ? only_weights_[j % 4]
+                                    : shared_.weights[4 * tile + j][threadIdx.x % 4];
     };
     constexpr int kEarly =
         C::kGroups == 4 && kTiles == 2 ? 2 : 4;  // as many as the registers allow
@@ -122,10 +136,11 @@ class Scorer {
       }
     }
     if constexpr (!C::kIsPaired) {
-      const LogitsRow row = shared_.rows[kTiles == 2 ? tile + second : tile];
+      const LogitsRow row =
+          C::kMostTiles == 1 ? only_row_ : shared_.rows[kTiles == 2 ? tile + second : tile];
       float sum = kTiles == 2 ? trade(wholes[0], wholes[1], 2)
                               : wholes[0] + __shfl_xor_sync(~0U, wholes[0], 2);
-      if (kTiles == C::kTiles && params_.plan.row_tiles > 1) {
+      if (C::kMostTiles > 1 && kTiles == C::kTiles && params_.plan.row_tiles > 1) {
         if constexpr (kTiles == 2) sum += __shfl_xor_sync(~0U, sum, 2);
         sum += carried_;
         carried_ = row.start < 0 ? sum : 0;
@@ -150,7 +165,9 @@ class Scorer {
   int group_;
   int turn_;  // pages that other warpgroups take first
   RingPosition<C::kDepth> at_;
-  float carried_ = 0;  // from the row's earlier tiles
+  float carried_ = 0;   // from the row's earlier tiles
+  LogitsRow only_row_;  // if there is just one tile
+  float4 only_weights_[4];
 
   uint32_t a_[C::kSteps][4];
   int position_;  // of the key whose logits the thread stores
