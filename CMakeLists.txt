@@ -40,6 +40,7 @@ add_library(
   src/cpu/linear.cpp
   src/cpu/moe.cpp
   src/cpu/pack.cpp
+  src/cpu/prenorm.cpp
   src/cpu/quantize.cpp
   src/cpu/route.cpp
   src/cpu/swizzle.cpp
@@ -52,6 +53,7 @@ add_library(
   src/ops/moe.cpp
   src/ops/options.cpp
   src/ops/pack.cpp
+  src/ops/prenorm.cpp
   src/ops/quantize.cpp
   src/ops/route.cpp
   src/ops/swizzle.cpp

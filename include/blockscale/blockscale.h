@@ -8,6 +8,7 @@
 #include "blockscale/moe.h"
 #include "blockscale/options.h"
 #include "blockscale/pack.h"
+#include "blockscale/prenorm.h"
 #include "blockscale/quantize.h"
 #include "blockscale/rmsnorm.h"
 #include "blockscale/route.h"

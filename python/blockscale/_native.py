@@ -28,6 +28,7 @@ _TENSOR_OPERATORS = (
     "moe",
     "pack",
     "paged_indexer",
+    "prenorm_linear",
     "quantize_fp8",
     "quantize_mxfp4",
     "quantize_nvfp4",

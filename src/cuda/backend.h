@@ -9,6 +9,7 @@
 #include "blockscale/swizzle.h"
 #include "core/expert_layer.h"
 #include "core/indexer.h"
+#include "core/prenorm.h"
 #include "core/problems.h"
 #include "core/quantizer.h"
 
@@ -34,6 +35,8 @@ void pack(const Context& context, const QuantizedView& weight, const MutablePack
 void unpack(const Context& context, const PackedView& weight, const MutableQuantizedView& out);
 
 void linear(const Context& context, const Options& options, const LinearProblem& problem);
+
+void prenorm_linear(const Context& context, const PrenormArguments& arguments);
 
 void route(const Context& context, const RouteArguments& arguments);
 void moe(const Context& context, const Options& options, const MoeProblem& problem);

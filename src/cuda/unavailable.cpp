@@ -30,6 +30,7 @@ std::optional<int64_t> find_failed_check(const Context&, const QuantizedView&, I
 void pack(const Context&, const QuantizedView&, const MutablePackedView&) { refuse(); }
 void unpack(const Context&, const PackedView&, const MutableQuantizedView&) { refuse(); }
 void linear(const Context&, const Options&, const LinearProblem&) { refuse(); }
+void prenorm_linear(const Context&, const PrenormArguments&) { refuse(); }
 void route(const Context&, const RouteArguments&) { refuse(); }
 void moe(const Context&, const Options&, const MoeProblem&) { refuse(); }
 void write_cache(const Context&, const indexer::MutableCacheView&, const MatrixView&, const IdView&,

@@ -88,8 +88,10 @@ int fp8_columns(const LinearArguments& arguments) {
 
 int64_t expected_tokens(const Product& product, int64_t tokens) {
   if (product.kind == Grouping::kBatched) return tokens;
-  if (product.kind == Grouping::kOffsets)
-    return ceil_div(tokens, larger<int64_t>(product.groups, 1));
+  const int64_t share = ceil_div(tokens, larger<int64_t>(product.groups, 1));
+  if (product.kind == Grouping::kOffsets) return share;
+  // Engines leave up to a run of padding for each group.
+  if (product.kind == Grouping::kIndexed && share > kIndexedRun) return share - share % kIndexedRun;
   // Tiles of 128 tokens are not far from the best for any number.
   return smaller<int64_t>(tokens, product.expected_tokens > 0 ? product.expected_tokens : 128);
 }

@@ -15,7 +15,8 @@ Groups groups_of(const LinearShape& shape) {
 // How many tokens a segment should be planned for. Random routing seldom gives a group more.
 int64_t planned_tokens(const LinearShape& shape) {
   if (shape.grouping == Grouping::kBatched) return shape.tokens;
-  if (shape.grouping == Grouping::kIndexed) return smaller<int64_t>(shape.tokens, kIndexedRun);
+  if (shape.grouping == Grouping::kIndexed)
+    return smaller(shape.tokens, round_up(shape.expected_tokens, int64_t{kIndexedRun}));
   const auto spread =
       static_cast<int64_t>(2 * std::sqrt(static_cast<double>(shape.expected_tokens)));
   return smaller(shape.tokens, shape.expected_tokens + spread);
@@ -23,8 +24,8 @@ int64_t planned_tokens(const LinearShape& shape) {
 
 int likely_segments(const LinearShape& shape) {
   const Groups groups = groups_of(shape);
-  return shape.grouping == Grouping::kOffsets ? smaller(groups.count, groups.tokens)
-                                              : groups.segments();
+  return smaller(groups.count,
+                 shape.grouping == Grouping::kOffsets ? groups.tokens : groups.segments());
 }
 
 // Where the host knows the number of tokens, tiles take even shares of them.
@@ -40,6 +41,18 @@ Tiling make_tiling(const LinearShape& shape, const Tile& size) {
           .tile_tokens = static_cast<int>(tokens),
           .row_tiles = static_cast<int>(ceil_div(shape.rows, rows)),
           .token_tiles = static_cast<int>(ceil_div(shape.tokens, tokens))};
+}
+
+// What the cost model, which is fitted on batches, cannot see.
+bool is_wasteful(const LinearShape& shape, const Tile& size) {
+  if (shape.grouping == Grouping::kBatched) return false;
+  // A run's further tiles would mostly multiply padding.
+  if (shape.grouping == Grouping::kIndexed &&
+      size.tokens < smaller<int64_t>(shape.tokens, kIndexedRun))
+    return true;
+  // Memory bounds such groups, and these tiles end unevenly.
+  return size.form == Form::kTokenSlabs && size.rows() > 128 &&
+         planned_tokens(shape) <= size.tokens;
 }
 
 // A block that has an SM to itself starts too late to prefetch. For the others, this much keeps
@@ -72,6 +85,7 @@ std::optional<LinearPlan> make_plan(const LinearShape& shape, const DeviceFacts&
   const Tiling tiling = make_tiling(shape, size);
   const int64_t most = most_token_tiles(groups_of(shape), tiling.tile_tokens) * tiling.row_tiles;
   if (most > kMaxDimension || (split > 1 && !size.can_split())) return std::nullopt;
+  if (is_wasteful(shape, size)) return std::nullopt;
   Schedule schedule{.tiling = tiling,
                     .first_column = 0,
                     .stages = static_cast<int>(ceil_div(shape.columns, size.stage_k)),

@@ -101,6 +101,18 @@ TEST(Plan, EveryGroupingHasAPlanOnOneSm) {
   }
 }
 
+TEST(Plan, IndexedTilesTakeWholeRunsAndSpanThemForLargeGroups) {
+  const auto tokens_of = [](int64_t rows, int groups, int64_t expected) {
+    const LinearShape shape{
+        rows,   4096,    4096, true, false, 0, Pairing::kFp8Fp8, false, Grouping::kIndexed,
+        groups, expected};
+    return plan_linear(shape, kH100).schedule.tiling.tile_tokens;
+  };
+  EXPECT_EQ(tokens_of(768, 256, 128), 128);
+  EXPECT_EQ(tokens_of(32640, 256, 128), 128);
+  EXPECT_EQ(tokens_of(16384, 32, 512), 256);
+}
+
 TEST(Plan, EachSenderHasASlotOfItsOwn) {
   for (const int warps : {4, 8, 12}) {
     for (int split = 2; split <= kMaxSplit; ++split) {

@@ -32,6 +32,9 @@ def use_backend(request, name):
         yield device
     if device == "cuda":
         torch.cuda.synchronize()
+        # Tests may run in several processes at once.
+        if torch.cuda.memory_reserved() > 2 << 30:
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", "cpu-portable", "cuda", "cuda-portable"])

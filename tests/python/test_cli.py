@@ -14,7 +14,7 @@ def bench(monkeypatch):
     """`blockscale bench` on a tiny model."""
     experts = _models.ExpertLayer(32, 2, 128, 64)
     model = _models.Model(
-        256, {"wkv": (128, 256), "gate + up": (128, 256)}, (2, 128, 256), experts, 1024
+        256, dict.fromkeys(["wkv", "gate + up", "down"], (128, 256)), (2, 128, 256), experts, 1024
     )
     monkeypatch.setattr(_moe, "GPT_OSS", dataclasses.replace(experts, has_biases=True))
     monkeypatch.setitem(_models.MODELS, "v4-pro", model)

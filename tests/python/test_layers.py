@@ -62,8 +62,9 @@ def imported_names(path):
 @pytest.mark.parametrize(
     ("pattern", "forbidden"),
     [
-        ("_[a-z]*.py", r"blockscale\.(bench|cli)"),
-        ("indexer/*.py", r"blockscale\.(bench|cli)"),
+        ("_[a-z]*.py", r"blockscale\.(bench|cli|compat)"),
+        ("indexer/*.py", r"blockscale\.(bench|cli|compat)"),
+        ("compat/**/*.py", r"blockscale\.(bench|cli)"),
         ("reference/*.py", r"blockscale(?!\.(reference|_activation|_checks|_qtensor)\.)"),
         ("bench/*.py", r"blockscale\.(_[a-z]|cli)"),
         ("cli/*.py", r"blockscale\._[a-z]"),

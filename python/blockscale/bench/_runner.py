@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from blockscale.bench import _grouped, _indexer, _linear, _moe, _quantize
+from blockscale.bench import _drop_in, _grouped, _indexer, _linear, _moe, _quantize
 from blockscale.bench._case import Case, Result
 from blockscale.bench._models import MODELS, Model
 from blockscale.bench._timing import microseconds
@@ -24,6 +24,8 @@ OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "masked": _grouped.masked,
     "grouped": _grouped.grouped,
     "indexed": _grouped.indexed,
+    "drop-in": _drop_in.experts,
+    "prenorm": _drop_in.prenorm,
     "moe": _moe.whole,
     "moe-shards": _moe.shards,
     "route": _moe.route,
@@ -41,6 +43,8 @@ ONLY_BY_NAME = [
     "general",
     "grouped",
     "indexed",
+    "drop-in",
+    "prenorm",
     "moe-shards",
 ]
 DEFAULT_OPERATIONS = [name for name in OPERATIONS if name not in ONLY_BY_NAME]
@@ -99,3 +103,4 @@ def run(cases: Iterable[Case], device: torch.device) -> Iterator[Result]:
             # Each graph leaves a pool of its own behind.
             if device.type == "cuda" and torch.cuda.memory_reserved() > 8 << 30:
                 torch.cuda.empty_cache()
+                time.sleep(_REST_SECONDS / 5)  # or the next case is up to 15% slower

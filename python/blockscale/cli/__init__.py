@@ -4,6 +4,7 @@ import typer
 
 from blockscale.cli._bench import bench
 from blockscale.cli._info import info
+from blockscale.cli._run import run
 
 app = typer.Typer(
     help="Block-scaled low-precision inference kernels.",
@@ -13,3 +14,4 @@ app = typer.Typer(
 )
 app.command()(info)
 app.command()(bench)
+app.command(context_settings={"allow_interspersed_args": False})(run)

@@ -26,12 +26,17 @@ struct ScaleGrid {
   }
 };
 
+// A group's tile with no more FP8 tokens than this loads only so many.
+inline constexpr int kFewTokens = 32;
+
 struct GemmParams {
   CUtensorMap x = {};  // [matrices, tokens, K]
   CUtensorMap weights =
       {};                // [matrices, rows, K], or [matrices, slabs, units, a unit's 8-byte words]
   CUtensorMap out = {};  // [matrices, tokens, rows], if `staged`
-  // A group's matrix in each of the three is its number times this, 0 or 1.
+  CUtensorMap few_x = {};  // x again, if `few_tokens` is not 0
+  int few_tokens = 0;
+  // A group's matrix in each of these is its number times this, 0 or 1.
   int x_stacked = 0;
   int weights_stacked = 0;
   int out_stacked = 0;
@@ -45,8 +50,8 @@ struct GemmParams {
   Groups groups;
   plan::Schedule schedule;
   plan::Exchange exchange;
-  bool staged;  // whether results may leave through shared memory
-  bool reads_weights_once;
+  bool staged;           // whether results may leave through shared memory
+  int streaming_tokens;  // a tile with no more marks its weights to leave the L2 first
   int prefetch_stages;
   int most_tiles;  // that any index can ask for
 };

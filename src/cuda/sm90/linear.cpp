@@ -91,13 +91,28 @@ ScaleGrid scale_grid(const Fp8View& view, const Steps& steps) {
               (steps.scales | view.scale_row_stride) % 4 == 0};
 }
 
-Fetch fetch_for(const plan::Tile& tile) {
-  return tile.form == plan::Form::kTokenSlabs ? Fetch::kOneLine : Fetch::kTwoLines;
+Fetch fetch_for(const Gemm& gemm, const plan::Tile& tile, const plan::LinearPlan& plan) {
+  const bool is_memory_bound = gemm.groups.kind != Grouping::kBatched && plan.token_tiles == 1;
+  return tile.form == plan::Form::kTokenSlabs && !is_memory_bound ? Fetch::kOneLine
+                                                                  : Fetch::kTwoLines;
 }
 
-void describe_x(const Gemm& gemm, const plan::Tile& tile, GemmParams& params) {
+// The results of many full groups fill the L2. FP8 rows marked for eviction would then lose their
+// second line before it is used.
+int streaming_tokens(const Gemm& gemm, Pairing pairing, const plan::LinearPlan& plan) {
+  if (plan.token_tiles > 1) return 0;
+  const bool may_crowd = pairing == Pairing::kFp8Fp8 && gemm.groups.kind != Grouping::kBatched;
+  return may_crowd ? 2 * kFewTokens : plan.schedule.tiling.tile_tokens;
+}
+
+void describe_x(const Gemm& gemm, Fetch fetch, GemmParams& params) {
   const ByteStack stack = x_stack(gemm);
-  params.x = matrix_map(stack, params.schedule.tiling.tile_tokens, fetch_for(tile));
+  params.x = matrix_map(stack, params.schedule.tiling.tile_tokens, fetch);
+  if (stack.element_bytes == 1 && gemm.groups.kind != Grouping::kBatched &&
+      params.schedule.tiling.tile_tokens > kFewTokens) {
+    params.few_x = matrix_map(stack, kFewTokens, fetch);
+    params.few_tokens = kFewTokens;
+  }
   params.x_stacked = stack.matrices > 1 ? 1 : 0;
   if (const auto* x = std::get_if<Fp8View>(&gemm.x)) {
     params.x_scales = scale_grid(*x, gemm.x_steps);
@@ -106,7 +121,7 @@ void describe_x(const Gemm& gemm, const plan::Tile& tile, GemmParams& params) {
   }
 }
 
-void describe_weights(const Gemm& gemm, const plan::Tile& tile, GemmParams& params) {
+void describe_weights(const Gemm& gemm, const plan::Tile& tile, Fetch fetch, GemmParams& params) {
   const int64_t step = gemm.weight_steps.data;
   params.weights_stacked = step != 0 ? 1 : 0;
   if (const auto* packed = std::get_if<PackedView>(&gemm.weight)) {
@@ -115,7 +130,7 @@ void describe_weights(const Gemm& gemm, const plan::Tile& tile, GemmParams& para
     params.footer = reinterpret_cast<const char*>(slab::footer(*packed));
     params.footer_step = step;
   } else {
-    params.weights = matrix_map(weight_stack(gemm), tile.rows(), fetch_for(tile));
+    params.weights = matrix_map(weight_stack(gemm), tile.rows(), fetch);
     params.weight_scales = scale_grid(std::get<Fp8View>(gemm.weight), gemm.weight_steps);
   }
 }
@@ -157,13 +172,14 @@ void linear(const Stream& stream, const Gemm& gemm, Pairing pairing, const plan:
                     .schedule = plan.schedule,
                     .exchange = {tile.warps(), plan.schedule.split},
                     .staged = plan.staged,
-                    .reads_weights_once = plan.token_tiles == 1,
+                    .streaming_tokens = streaming_tokens(gemm, pairing, plan),
                     .prefetch_stages = plan.prefetch_stages,
                     .most_tiles = static_cast<int>(
                         most_token_tiles(gemm.groups, plan.schedule.tiling.tile_tokens) *
                         plan.schedule.tiling.row_tiles)};
-  describe_x(gemm, tile, params);
-  describe_weights(gemm, tile, params);
+  const Fetch fetch = fetch_for(gemm, tile, plan);
+  describe_x(gemm, fetch, params);
+  describe_weights(gemm, tile, fetch, params);
   if (plan.staged) {
     const bool by_warps = tile.form == plan::Form::kTokenSlabs;
     params.out = matrix_map(out_stack(gemm), by_warps ? 16 : plan.schedule.tiling.tile_tokens);

@@ -58,10 +58,10 @@ __device__ __forceinline__ void load_stage(const GemmParams& params, SharedStora
                                            uint64_t policy) {
   namespace ptx = cuda::ptx;
   uint64_t* full = &shared.stage_ring.full[slot];
-  const uint32_t bytes =
-      sizeof(typename C::StageWeights) +
-      params.schedule.tiling.tile_tokens * (C::kStageBoxes * shared_tile::kRowBytes);
-  arrive_expecting(full, bytes);
+  const bool has_few = C::kIsFp8 && C::kTokens > kFewTokens && work.tokens <= params.few_tokens;
+  const int tokens = has_few ? kFewTokens : params.schedule.tiling.tile_tokens;
+  arrive_expecting(
+      full, sizeof(typename C::StageWeights) + tokens * (C::kStageBoxes * shared_tile::kRowBytes));
   for_each_weight_box<C>(params, work, column, [&](int box, const auto& corner) {
     load_box(shared.weights[slot][box], params.weights, corner, full, policy);
   });
@@ -69,8 +69,8 @@ __device__ __forceinline__ void load_stage(const GemmParams& params, SharedStora
   for (int box = 0; box < C::kStageBoxes; ++box) {
     const int corner[3] = {column + box * C::kBoxColumns, work.token,
                            work.group * params.x_stacked};
-    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared.x[slot][box], &params.x,
-                              corner, full);
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared.x[slot][box],
+                              has_few ? &params.few_x : &params.x, corner, full);
   }
 }
 
@@ -95,7 +95,7 @@ __device__ __forceinline__ void load_tile(const GemmParams& params, SharedStorag
   if (C::kMayBeWide) prefetch_to_l2(footer_of(params, work.group));
   // Weights that are read once should not push x and the model's other data out of the L2.
   const uint64_t policy =
-      l2_policy(params.reads_weights_once ? Eviction::kFirst : Eviction::kNormal);
+      l2_policy(work.tokens <= params.streaming_tokens ? Eviction::kFirst : Eviction::kNormal);
   if (index == blockIdx.y) {
     prefetch_weights<C>(params, work, stages);
     if (params.staged) prefetch_tensor_map(params.out);

@@ -1,0 +1,1 @@
+"""Stand-ins for other libraries, and plug-ins for serving engines."""

@@ -1,0 +1,123 @@
+"""The bfloat16 GEMMs, which call PyTorch."""
+
+import torch
+from torch import Tensor
+
+from blockscale._checks import INDEX_TYPES, bad, check_device, check_fits, check_tensor
+from blockscale._options import get_options
+from blockscale.compat.deep_gemm._runtime import not_offered, unless_only_compiling
+from blockscale.compat.deep_gemm.utils.layout import get_mk_alignment_for_contiguous_layout
+
+_RESULT_TYPES = (torch.bfloat16, torch.float32)
+
+
+def _check(operation: str, a: Tensor, b: Tensor, dimensions: tuple[int, int]) -> None:
+    if get_options().batch_invariant:
+        raise not_offered(
+            operation,
+            "batch-invariant bfloat16 GEMMs; "
+            "in SGLang, set SGLANG_BATCH_INVARIANT_OPS_ENABLE_MM_DEEPGEMM=0",
+        )
+    for name, operand, count in zip("ab", (a, b), dimensions, strict=True):
+        check_tensor(operation, name, operand, (torch.bfloat16,))
+        check_device(operation, name, operand, a.device)
+        if operand.dim() != count:
+            raise bad(operation, name, f"have {count} dimensions", operand)
+
+
+def _check_product(
+    operation: str, a: Tensor, columns: Tensor, d: Tensor, types: tuple[torch.dtype, ...]
+) -> None:
+    """`columns` is b as [..., K, N]."""
+    if columns.shape[-2] != a.shape[-1] or (a.dim() == 3 and len(a) != len(columns)):
+        raise bad(operation, "a", "have the K and the groups of b", a)
+    check_fits(operation, "d", d, (*a.shape[:-1], columns.shape[-1]), a.device, types)
+
+
+def _dense(operation: str, a: Tensor, columns: Tensor, d: Tensor, c: Tensor | None) -> None:
+    _check_product(operation, a, columns, d, _RESULT_TYPES)
+    if c is not None:
+        check_fits(operation, "c", c, d.shape, d.device, (d.dtype,))
+    if d.dtype == torch.bfloat16 and c is None:
+        torch.mm(a, columns, out=d)
+        return
+    product = (
+        torch.mm(a, columns, out_dtype=torch.float32) if a.is_cuda else a.float() @ columns.float()
+    )
+    d.copy_(product if c is None else product + c)
+
+
+@unless_only_compiling
+def bf16_gemm_nt(
+    a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "nk"
+) -> None:
+    _check("bf16_gemm_nt", a, b, (2, 2))
+    _dense("bf16_gemm_nt", a, b.mT, d, c)
+
+
+@unless_only_compiling
+def bf16_gemm_nn(
+    a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "nk"
+) -> None:
+    _check("bf16_gemm_nn", a, b, (2, 2))
+    _dense("bf16_gemm_nn", a, b, d, c)
+
+
+def _contiguous(
+    operation: str, a: Tensor, columns: Tensor, d: Tensor, layout: Tensor, is_psum: bool
+) -> None:
+    """Sorts the runs of rows by expert, as PyTorch wants them. Padding comes last."""
+    if is_psum:
+        raise not_offered(operation, "use_psum_layout")
+    _check_product(operation, a, columns, d, (torch.bfloat16,))
+    check_fits(operation, "grouped_layout", layout, a.shape[:1], a.device, INDEX_TYPES)
+    if d.numel() == 0 or len(columns) == 0:
+        return
+    run = get_mk_alignment_for_contiguous_layout()
+    firsts = layout[::run, None].expand(-1, run).flatten()[: len(a)]
+    experts, order = firsts.where(firsts >= 0, len(columns)).sort(stable=True)
+    numbers = torch.arange(len(columns), device=a.device, dtype=experts.dtype)
+    ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+    d.index_copy_(0, order, torch.nn.functional.grouped_mm(a[order], columns, offs=ends))
+
+
+@unless_only_compiling
+def m_grouped_bf16_gemm_nt_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    grouped_layout: Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+) -> None:
+    name = "m_grouped_bf16_gemm_nt_contiguous"
+    _check(name, a, b, (2, 3))
+    _contiguous(name, a, b.mT, d, grouped_layout, use_psum_layout)
+
+
+@unless_only_compiling
+def m_grouped_bf16_gemm_nn_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    grouped_layout: Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+) -> None:
+    name = "m_grouped_bf16_gemm_nn_contiguous"
+    _check(name, a, b, (2, 3))
+    _contiguous(name, a, b, d, grouped_layout, use_psum_layout)
+
+
+@unless_only_compiling
+def m_grouped_bf16_gemm_nt_masked(
+    a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
+) -> None:
+    """Multiplies all rows, also those beyond `masked_m`."""
+    name = "m_grouped_bf16_gemm_nt_masked"
+    _check(name, a, b, (3, 3))
+    _check_product(name, a, b.mT, d, (torch.bfloat16,))
+    check_fits(name, "masked_m", masked_m, a.shape[:1], a.device, INDEX_TYPES)
+    torch.bmm(a, b.mT, out=d)

@@ -1,0 +1,33 @@
+#include "core/access.h"
+#include "cpu/backend.h"
+#include "cpu/parallel.h"
+
+namespace blockscale::cpu {
+namespace {
+
+float dot(const float* a, const float* b, int64_t count) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < count; ++i) sum += static_cast<double>(a[i]) * b[i];
+  return static_cast<float>(sum);
+}
+
+}  // namespace
+
+void prenorm_linear(const Context& context, const PrenormArguments& arguments) {
+  const MatrixView& x = arguments.x;
+  const MatrixView& weight = arguments.weight;
+  const int64_t part = part_columns(arguments);
+  for_each_row(context, arguments.splits * x.rows, part, [&](int64_t index, float* values) {
+    const int64_t first = smaller(index / x.rows * part, x.columns);
+    const int64_t count = smaller(part, x.columns - first);
+    for (int64_t i = 0; i < count; ++i) values[i] = load(x, index % x.rows, first + i);
+    arguments.squares[index] = dot(values, values, count);
+    for (int64_t n = 0; n < weight.rows; ++n) {
+      const float* row = static_cast<const float*>(weight.data) + n * weight.row_stride;
+      arguments.products[index * weight.rows + n] = dot(values, row + first, count);
+    }
+  });
+}
+
+}  // namespace blockscale::cpu

@@ -1,0 +1,87 @@
+"""What the engines' plug-ins do without an engine. tests/engines has the rest."""
+
+import importlib.metadata
+import sys
+
+import pytest
+import torch
+
+import blockscale as bs
+from blockscale.compat import _plugins
+from blockscale.compat._engine_experts import EngineExperts, Scheme
+from helpers import QUANTIZE, assert_equal, capture, randn
+
+
+@pytest.mark.parametrize(
+    ("release", "allowed", "message"),
+    [
+        ("0.36.0", "", "tested with vllm 0.35, got 0.36.0"),
+        ("0.351", "", "tested with vllm 0.35"),
+        ("0.36.0", "1", "does not fit vllm 0.36.0"),
+        ("0.35.1+cu130", "", "does not fit vllm"),
+    ],
+)
+def test_an_engine_that_does_not_fit_ends_the_process(monkeypatch, release, allowed, message):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: release)
+    monkeypatch.setitem(sys.modules, "blockscale.compat._vllm", None)
+    monkeypatch.setenv("BLOCKSCALE_ALLOW_UNTESTED_ENGINE", allowed)
+    monkeypatch.setenv("BLOCKSCALE_EXPERTS", "")
+    _plugins.vllm()
+    monkeypatch.setenv("BLOCKSCALE_EXPERTS", "fastest")
+    with pytest.raises(SystemExit, match=message):
+        _plugins.vllm()
+
+
+def parameters_of(weights):
+    parts = {"weight": "data", "weight_scale": "scales", "global": "global_scale"}
+    return {
+        f"{name}_{part}": getattr(w, field)
+        for name, w in weights.items()
+        for part, field in parts.items()
+        if getattr(w, field) is not None
+    }
+
+
+@pytest.mark.parametrize("input_format", ["bf16", "fastest"])
+@pytest.mark.parametrize(("hidden", "width"), [(256, 96), (64, 32)])
+def test_a_reload_in_the_packed_memory_reaches_a_captured_graph(
+    auto_device, format, input_format, hidden, width
+):
+    def random_weights():
+        shapes = {"w13": (3, 2 * width, hidden), "w2": (3, hidden, width)}
+        options = (
+            {"global_scale": torch.rand(3, device=auto_device) / 100 + 0.002}
+            if format == "nvfp4"
+            else {}
+        )
+        return {
+            name: QUANTIZE[format](randn(*shape, device=auto_device) / 8, **options)
+            for name, shape in shapes.items()
+        }
+
+    layer, weights = torch.nn.Module(), random_weights()
+    for name, values in parameters_of(weights).items():
+        layer.register_parameter(name, torch.nn.Parameter(values.clone(), requires_grad=False))
+    experts = EngineExperts(
+        Scheme(format, global_scale="global" if format == "nvfp4" else None), input_format
+    )
+    inputs = (
+        randn(5, hidden, device=auto_device),
+        *bs.route(randn(5, 3, device=auto_device), 2, "softmax"),
+    )
+    experts.pack(layer)
+    if auto_device == "cuda":
+        graph, got = capture(lambda: experts.run(layer, *inputs, bs.SwiGLU()))
+
+    experts.unpack(layer)
+    with pytest.raises(RuntimeError, match="not packed"):
+        experts.run(layer, *inputs, bs.SwiGLU())
+    weights["w2"] = random_weights()["w2"]
+    for name, values in parameters_of({"w2": weights["w2"]}).items():
+        layer.get_parameter(name).data.copy_(values)
+    experts.pack(layer)
+    if auto_device == "cuda":
+        graph.replay()
+    else:
+        got = experts.run(layer, *inputs, bs.SwiGLU())
+    assert_equal(got, bs.Experts(*weights.values(), input_format=input_format)(*inputs))
