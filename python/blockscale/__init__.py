@@ -1,6 +1,6 @@
 """Block-scaled low-precision inference kernels for Hopper GPUs and CPUs."""
 
-from blockscale import distributed, indexer, reference
+from blockscale import distributed, hf, indexer, reference
 from blockscale._activation import SwiGLU
 from blockscale._experts import Experts
 from blockscale._grouped import batched_linear, grouped_linear, indexed_linear, masked_linear
@@ -19,11 +19,13 @@ from blockscale._quantize import (
 )
 from blockscale._route import route
 from blockscale._swizzle import swizzle_scales, unswizzle_scales
+from blockscale.checkpoint import Checkpoint
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BuildInfo",
+    "Checkpoint",
     "Experts",
     "Linear",
     "Options",
@@ -35,6 +37,7 @@ __all__ = [
     "distributed",
     "get_options",
     "grouped_linear",
+    "hf",
     "indexed_linear",
     "indexer",
     "linear",

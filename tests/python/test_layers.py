@@ -66,6 +66,8 @@ def imported_names(path):
         ("indexer/*.py", r"blockscale\.(bench|cli|compat)"),
         ("compat/**/*.py", r"blockscale\.(bench|cli)"),
         ("reference/*.py", r"blockscale(?!\.(reference|_activation|_checks|_qtensor)\.)"),
+        ("checkpoint/*.py", r"blockscale\.(_[a-z]|bench|cli|compat|hf)|transformers"),
+        ("hf/*.py", r"blockscale\.(bench|cli|compat)"),
         ("bench/*.py", r"blockscale\.(_[a-z]|cli)"),
         ("cli/*.py", r"blockscale\._[a-z]"),
     ],

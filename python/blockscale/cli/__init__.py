@@ -3,8 +3,12 @@
 import typer
 
 from blockscale.cli._bench import bench
+from blockscale.cli._eval import evaluate
 from blockscale.cli._info import info
+from blockscale.cli._inspect import inspect
+from blockscale.cli._quantize import quantize
 from blockscale.cli._run import run
+from blockscale.cli._shared import CommandWithJson
 
 app = typer.Typer(
     help="Block-scaled low-precision inference kernels.",
@@ -14,4 +18,7 @@ app = typer.Typer(
 )
 app.command()(info)
 app.command()(bench)
+app.command(cls=CommandWithJson)(inspect)
+app.command(cls=CommandWithJson)(quantize)
+app.command("eval", cls=CommandWithJson)(evaluate)
 app.command(context_settings={"allow_interspersed_args": False})(run)

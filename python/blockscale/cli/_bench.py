@@ -3,8 +3,6 @@
 import dataclasses
 import importlib.util
 import json
-import os
-from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
@@ -17,29 +15,7 @@ import blockscale as bs
 from blockscale.bench import _report, _runner
 from blockscale.bench._models import MODELS
 from blockscale.cli._info import describe_device
-
-
-def _check_choice(name: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise typer.BadParameter(f"{value!r} is not one of {', '.join(choices)}", param_hint=name)
-
-
-def _check_writable(name: str, path: Path | None) -> None:
-    if path is not None and not (
-        path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
-    ):
-        raise typer.BadParameter(f"cannot write to {path}", param_hint=name)
-
-
-def _choose_device(name: str | None) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    name = name or ("cuda" if gpus else "cpu")
-    _check_choice("--device", name, ["cpu", "cuda", *gpus] if gpus else ["cpu"])
-    if name != "cpu" and not bs.build_info().has_cuda:
-        raise typer.BadParameter(
-            "this build has no CUDA kernels; pass --device cpu", param_hint="--device"
-        )
-    return torch.device("cuda:0" if name == "cuda" else name)
+from blockscale.cli._shared import Device, check_choice, check_writable, choose_device
 
 
 def bench(
@@ -52,9 +28,7 @@ def bench(
         ),
     ] = None,
     model: Annotated[str, typer.Option(help=f"Whose shapes: {' or '.join(MODELS)}.")] = "v4-pro",
-    device: Annotated[
-        str | None, typer.Option(help="cpu or cuda:N. By default, a GPU if there is one.")
-    ] = None,
+    device: Device = None,
     json_path: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Write the results here.")
     ] = None,
@@ -64,17 +38,17 @@ def bench(
 ) -> None:
     """Check operations against the reference, and time them beside their peers."""
     for name in operations or []:
-        _check_choice("OPERATION", name, _runner.OPERATIONS)
-    _check_choice("--model", model, MODELS)
-    _check_writable("--json", json_path)
-    _check_writable("--plot", plot)
+        check_choice("OPERATION", name, _runner.OPERATIONS)
+    check_choice("--model", model, MODELS)
+    check_writable("--json", json_path)
+    check_writable("--plot", plot)
     if plot is not None:
-        _check_choice("--plot", plot.suffix, (".png", ".svg", ".pdf"))
+        check_choice("--plot", plot.suffix, (".png", ".svg", ".pdf"))
         if importlib.util.find_spec("matplotlib") is None:
             raise typer.BadParameter(
                 "it needs matplotlib: pip install matplotlib", param_hint="--plot"
             )
-    target = _choose_device(device)
+    target = choose_device(device)
 
     description = describe_device(target)
     console = Console(highlight=False)

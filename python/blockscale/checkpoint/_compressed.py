@@ -1,0 +1,130 @@
+"""The compressed-tensors format, which is the one that we write."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import blockscale as bs
+
+FORMATS = ("nvfp4", "mxfp4", "fp8")
+
+_NVFP4_RANGE = 6 * 448
+_FORMAT_NAMES = {
+    "nvfp4": "nvfp4-pack-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+    "fp8": "float-quantized",
+}
+
+
+class Scheme(NamedTuple):
+    format: str
+    block: tuple[int, int] | None  # None for FP8 with a scale for each row
+    has_whole_blocks: bool  # along K
+
+
+def check_format(operation: str, name: str, format: str) -> None:
+    if format not in FORMATS:
+        raise ValueError(f"{operation}: {name} must be one of {FORMATS}, got {format!r}")
+
+
+def column_multiple(format: str) -> int:
+    return 32 if format == "mxfp4" else 16
+
+
+def largest_magnitude(weight: Tensor) -> float:
+    """NaN if there is one."""
+    low, high = weight.aminmax()
+    return float(torch.maximum(-low, high))
+
+
+def quantize_weight(weight: Tensor, format: str, amax: float) -> "bs.QTensor":
+    """NVFP4's global scale comes from `amax`, as the reciprocal of a float32 divisor."""
+    weight = weight.float() if weight.dtype == torch.float64 else weight
+    if format == "fp8":
+        return bs.quantize_fp8(weight, block=(128, 128))
+    if format == "mxfp4":
+        return bs.quantize_mxfp4(weight)
+    divisor = torch.tensor(_NVFP4_RANGE / max(amax, 1e-8), dtype=torch.float32, device="cpu")
+    return bs.quantize_nvfp4(weight, global_scale=float(1 / divisor))
+
+
+def scheme_of(w: "bs.QTensor") -> Scheme:
+    if w.format == "fp8" and w.global_scale is not None:
+        return Scheme("fp8", None, has_whole_blocks=True)
+    return Scheme(w.format, w.block, w.shape[-1] % w.block[1] == 0)
+
+
+def weight_tensors(module: str, w: "bs.QTensor") -> dict[str, Tensor]:
+    """The tensors that store a matrix, on the CPU. They hold its values exactly."""
+    w = w.to("cpu")
+    scale = torch.ones(()) if w.global_scale is None else w.global_scale
+    if scheme_of(w).block is None and bool((w.scales.float() == 1).all()):
+        parts = {"weight": w.data, "weight_scale": scale.expand(w.shape[0])[:, None]}
+    elif w.format == "fp8" and w.global_scale is None:
+        parts = {"weight": w.data, "weight_scale": w.scales.float()}
+    elif w.format == "mxfp4" and bool((scale == 1).all()):
+        parts = {"weight_packed": w.data, "weight_scale": w.scales.view(torch.uint8)}
+    elif w.format == "nvfp4" and len(scale.unique()) == 1:
+        divisor = _divisor(scale.unique())
+        parts = {"weight_packed": w.data, "weight_scale": w.scales, "weight_global_scale": divisor}
+    else:
+        raise ValueError(f"{module}: compressed-tensors cannot hold the global scales of {w}")
+    contiguous = torch.contiguous_format
+    return {f"{module}.{key}": t.clone(memory_format=contiguous) for key, t in parts.items()}
+
+
+def _divisor(scale: Tensor) -> Tensor:
+    """In float64 if the scale is no float32's reciprocal, as one of ModelOpt's may be."""
+    return 1 / scale if bool(1 / (1 / scale) == scale) else 1 / scale.double()
+
+
+def quantization_config(schemes: Mapping[str, Scheme], ignored: Iterable[str]) -> dict[str, Any]:
+    """For the modules in `schemes`, in whose names * stands for every expert's number."""
+    kinds = list(dict.fromkeys(scheme[:2] for scheme in schemes.values()))
+    # Others cannot quantize an input in partial blocks, so such a model is declared weight-only.
+    has_fp8_inputs = all(scheme.has_whole_blocks for scheme in schemes.values())
+    groups = {}
+    for number, (format, block) in enumerate(kinds):
+        targets = [_target(module) for module, its in schemes.items() if its[:2] == (format, block)]
+        inputs = _input_arguments(block) if format == "fp8" and has_fp8_inputs else None
+        groups[f"group_{number}"] = {
+            "targets": ["Linear"] if len(kinds) == 1 else targets,
+            "format": _FORMAT_NAMES[format],
+            "weights": _weight_arguments(format, block),
+            "input_activations": inputs,
+        }
+    formats = {group["format"] for group in groups.values()}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": groups,
+        "ignore": [_target(module) for module in dict.fromkeys(ignored)],
+    }
+
+
+def _target(module: str) -> str:
+    return "re:" + re.escape(module).replace(r"\*", r"\d+") + "$" if "*" in module else module
+
+
+def _weight_arguments(format: str, block: tuple[int, int] | None) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"type": "float", "symmetric": True, "dynamic": False}
+    arguments["num_bits"] = 8 if format == "fp8" else 4
+    if block is None:
+        return {**arguments, "strategy": "channel"}
+    if block[0] > 1:
+        return {**arguments, "strategy": "block", "block_structure": list(block)}
+    if format != "fp8":
+        arguments["scale_dtype"] = str(torch.float8_e4m3fn if format == "nvfp4" else torch.uint8)
+    strategy = "tensor_group" if format == "nvfp4" else "group"
+    return {**arguments, "strategy": strategy, "group_size": block[1]}
+
+
+def _input_arguments(block: tuple[int, int] | None) -> dict[str, Any]:
+    arguments = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True}
+    if block is None:
+        return {**arguments, "strategy": "token"}
+    return {**arguments, "strategy": "group", "group_size": block[1]}

@@ -1,0 +1,118 @@
+"""What a checkpoint holds, and how it would run. It reads scales, and rarely more."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+import blockscale as bs
+from blockscale.checkpoint._experts import layer_of
+from blockscale.checkpoint._formats import Stored, describe, modules
+from blockscale.checkpoint._tensors import Tensors
+from blockscale.checkpoint._weights import read_global_scale, read_scales, read_weight
+
+_WIDEST_E4M3_SPAN = 2.0**14
+_SAFE_FACTORS = (2.0**-100, 2.0**100)
+
+
+@dataclasses.dataclass
+class Weight:
+    name: str
+    format: str
+    block: tuple[int, int] | None
+    shape: tuple[int, ...]
+    bytes: int
+    kernel: str
+    scale_range: tuple[float, float] | None = None  # block scale times global scale
+
+
+@dataclasses.dataclass
+class Survey:
+    checkpoint: str
+    bytes: int = 0
+    bytes_by_format: dict[str, int] = dataclasses.field(default_factory=dict)
+    weights: list[Weight] = dataclasses.field(default_factory=list)
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+
+def survey(tensors: Tensors, track: Callable[[list[str]], Iterable[str]]) -> Survey:
+    """A fault is noted, and the survey goes on."""
+    result = Survey(tensors.files.source)
+    names = list(modules(tensors))
+    seen: set[str] = set()
+    for module in track(names):
+        try:
+            stored = describe(tensors, module)
+            seen.update(stored.tensors)
+            weight = _weigh(tensors, stored)
+            result.weights.append(weight)
+            if stored.format is not None:
+                _add_scales(tensors, stored, weight)
+        except ValueError as error:
+            result.problems.append(str(error))
+    totals = result.bytes_by_format
+    for weight in result.weights:
+        totals[weight.format] = totals.get(weight.format, 0) + weight.bytes
+    for name in (name for name in tensors if name not in seen):
+        try:
+            totals["other"] = totals.get("other", 0) + _bytes(tensors, name)
+        except ValueError as error:
+            result.problems.append(str(error))
+    result.bytes = sum(totals.values())
+    result.problems = list(dict.fromkeys(result.problems))
+    return result
+
+
+def _bytes(tensors: Tensors, name: str) -> int:
+    header = tensors.header(name)
+    bits = re.search(r"\d+", header.dtype)
+    return math.prod(header.shape) * (int(bits[0]) if bits else 8) // 8
+
+
+def _weigh(tensors: Tensors, stored: Stored) -> Weight:
+    size = sum(_bytes(tensors, name) for name in stored.tensors)
+    format = stored.format or tensors.header(stored.data).dtype.lower()
+    kernel = "PyTorch" if stored.format is None else "none"
+    return Weight(stored.module, format, stored.block, stored.shape, size, kernel)
+
+
+def _add_scales(tensors: Tensors, stored: Stored, weight: Weight) -> None:
+    scales = read_scales(tensors, stored).float()
+    factor = read_global_scale(tensors, stored)
+    scales = scales if factor is None else scales * factor
+    if scales.numel() > 0:
+        weight.scale_range = (float(scales.min()), float(scales.max()))
+    if stored.shape[-1] % 16 != 0:
+        raise tensors.error(stored.data, f"K must be a multiple of 16, got {list(stored.shape)}")
+    weight.kernel = _kernel(tensors, stored, scales)
+
+
+def _kernel(tensors: Tensors, stored: Stored, scales: Tensor) -> str:
+    """On Hopper."""
+    is_expert = layer_of(stored) is not None
+    if stored.format == "fp8":
+        is_gate_or_up = is_expert and not stored.module.endswith(("w2", "down_proj"))
+        is_split = is_gate_or_up and stored.shape[-2] % 128 != 0
+        if stored.block not in (None, (128, 128)) or is_split:
+            return "general"
+        return "tuned, FP8 input"
+    inputs = "bf16 or FP8" if _fits_fp8(tensors, stored, scales) else "bf16"
+    return f"{'fused' if is_expert else 'tuned'}, {inputs} input"
+
+
+def _fits_fp8(tensors: Tensors, stored: Stored, scales: Tensor) -> bool:
+    if stored.format != "mxfp4" or scales.numel() == 0:
+        return False
+    low, high = torch.aminmax(scales, dim=-1)
+    is_safe = _SAFE_FACTORS[0] <= low.min() and high.max() <= _SAFE_FACTORS[1]
+    if is_safe and bool((high <= low * _WIDEST_E4M3_SPAN).all()):
+        return True
+    # The scales of blocks of zeros do not count, so the codes decide.
+    parts = range(stored.shape[0]) if len(stored.shape) == 3 else [None]
+    return all(
+        bs.pack(read_weight(tensors, stored, part), input_format="fastest").input_format == "fp8"
+        for part in parts
+    )

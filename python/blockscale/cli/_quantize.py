@@ -1,0 +1,87 @@
+"""`blockscale quantize`."""
+
+import contextlib
+import dataclasses
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from blockscale.checkpoint._compressed import FORMATS
+from blockscale.cli._shared import (
+    Device,
+    Json,
+    Revision,
+    check_choice,
+    check_writable,
+    choose_device,
+    plain_errors,
+    report,
+    track,
+)
+from blockscale.hf import _require_transformers
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A folder, a safetensors file or a Hub id.")],
+    out: Annotated[Path, typer.Argument(help="The folder to create.")],
+    format: Annotated[str, typer.Option(help=f"One of {', '.join(FORMATS)}.")],
+    expert_format: Annotated[str | None, typer.Option(help="Another one, for experts.")] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a checkpoint that is at OUT.")
+    ] = False,
+    revision: Revision = None,
+    device: Device = None,
+    json_path: Json = None,
+) -> None:
+    """Quantize a model, layer by layer, into the compressed-tensors format."""
+    check_choice("--format", format, FORMATS)
+    check_choice("--expert-format", expert_format or format, FORMATS)
+    check_writable("--json", json_path)
+    target = choose_device(device)
+    with plain_errors(), _unwinding_on_signals():
+        _require_transformers()
+        from blockscale.hf._convert import convert
+
+        summary = convert(
+            model,
+            out,
+            format,
+            expert_format or format,
+            revision=revision,
+            device=target,
+            overwrite=overwrite,
+            track=partial(track, "Quantizing"),
+        )
+    left = summary.unquantized_layers
+    report(
+        dataclasses.asdict(summary),
+        json_path,
+        f"Wrote {out}: {summary.quantized_matrices} quantized matrices, {decimal(summary.bytes)}",
+        f"Left unquantized: {', '.join(left[:8]) or 'none'}"
+        + (f" and {len(left) - 8} more" if len(left) > 8 else ""),
+    )
+
+
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """So that a partial folder is removed. A signal that is ignored, as by nohup, stays so."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [
+        number
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if is_main and signal.getsignal(number) == signal.SIG_DFL
+    ]
+    for number in numbers:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,55 @@
+"""transformers models on blockscale's kernels. transformers is imported at the first call."""
+
+import importlib.metadata
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+__all__ = ["load", "quantize"]
+
+_OLDEST_TRANSFORMERS = (5, 17)
+
+
+def load(
+    path_or_hub_id: str | os.PathLike[str], *, input_format: str | None = None, **options: Any
+) -> "PreTrainedModel":
+    """Opens whatever `Checkpoint` does as a model. Quantized weights stay quantized throughout.
+
+    `input_format` is `pack`'s. `options` are `from_pretrained`'s, such as `device_map` and `dtype`.
+    """
+    _require_transformers()
+    from blockscale.hf._load import load_model
+
+    model: PreTrainedModel = load_model(path_or_hub_id, input_format, options)
+    return model
+
+
+def quantize(
+    model: "PreTrainedModel",
+    format: str,
+    *,
+    expert_format: str | None = None,
+    input_format: str | None = None,
+) -> "PreTrainedModel":
+    """Quantizes a model's linear and expert layers in place, to "nvfp4", "mxfp4" or "fp8".
+
+    Experts take `expert_format` if that is given. A model that is refused is left as it was.
+    """
+    _require_transformers()
+    from blockscale.hf._quantize import quantize_model
+
+    return quantize_model(model, format, expert_format or format, input_format)
+
+
+def _require_transformers() -> None:
+    try:
+        found = importlib.metadata.version("transformers")
+    except importlib.metadata.PackageNotFoundError:
+        found = "none"
+    if tuple(map(int, re.findall(r"\d+", found)[:2])) < _OLDEST_TRANSFORMERS:
+        raise ImportError(
+            f"this needs transformers 5.17 or later, found {found}: pip install 'blockscale[hf]'"
+        )

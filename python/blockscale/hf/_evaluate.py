@@ -1,0 +1,79 @@
+"""Measures a language model's quality, size and speed."""
+
+import dataclasses
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclasses.dataclass
+class Scores:
+    format: str
+    perplexity: float
+    kl_divergence: float | None  # from the baseline's prediction to this one, in nats a token
+    weight_bytes: int
+    tokens_per_second: float
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return sum(t.nbytes for t in itertools.chain(model.parameters(), model.buffers()))
+
+
+def windows(ids: Tensor, context: int) -> list[Tensor]:
+    """Each starts on the last token of the one before, so that all but the first are predicted."""
+    return [ids[start : start + context + 1] for start in range(0, len(ids) - 1, context)]
+
+
+@torch.no_grad()
+def _log_probabilities(model: Any, window: Tensor) -> Tensor:
+    logits: Tensor = model(window[None, :-1].to(model.device), use_cache=False).logits[0]
+    return logits.float().log_softmax(-1)
+
+
+def quality(
+    model: Any, baseline: Any | None, parts: Iterable[Tensor]
+) -> tuple[float, float | None]:
+    """Perplexity, and the KL divergence if there is a baseline."""
+    tokens, loss, divergence = 0, 0.0, 0.0
+    for window in parts:
+        predicted = _log_probabilities(model, window)
+        tokens += len(predicted)
+        loss -= float(predicted.gather(1, window[1:, None].to(predicted.device)).double().sum())
+        if baseline is not None and baseline is not model:
+            expected = _log_probabilities(baseline, window).to(predicted.device)
+            if expected.shape != predicted.shape:
+                raise ValueError("the baseline must have the model's vocabulary")
+            divergence += float((expected.exp() * (expected - predicted)).sum(-1).double().sum())
+    return math.exp(min(loss / tokens, 700)), None if baseline is None else divergence / tokens
+
+
+@torch.no_grad()
+def decode_speed(model: Any, prompt: Tensor, steps: int = 32) -> float:
+    """Tokens a second for one sequence, after its prompt and two more tokens."""
+    tokens, cache, start = prompt[None].to(model.device), None, 0.0
+    for step in range(-3, steps):
+        if step == 0:
+            start = time.perf_counter()
+        output = model(tokens, past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+        tokens = tokens.new_tensor([[int(output.logits[0, -1].argmax())]])
+    return steps / (time.perf_counter() - start)
+
+
+def score(
+    format: str,
+    model: Any,
+    baseline: Any | None,
+    ids: Tensor,
+    context: int,
+    track: Callable[[list[Tensor]], Iterable[Tensor]],
+) -> Scores:
+    perplexity, divergence = quality(model, baseline, track(windows(ids, context)))
+    return Scores(
+        format, perplexity, divergence, weight_bytes(model), decode_speed(model, ids[:16])
+    )
