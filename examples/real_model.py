@@ -3,7 +3,7 @@
 Its perplexity stands beside that of the same dequantized weights in plain PyTorch, with activations
 rounded in the same way. The rest of both models is in float32. The text is Python's own help.
 
-FP8 needs a long text. The order of a sum flips a few roundings, and those flip more in later layers,
+FP8 needs a long text. The order of a sum flips a few roundings, and those flip more further on,
 so two right implementations differ by about 1% on 500 tokens.
 """
 

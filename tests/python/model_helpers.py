@@ -57,6 +57,10 @@ def worst_error(got, expected):
     return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
 
 
+def total_error(got, expected):
+    return float((got - expected).norm() / expected.norm())
+
+
 OFFICIAL_NAMES = [
     (r"^model\.", ""),
     (r"^embed_tokens", "embed"),

@@ -7,10 +7,18 @@ import transformers
 
 import blockscale as bs
 from checkpoint_helpers import read_all, save, stored
-from model_helpers import IDS, SETTINGS, logits, save_official, small_model, worst_error
+from model_helpers import (
+    IDS,
+    SETTINGS,
+    logits,
+    save_official,
+    small_model,
+    total_error,
+    worst_error,
+)
 
 # Activations are rounded to bfloat16 at every layer, or to FP8.
-BF16_ERROR, FP8_ERROR = 0.02, 0.2
+BF16_ERROR, FP8_ERROR = 0.02, 0.14
 OFFICIAL = [
     ("deepseek_v4", "v4-experts", "v4"),
     ("deepseek_v4", "modelopt", "v4"),
@@ -47,7 +55,7 @@ def test_official_checkpoints_match_transformers(auto_device, tmp_path, kind, ex
     assert worst_error(logits(model), expected) < BF16_ERROR
     for input_format in (None, "fastest"):
         model = bs.hf.load(tmp_path, device_map=auto_device, input_format=input_format)
-        assert worst_error(logits(model), expected) < FP8_ERROR
+        assert total_error(logits(model), expected) < FP8_ERROR
 
 
 @pytest.mark.parametrize(("kind", "experts", "dense"), OFFICIAL)
@@ -68,7 +76,7 @@ def test_quantize_works_in_place_and_saves(auto_device, tmp_path, kind, any_form
     assert bs.hf.quantize(model, any_format) is model
     kept = ("gate.weight", "router.weight", "_bias", "_hc.fn", "compressor")
     assert all(any(part in name for part in kept) for name in float_matrices(model))
-    assert 0.01 < worst_error(logits(model), expected) < (0.3 if any_format == "fp8" else 0.8)
+    assert 0.01 < total_error(logits(model), expected) < (0.2 if any_format == "fp8" else 0.6)
     model.save_pretrained(tmp_path)
     again = bs.hf.load(tmp_path, device_map=auto_device)
     assert torch.equal(logits(again), logits(model))
