@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import blockscale as bs
-from model_helpers import IDS, command, logits, small_model, worst_error
+from model_helpers import IDS, command, logits, save_official, small_model, worst_error
 
 SCHEMES = ["NVFP4", "NVFP4A16", "MXFP4A16", "FP8_BLOCK", "FP8_DYNAMIC"]
 
@@ -86,6 +86,14 @@ def test_what_we_write_opens_in_compressed_tensors(tmp_path, any_format, writer,
     assert_same_weights(out, theirs)
     tolerance = 0.2 if any_format == "fp8" else 0.02
     assert worst_error(logits(bs.hf.load(out)), logits(theirs)) < tolerance
+
+
+@pytest.mark.parametrize("style", ["modelopt-fp8", "ct-channel", "v4.1", "modelopt"])
+def test_other_publishers_weights_open_in_compressed_tensors_once_saved(tmp_path, style):
+    pytest.importorskip("compressed_tensors")
+    save_official(tmp_path / "in", small_model("llama", hidden_size=256), dense=style)
+    bs.hf.load(tmp_path / "in").save_pretrained(tmp_path / "out")
+    assert_same_weights(tmp_path / "in", decompressed(tmp_path / "out"))
 
 
 def test_a_config_of_mixed_formats_gives_each_layer_its_own(tmp_path):

@@ -34,6 +34,10 @@ def float_matrices(model):
     return {name for name, p in model.named_parameters() if p.dim() > 1 and "layers" in name}
 
 
+def blocks(model):
+    return {n: m.weight.spec.block for n, m in model.named_modules() if hasattr(m, "packed")}
+
+
 def generate(model):
     ids = IDS[:, :6].to(model.device)
     options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
@@ -65,6 +69,8 @@ def test_a_saved_model_generates_the_same_bits(auto_device, tmp_path, kind, expe
     model.save_pretrained(tmp_path / "saved", max_shard_size="300KB")
     again = bs.hf.load(tmp_path / "saved", device_map=auto_device)
     assert again.dtype == torch.bfloat16
+    # The block picks a GPU's kernel, so the same values in another one would give other bits.
+    assert blocks(again) == blocks(model)
     assert torch.equal(logits(again), logits(model))
     assert torch.equal(generate(again), generate(model))
 

@@ -21,7 +21,7 @@ _FORMAT_NAMES = {
 
 class Scheme(NamedTuple):
     format: str
-    block: tuple[int, int] | None  # None for FP8 with a scale for each row
+    block: tuple[int, int] | str  # or FP8's one scale for the "tensor", or for each "channel"
     has_whole_blocks: bool  # along K
 
 
@@ -53,7 +53,8 @@ def quantize_weight(weight: Tensor, format: str, amax: float) -> "bs.QTensor":
 
 def scheme_of(w: "bs.QTensor") -> Scheme:
     if w.format == "fp8" and w.global_scale is not None:
-        return Scheme("fp8", None, has_whole_blocks=True)
+        is_one = len(w.global_scale.unique()) == 1
+        return Scheme("fp8", "tensor" if is_one else "channel", has_whole_blocks=True)
     return Scheme(w.format, w.block, w.shape[-1] % w.block[1] == 0)
 
 
@@ -61,8 +62,10 @@ def weight_tensors(module: str, w: "bs.QTensor") -> dict[str, Tensor]:
     """The tensors that store a matrix, on the CPU. They hold its values exactly."""
     w = w.to("cpu")
     scale = torch.ones(()) if w.global_scale is None else w.global_scale
-    if scheme_of(w).block is None and bool((w.scales.float() == 1).all()):
-        parts = {"weight": w.data, "weight_scale": scale.expand(w.shape[0])[:, None]}
+    block = scheme_of(w).block
+    if isinstance(block, str) and bool((w.scales.float() == 1).all()):
+        scale = scale.unique() if block == "tensor" else scale[:, None]
+        parts = {"weight": w.data, "weight_scale": scale}
     elif w.format == "fp8" and w.global_scale is None:
         parts = {"weight": w.data, "weight_scale": w.scales.float()}
     elif w.format == "mxfp4" and bool((scale == 1).all()):
@@ -110,11 +113,11 @@ def _target(module: str) -> str:
     return "re:" + re.escape(module).replace(r"\*", r"\d+") + "$" if "*" in module else module
 
 
-def _weight_arguments(format: str, block: tuple[int, int] | None) -> dict[str, Any]:
+def _weight_arguments(format: str, block: tuple[int, int] | str) -> dict[str, Any]:
     arguments: dict[str, Any] = {"type": "float", "symmetric": True, "dynamic": False}
     arguments["num_bits"] = 8 if format == "fp8" else 4
-    if block is None:
-        return {**arguments, "strategy": "channel"}
+    if isinstance(block, str):
+        return {**arguments, "strategy": block}
     if block[0] > 1:
         return {**arguments, "strategy": "block", "block_structure": list(block)}
     if format != "fp8":
@@ -123,8 +126,8 @@ def _weight_arguments(format: str, block: tuple[int, int] | None) -> dict[str, A
     return {**arguments, "strategy": strategy, "group_size": block[1]}
 
 
-def _input_arguments(block: tuple[int, int] | None) -> dict[str, Any]:
+def _input_arguments(block: tuple[int, int] | str) -> dict[str, Any]:
     arguments = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True}
-    if block is None:
+    if isinstance(block, str):
         return {**arguments, "strategy": "token"}
     return {**arguments, "strategy": "group", "group_size": block[1]}
