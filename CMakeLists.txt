@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
-project(blockscale LANGUAGES CXX)
+file(STRINGS python/blockscale/__init__.py version REGEX "^__version__")
+string(REGEX MATCH "[0-9]+(\\.[0-9]+)+" version "${version}")
+project(blockscale VERSION ${version} LANGUAGES CXX)
 
 include(CheckLanguage)
 set(BLOCKSCALE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if there is an nvcc")
@@ -60,9 +62,9 @@ add_library(
   src/plan/cost_model.cpp
   src/plan/linear_plan.cpp)
 add_library(blockscale::blockscale ALIAS blockscale)
-target_include_directories(blockscale PUBLIC include)
+target_include_directories(blockscale PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_compile_features(blockscale INTERFACE cxx_std_20)
-target_link_libraries(blockscale PRIVATE blockscale_settings OpenMP::OpenMP_CXX)
+target_link_libraries(blockscale PRIVATE $<BUILD_INTERFACE:blockscale_settings> OpenMP::OpenMP_CXX)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   function(blockscale_add_isa source)
@@ -85,7 +87,12 @@ else()
   target_sources(blockscale PRIVATE src/cuda/unavailable.cpp)
 endif()
 
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/Install.cmake)
+endif()
 if(BLOCKSCALE_TOOLS)
+  add_executable(linear_example examples/cpp/linear.cpp)
+  target_link_libraries(linear_example PRIVATE blockscale blockscale_settings)
   add_executable(fit_cost_model tools/fit_cost_model.cpp)
   target_link_libraries(fit_cost_model PRIVATE blockscale blockscale_settings)
 endif()

@@ -96,6 +96,17 @@ def test_other_publishers_weights_open_in_compressed_tensors_once_saved(tmp_path
     assert_same_weights(tmp_path / "in", decompressed(tmp_path / "out"))
 
 
+def test_our_experts_open_in_compressed_tensors(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    small_model("qwen3_moe").bfloat16().save_pretrained(tmp_path / "in")
+    command("quantize", tmp_path / "in", tmp_path / "out", "--format", "mxfp4", "--device", "cpu")
+    ours, theirs = (
+        read(tmp_path / "out").model.layers[1].mlp.experts for read in (bs.hf.load, decompressed)
+    )
+    assert torch.equal(ours.quantized.gate_up.unpack().dequantize(), theirs.gate_up_proj.float())
+    assert torch.equal(ours.quantized.down.unpack().dequantize(), theirs.down_proj.float())
+
+
 def test_a_config_of_mixed_formats_gives_each_layer_its_own(tmp_path):
     tool = pytest.importorskip("compressed_tensors.quantization")
     from compressed_tensors.utils import is_match
