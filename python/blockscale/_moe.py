@@ -211,4 +211,4 @@ def _workspace_bytes(operation: str, space: Tensor | None, device: torch.device)
     if not isinstance(space, Tensor) or not space.is_contiguous() or space.numel() == 0:
         raise bad(operation, "workspace", "be a contiguous tensor that is not empty", space)
     check_device(operation, "workspace", space, device)
-    return space if space.dtype == torch.uint8 else space.view(-1).view(torch.uint8)
+    return space if space.dtype == torch.uint8 else space.unsqueeze(-1).view(torch.uint8).view(-1)

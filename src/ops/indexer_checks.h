@@ -60,7 +60,7 @@ struct KeyExtents {
 inline KeyExtents check_keys(const Checks& checks, const char* name, const KeysView& keys) {
   check_count(checks, "the number of keys", keys.count, kMaxDimension);
   checks.memory(name, keys.codes, keys.count, 1);
-  checks.memory(name, keys.scales, keys.count, kScaleBytes);
+  checks.memory("each key's scale", keys.scales, keys.count, kScaleBytes);
   checks.require(
       keys.code_stride >= 0 && keys.scale_stride >= 0 && keys.scale_stride % kScaleBytes == 0, name,
       " must have no negative stride, and scales a multiple of 4 bytes apart, got ",

@@ -22,6 +22,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail tests that need a missing GPU"
     )
+    parser.addoption("--cases", type=int, default=40, help="for each of test_properties.py's tests")
 
 
 def use_backend(request, name):

@@ -192,6 +192,10 @@ def test_views_and_types_change_nothing(device, dtype, stride, offset):
     assert_logits(
         indexer.logits(q, moved, weights, *ranges), reference.logits(q, keys, weights, *ranges)
     )
+    for count in (0, 1):
+        expected = reference.logits(q, keys[:count], weights, ranges[0] * 0, ranges[1])
+        few = bs.QTensor("fp8", codes[:count], inside(keys.scales[:count], 3, 1)[0])
+        assert_logits(indexer.logits(q, few, weights, ranges[0] * 0, ranges[1]), expected)
 
 
 @pytest.mark.parametrize("format", FORMATS)

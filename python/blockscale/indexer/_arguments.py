@@ -108,7 +108,9 @@ def _keys(operation: str, keys: QTensor, device: torch.device) -> Arguments:
         scales = keys.scales.float()[:, 0]
         scales = scales if global_scale is None else scales * global_scale
     assert scales is not None
-    return codes, scales.contiguous().view(-1).view(torch.uint8).view(len(keys), SCALE_BYTES)
+    # One key's scale is contiguous with any stride, but only a stride of 1 can be viewed as bytes.
+    scales = scales.contiguous().unsqueeze(-1).view(torch.uint8)
+    return codes, scales.view(len(keys), SCALE_BYTES)
 
 
 def _name(value: object) -> str:

@@ -46,7 +46,7 @@ def _values(operation: str, name: str, pair: Pair) -> Tensor | QTensor:
     assert scales is not None
     if scales.numel() != codes.shape[:-1].numel():
         raise bad(operation, f"{name}'s scales", f"have shape {list(codes.shape[:-1])}", scales)
-    scales = scales.reshape(*codes.shape[:-1], 1)
+    scales = scales.reshape(codes.shape[:-1]).unsqueeze(-1)
     return (
         QTensor("fp8", codes, scales)
         if is_fp8

@@ -1,0 +1,279 @@
+"""Random shapes, formats, strides, alignments and indices, invalid ones too, against the reference.
+
+All memory around an operand is 0xFF: NaN in every float type, and -1 as an index. `--cases` says
+how many cases each test draws on each backend.
+"""
+
+import random
+
+import pytest
+import torch
+
+import blockscale as bs
+from helpers import (
+    FLOAT_TYPES,
+    FP8_BLOCKS,
+    INF,
+    QUANTIZE,
+    assert_equal,
+    assert_same_bytes,
+    assert_sums,
+    exact_floats,
+    magnitudes,
+    randn,
+    random_fp4,
+    random_fp8,
+)
+from indexer_helpers import FORMATS, assert_logits, random_keys, random_paged, random_queries
+from moe_helpers import MAIN_PAIRINGS, random_layer
+
+WILD_INDICES = (-1, -2, -(2**31), 2**31 - 1, 2**24)
+
+
+class Case(random.Random):
+    def __init__(self, seed, device):
+        super().__init__(seed)
+        torch.manual_seed(seed)
+        self.device = device
+        self._outputs = []
+
+    def size(self, most, least=0):
+        """Often small, or next to a multiple of 8 or 64."""
+        step = self.choice([1, 8, 64])
+        near = self.randint(0, most) // step * step + self.randint(-1, 1)
+        return min(max(self.choice([near, near, self.randint(0, 4)]), least), most)
+
+    def indices(self, count, most):
+        """From 0 to `most`, but for a few."""
+        wild = self.choice([0, 0.2])
+        values = [
+            self.choice([most + 1, *WILD_INDICES]) if self.random() < wild else self.size(most)
+            for _ in range(count)
+        ]
+        dtype = self.choice([torch.int32, torch.int64])
+        return self.scatter(torch.tensor(values, dtype=dtype, device=self.device))
+
+    def _room(self, shape, dtype, alignment=1):
+        """A view, and the bytes that it lies in. Half of all views are aligned to 16 elements."""
+        unit = self.choice([alignment, 16])
+        strides, span = [], 1
+        for dimension, size in enumerate(reversed(shape)):
+            span += self.randint(0, 2) * unit * (dimension > 0)
+            strides.insert(0, span)
+            span *= max(size, 1)
+        offset = 64 + self.randint(0, 3) * unit
+        size = (offset + span + 256) * dtype.itemsize
+        memory = torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device)
+        return memory.view(dtype).as_strided(shape, strides, offset), memory
+
+    def scatter(self, value, alignment=1):
+        """Of a QTensor, only the scales keep to `alignment`."""
+        if isinstance(value, bs.QTensor):
+            scales = self.scatter(value.scales, alignment)
+            if scales.dim() > 1 and self.random() < 0.3:
+                scales = self.scatter(value.scales.mT, alignment).mT
+            data = self.scatter(value.data)
+            return bs.QTensor(value.format, data, scales, value.global_scale, value.block)
+        return self._room(value.shape, value.dtype, alignment)[0].copy_(value)
+
+    def output(self, *shape, dtype=None):
+        out, memory = self._room(shape, dtype or self.choice(FLOAT_TYPES))
+        self._outputs.append((out, memory))
+        return out
+
+    def check_guards(self):
+        for out, memory in self._outputs:
+            integers = {2: torch.int16, 4: torch.int32}[out.element_size()]
+            out.view(integers).fill_(-1)
+            assert (memory == 0xFF).all(), "memory around an output was written"
+
+
+@pytest.fixture
+def for_each_case(request, device):
+    def run(check):
+        for seed in range(request.config.getoption("--cases")):
+            case = Case(seed, device)
+            try:
+                check(case)
+                case.check_guards()
+            except Exception as error:
+                error.add_note(f"The case's seed is {seed}.")
+                raise
+
+    return run
+
+
+def test_quantizers(for_each_case):
+    def check(case):
+        format = case.choice(["fp8", "nvfp4", "mxfp4"])
+        columns = case.size(700, 1) if format == "fp8" else 32 * case.size(24, 1)
+        shape = (*case.choice([(), (2,)]), case.size(140), columns)
+        x = randn(*shape, device=case.device, dtype=case.choice(FLOAT_TYPES))
+        x *= 2.0 ** case.randint(-12, 12)
+        options = {
+            "fp8": {"block": case.choice(FP8_BLOCKS), "pow2_scales": case.random() < 0.5},
+            "nvfp4": {"global_scale": case.choice(["tensor", "row"])},
+            "mxfp4": {"scale_rounding": case.choice(["ceil", "floor"])},
+        }[format]
+        got = QUANTIZE.get(format, bs.quantize_fp8)(case.scatter(x), **options)
+        assert_same_bytes(got, getattr(bs.reference, f"quantize_{format}")(x, **options))
+        values = case.scatter(got).dequantize().double()
+        torch.testing.assert_close(values, bs.reference.dequantize(got), rtol=2e-7, atol=0)
+
+    for_each_case(check)
+
+
+def quantized(case, format, *shape):
+    if format != "fp8":
+        return random_fp4(format, *shape, device=case.device)
+    block = case.choice([*FP8_BLOCKS, (1, 128), (128, 128)])
+    return random_fp8(*shape, device=case.device, block=block, e8m0=case.random() < 0.5)
+
+
+def product(case, name, x_shape, w_shape, *index):
+    """The result, the reference's, and the sums of the terms' magnitudes."""
+    w = quantized(case, case.choice(["fp8", "nvfp4", "mxfp4"]), *w_shape)
+    input_format = case.choice([None, "bf16", "fastest"])
+    prepared = case.scatter(w)
+    prepared = prepared if input_format is None else bs.pack(prepared, input_format=input_format)
+    x = exact_floats(*x_shape, device=case.device, dtype=case.choice(FLOAT_TYPES))
+    if case.random() < 0.5:
+        x = quantized(case, case.choice(["fp8", "fp8", "nvfp4", "mxfp4"]), *x_shape)
+    out = case.output(*x_shape[:-1], w_shape[-2])
+    getattr(bs, name)(case.scatter(x), prepared, *index, out=out)
+    reference = getattr(bs.reference, name)
+    return out, reference(x, w, *index), reference(magnitudes(x), magnitudes(w), *index)
+
+
+def sizes(case):
+    """Groups, rows, N and K."""
+    return case.size(5, 1), case.size(150), case.size(270, 1), 32 * case.size(20, 1)
+
+
+def test_linear_and_batched_linear(for_each_case):
+    def check(case):
+        groups, rows, n, k = sizes(case)
+        assert_sums(*product(case, "linear", (rows, k), (n, k)))
+        assert_sums(*product(case, "batched_linear", (rows, groups, k), (groups, n, k)))
+
+    for_each_case(check)
+
+
+def test_masked_linear(for_each_case):
+    def check(case):
+        groups, rows, n, k = sizes(case)
+        counts = case.indices(groups, rows)
+        results = product(case, "masked_linear", (groups, rows, k), (groups, n, k), counts)
+        is_used = torch.arange(rows, device=case.device) < counts[:, None]
+        assert_sums(*(each[is_used] for each in results))
+        assert results[0][~is_used].isnan().all()
+
+    for_each_case(check)
+
+
+def test_grouped_linear(for_each_case):
+    def check(case):
+        groups, rows, n, k = sizes(case)
+        offsets = case.indices(groups + 1, rows)
+        offsets = offsets.sort().values if case.random() < 0.7 else offsets
+        assert_sums(*product(case, "grouped_linear", (rows, k), (groups, n, k), offsets))
+
+    for_each_case(check)
+
+
+def test_indexed_linear(for_each_case):
+    def check(case):
+        groups, _, n, k = sizes(case)
+        marks = []
+        for expert in case.indices(case.size(4), groups - 1).tolist():
+            rows = case.size(128, 1)
+            marks += [expert] * rows + [-1] * (128 - rows)
+        marks = marks[: len(marks) - case.size(127)]
+        index = torch.tensor(marks, dtype=torch.int32, device=case.device)
+        results = product(case, "indexed_linear", (len(marks), k), (groups, n, k), index)
+        assert_sums(*(each[(index >= 0) & (index < groups)] for each in results))
+
+    for_each_case(check)
+
+
+def test_the_expert_layer(for_each_case):
+    def check(case):
+        experts, hidden, width = case.size(6, 1), 32 * case.size(9, 2), 32 * case.size(6, 2)
+        layout, biases = case.choice(["halves", "interleaved"]), case.random() < 0.5
+        pairing = case.choice(MAIN_PAIRINGS)
+        layer = random_layer(pairing, experts, hidden, width, case.device, layout, biases)
+        tokens, slots, first = case.size(70), case.size(6, 1), case.size(3)
+        ids = case.indices(tokens * slots, experts + 1).view(tokens, slots)
+        weights = torch.rand(tokens, slots, device=case.device) + 0.1
+        x = randn(tokens, hidden, device=case.device)
+        out = case.output(tokens, hidden)
+        layer.moe(*map(case.scatter, (x, weights, ids)), first_expert=first, out=out)
+        layer.assert_rows(out, layer.expected(x, weights, ids, first_expert=first))
+
+        x, counts = (
+            randn(experts, tokens, hidden, device=case.device),
+            case.indices(experts, tokens),
+        )
+        is_used = torch.arange(tokens, device=case.device) < counts[:, None]
+        out = case.output(experts, tokens, hidden)
+        layer.masked(case.scatter(x.where(is_used[..., None], torch.nan)), counts, out=out)
+        layer.assert_rows(out[is_used], layer.expected(x, counts)[is_used])
+        assert out[~is_used].isnan().all()
+
+    for_each_case(check)
+
+
+def check_logits(case, function, expected):
+    fill, out = case.random() < 0.5, case.output(*expected.shape, dtype=torch.float32)
+    function(fill=fill, out=out)
+    is_seen = expected > -INF
+    assert_logits(out[is_seen], expected[is_seen])
+    assert ((out == -INF) if fill else ~out.isfinite())[~is_seen].all()
+
+
+def test_paged_logits_and_selection(for_each_case):
+    def check(case):
+        batch, next_n, heads = case.size(5, 1), case.size(9, 1), case.choice([8, 24, 32, 64, 72])
+        formats = (case.choice(FORMATS), case.choice(FORMATS))
+        contexts = [[case.size(400) for _ in range(next_n)] for _ in range(batch)]
+        layout = {"stride": 64 * 132 + 4 * case.size(40), "offset": 4 * case.size(8)}
+        q, cache, weights, lengths, table, max_len = random_paged(
+            contexts, heads, case.device, formats, **layout
+        )
+        for row in range(batch):
+            table[row, case.randrange(table.shape[1])] = case.choice([len(cache), *WILD_INDICES])
+            lengths[row, 0] = case.choice([lengths[row, 0], *WILD_INDICES[:3]])
+        max_len = case.choice([max_len, case.size(max_len, 1)])
+        expected = bs.reference.indexer.paged_logits(q, cache, weights, lengths, table, max_len)
+        arguments = (case.scatter(q), cache, *map(case.scatter, (weights, lengths, table)), max_len)
+        check_logits(case, lambda **o: bs.indexer.paged_logits(*arguments, **o), expected)
+
+        k = case.size(200, 1)
+        chosen = case.output(batch * next_n, k, dtype=torch.int32)
+        bs.indexer.paged_select(*arguments, k, out=chosen)
+        ours = bs.indexer.paged_logits(*arguments)
+        assert_equal(chosen, bs.reference.indexer.top_k(ours, lengths.flatten(), k))
+
+    for_each_case(check)
+
+
+def test_unpaged_logits_and_top_k(for_each_case):
+    def check(case):
+        rows, count, heads = case.size(20), case.size(400, 1), case.choice([8, 32, 64])
+        q = random_queries(case.choice(FORMATS), rows, heads, device=case.device)
+        keys = random_keys(case.choice(FORMATS), count, case.device)
+        weights = torch.randn(rows, heads, device=case.device)
+        starts, ends = case.indices(rows, count // 2), case.indices(rows, count)
+        max_len = case.choice([None, case.size(count, 1)])
+        expected = bs.reference.indexer.logits(q, keys, weights, starts, ends, max_len=max_len)
+        arguments = (case.scatter(q), case.scatter(keys, 4), case.scatter(weights), starts, ends)
+        check_logits(
+            case, lambda **o: bs.indexer.logits(*arguments, max_len=max_len, **o), expected
+        )
+
+        scores, k = torch.randn(rows, count, device=case.device).round(decimals=1), case.size(99, 1)
+        chosen = case.output(rows, k, dtype=torch.int32)
+        bs.indexer.top_k(case.scatter(scores), ends, k, starts=starts, out=chosen)
+        assert_equal(chosen, bs.reference.indexer.top_k(scores, ends, k, starts=starts))
+
+    for_each_case(check)
