@@ -35,6 +35,18 @@ void linear_op(const Tensor& out, const Tensor& x, const OptionalTensor& x_scale
   linear(call.context(), arguments);
 }
 
+// The commonest call, with few arguments, since PyTorch's handling of each takes 0.1 us or more.
+void packed_linear_op(const Tensor& out, const Tensor& x, const Tensor& w, int64_t w_format,
+                      bool fp8_input, const OptionalTensor& bias, const OptionalTensor& w_scales,
+                      const OptionalTensor& w_global_scale) {
+  const Call call("linear", out);
+  LinearArguments arguments;
+  set_operands(call, call.flattened("out", out), {"x", call.flattened("x", x), {}, {}, 0},
+               {"w", w, w_scales, w_global_scale, w_format}, fp8_input, arguments);
+  arguments.bias = read_only(call.row("bias", bias));
+  linear(call.context(), arguments);
+}
+
 enum class Product : std::uint8_t { kBatched, kMasked, kGrouped, kIndexed };
 
 struct ProductFacts {
@@ -83,12 +95,16 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
       " Tensor? w_scales, Tensor? w_global_scale, int w_format, bool fp8_input, ";
   library.def(
       ("linear" + operands + "Tensor? bias, float alpha, Tensor? device_alpha) -> ()").c_str());
+  library.def(
+      "packed_linear(Tensor(a!) out, Tensor x, Tensor w, int w_format, bool fp8_input,"
+      " Tensor? bias=None, Tensor? w_scales=None, Tensor? w_global_scale=None) -> ()");
   library.def(("grouped_linear" + operands + "int product, Tensor? index, int expected_rows) -> ()")
                   .c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {
   library.impl("linear", TORCH_BOX(&linear_op));
+  library.impl("packed_linear", TORCH_BOX(&packed_linear_op));
   library.impl("grouped_linear", TORCH_BOX(&grouped_linear_op));
 }
 

@@ -37,8 +37,11 @@ Variant quantized_view(const Call& call, const Operand& operand) {
 // Packed bytes do not tell their shape.
 inline WeightView weight_view(const Call& call, const Operand& w, bool for_fp8, std::int64_t rows,
                               std::int64_t columns) {
-  if (w.scales) return quantized_view<WeightView>(call, w);
-  return read_only(call.packed(w.name, to_format(w.format), for_fp8, w.data, rows, columns));
+  if (!w.scales)
+    return read_only(call.packed(w.name, to_format(w.format), for_fp8, w.data, rows, columns));
+  Operand plain = w;
+  if (is_fp8(w) && w.data.dim() == 1) plain.data = call.unflattened(w.name, w.data, rows, columns);
+  return quantized_view<WeightView>(call, plain);
 }
 
 inline Steps steps_of(const Call& call, const Operand& operand, std::int64_t count) {

@@ -11,6 +11,8 @@ namespace {
 
 using std::int64_t;
 
+constexpr const char* kPackedRule = "hold the contiguous bytes that pack made for its spec";
+
 // Looked up at run time, so that the library also loads under a PyTorch without CUDA.
 void* current_stream(int device) {
   using Function = AOTITorchError(std::int32_t, void**);
@@ -34,6 +36,11 @@ std::string list(torch::headeronly::IntHeaderOnlyArrayRef numbers) {
 bool has_contiguous_rows(Entry tensor) {
   const int64_t last = tensor.dim() - 1;
   return tensor.stride(last) == 1 || tensor.size(last) == 1 || tensor.whole().numel() == 0;
+}
+
+// A packed weight's tensors are all of integer types, so that casts leave them alone.
+bool holds_float32(Entry tensor) {
+  return tensor.scalar_type() == ScalarType::Float || tensor.scalar_type() == ScalarType::Int;
 }
 
 }  // namespace
@@ -89,6 +96,25 @@ MutableMatrixView Call::matrix(const char* name, Entry tensor) const {
           tensor.stride(0)};
 }
 
+Entry Call::flattened(const char* name, const Tensor& tensor) const {
+  const int64_t last = tensor.dim() - 1;
+  require(last >= 0 && tensor.is_contiguous(), name, "be contiguous, with a dimension", tensor);
+  int64_t rows = 1;
+  for (int64_t dim = 0; dim < last; ++dim) rows *= tensor.size(dim);
+  Entry matrix(tensor);
+  matrix.shape_ = {rows, tensor.size(last)};
+  return matrix;
+}
+
+Entry Call::unflattened(const char* name, Entry tensor, int64_t rows, int64_t columns) const {
+  int64_t count = 0;
+  require(tensor.dim() == 1 && !__builtin_mul_overflow(rows, columns, &count) &&
+              tensor.size(0) == count && has_contiguous_rows(tensor),
+          name, kPackedRule, tensor);
+  tensor.shape_ = {rows, columns};
+  return tensor;
+}
+
 MutableMatrixView Call::row(const char* name, Entry tensor) const {
   if (!tensor) return {};
   return {data(name, tensor, 1), float_type(name, tensor), 1, tensor.size(0), 0};
@@ -99,7 +125,7 @@ BasicRowScales<Access::kWrite> Call::row_scales(const char* name, Entry tensor,
   if (!tensor) return {};
   auto* values = static_cast<float*>(data(name, tensor, 1));
   const int64_t count = tensor.size(0);
-  require(tensor.scalar_type() == ScalarType::Float && (count == 1 || count == rows), name,
+  require(holds_float32(tensor) && (count == 1 || count == rows), name,
           "have one float32 multiplier, or one a row", tensor);
   return {values, count == 1 ? 0 : tensor.stride(0)};
 }
@@ -126,15 +152,14 @@ MutablePackedView Call::packed(const char* name, Format format, bool for_fp8, En
                                for_fp8 ? InputFormat::kFp8 : InputFormat::kBf16};
   require(tensor.size(0) == packed_bytes(context_.device_type, format, rows, columns) &&
               has_contiguous_rows(tensor),
-          name, "hold the contiguous bytes that pack made for its spec", tensor);
+          name, kPackedRule, tensor);
   return view;
 }
 
 MutableFp8View Call::fp8(const char* name, Entry codes, Entry scales,
                          const Blocking& blocking) const {
   MutableFp8View view{.codes = bytes(name, codes, 2), .matrices = blocking.matrices};
-  view.scale_type =
-      scales.scalar_type() == ScalarType::Float ? ScaleType::kFloat32 : ScaleType::kE8m0;
+  view.scale_type = holds_float32(scales) ? ScaleType::kFloat32 : ScaleType::kE8m0;
   view.scales =
       view.scale_type == ScaleType::kFloat32 ? data(name, scales, 2) : bytes(name, scales, 2);
   view.rows = codes.size(0);

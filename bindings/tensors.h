@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <array>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -45,16 +46,24 @@ class Entry {
   const Tensor& whole() const { return *tensor_; }
   int axis() const { return axis_; }
 
-  std::int64_t dim() const { return whole().dim() - (axis_ < 0 ? 0 : 1); }
-  std::int64_t size(std::int64_t dim) const { return whole().size(outer(dim)); }
-  std::int64_t stride(std::int64_t dim) const { return whole().stride(outer(dim)); }
+  std::int64_t dim() const { return shape_ ? 2 : whole().dim() - (axis_ < 0 ? 0 : 1); }
+  std::int64_t size(std::int64_t dim) const {
+    return shape_ ? shape_->at(dim) : whole().size(outer(dim));
+  }
+  std::int64_t stride(std::int64_t dim) const {
+    if (shape_) return dim == 0 ? shape_->back() : 1;
+    return whole().stride(outer(dim));
+  }
   ScalarType scalar_type() const { return whole().scalar_type(); }
 
  private:
+  friend class Call;  // which reshapes
+
   std::int64_t outer(std::int64_t dim) const { return axis_ >= 0 && dim >= axis_ ? dim + 1 : dim; }
 
   const Tensor* tensor_ = nullptr;
   int axis_ = -1;
+  std::optional<std::array<std::int64_t, 2>> shape_;
 };
 
 template <class T>
@@ -75,6 +84,11 @@ class Call {
   const Context& context() const { return context_; }
 
   MutableMatrixView matrix(const char* name, Entry tensor) const;
+
+  // Views that would cost a microsecond each in Python. The first makes rows of all leading
+  // dimensions, and the second cuts a packed weight's bytes into rows.
+  Entry flattened(const char* name, const Tensor& tensor) const;
+  Entry unflattened(const char* name, Entry tensor, std::int64_t rows, std::int64_t columns) const;
 
   // A vector, as a matrix of one row.
   MutableMatrixView row(const char* name, Entry tensor) const;

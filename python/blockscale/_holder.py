@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from blockscale._checks import check_fits
-from blockscale._pack import PackedWeight, allocate, pack
+from blockscale._pack import PackedWeight, allocate, pack, unchecked
 from blockscale._qtensor import QTensor, plain
 
 _WEIGHT_KEYS = ("weight_data", "weight_scales", "weight_global_scale")
@@ -46,8 +46,10 @@ class WeightHolder(torch.nn.Module):
 
     @property
     def weight(self) -> PackedWeight:
-        tensors = {name: getattr(self, _BUFFERS[name]) for name in self._spec.tensor_types}
-        return PackedWeight(self._spec, tensors)
+        # This runs in every forward pass, and a module's attribute lookup is slow.
+        buffers: dict[str, Any] = self._buffers
+        spec = self._spec
+        return unchecked(spec, {name: buffers[_BUFFERS[name]] for name in spec.tensor_types})
 
     def extra_repr(self) -> str:
         return (

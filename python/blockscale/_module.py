@@ -35,7 +35,7 @@ class Linear(WeightHolder):
         self.out_features, self.in_features = w.shape
 
     def forward(self, x: Tensor | QTensor) -> Tensor:
-        return linear(x, self.weight, bias=self.bias)
+        return linear(x, self.weight, bias=self._buffers["bias"])
 
     def extra_repr(self) -> str:
         return (

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -114,7 +114,10 @@ class PackedWeight:
 
 def packed_bytes(operation: str, name: str, w: PackedWeight) -> Tensor:
     blob = w.tensors["bytes"]
-    if blob.device.type != w.spec.device_type:
+    device_type = (
+        "cuda" if blob.is_cuda else "cpu" if blob.is_cpu else blob.device.type
+    )  # for speed
+    if device_type != w.spec.device_type:
         raise ValueError(
             f"{operation}: {name} was packed for {w.spec.device_type}, but its tensors are on "
             f"{blob.device}; move it with its own .to(device)"
@@ -126,15 +129,7 @@ def packed_operand(operation: str, w: PackedWeight, name: str = "w") -> Operand:
     blob, spec = packed_bytes(operation, name, w), w.spec
     if spec.format != "fp8":
         return blob, None, None, FORMAT_NUMBERS[spec.format]
-    if blob.shape[-1:] != (spec.rows * spec.columns,):
-        raise bad(operation, name, "hold the contiguous bytes that pack made for its spec", blob)
-    scales = w.tensors["scales"]
-    return (
-        blob.view(w.shape),
-        scales.view(torch.float32) if spec.has_float_scales else scales,
-        w.tensors["global_scale"].view(torch.float32),
-        FP8_NUMBERS[spec.block],
-    )
+    return blob, w.tensors["scales"], w.tensors["global_scale"], FP8_NUMBERS[spec.block]
 
 
 def default_input_format(format: str) -> str:
@@ -245,10 +240,17 @@ def _pack_fp8(w: QTensor, out: PackedWeight) -> None:
 
 
 def _unpack_fp8(packed: PackedWeight) -> QTensor:
-    codes, scales, global_scale = _pytree.tree_map(
-        torch.clone, packed_operand("unpack", packed)[:3]
+    blob, spec = packed_bytes("unpack", "w", packed), packed.spec
+    if blob.shape[-1:] != (spec.rows * spec.columns,):
+        raise bad("unpack", "w", "hold the contiguous bytes that pack made for its spec", blob)
+    scales, global_scale = (packed.tensors[name].clone() for name in ("scales", "global_scale"))
+    return QTensor(
+        "fp8",
+        blob.view(packed.shape).clone().view(torch.float8_e4m3fn),
+        scales.view(torch.float32) if spec.has_float_scales else scales,
+        global_scale.view(torch.float32),
+        spec.block,
     )
-    return QTensor("fp8", codes.view(torch.float8_e4m3fn), scales, global_scale, packed.spec.block)
 
 
 def _transpose_rows(w: QTensor, outer: int, inner: int) -> QTensor:
@@ -265,17 +267,15 @@ def _shortest(w: QTensor) -> Tensor | None:
     return None if w.format != "nvfp4" and bool((scale == 1).all()) else scale
 
 
-def _unflatten(leaves: Iterable[Any], context: Any) -> PackedWeight:
-    """Checks nothing, because a tree's leaves may be mapped to anything."""
+def unchecked(spec: Spec, tensors: dict[str, Tensor]) -> PackedWeight:
     w = object.__new__(PackedWeight)
-    w.spec = context
-    (w.tensors,) = leaves
+    w.spec, w.tensors = spec, tensors
     return w
 
 
 _pytree.register_pytree_node(
     PackedWeight,
     lambda w: ([w.tensors], w.spec),
-    _unflatten,
+    lambda leaves, spec: unchecked(spec, *leaves),  # a tree's leaves may be mapped to anything
     flatten_with_keys_fn=lambda w: ([(_pytree.GetAttrKey("tensors"), w.tensors)], w.spec),
 )

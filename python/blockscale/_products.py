@@ -53,8 +53,9 @@ def make_output(
     if dtype is not None:
         check_choice(operation, "out_dtype", dtype, FLOAT_TYPES)
     if out is None:
-        default = x.dtype if isinstance(x, Tensor) else torch.bfloat16
-        return torch.empty(shape, dtype=default if dtype is None else dtype, device=x.device)
+        if isinstance(x, Tensor):
+            return x.new_empty(*shape, dtype=dtype)
+        return x.data.new_empty(*shape, dtype=torch.bfloat16 if dtype is None else dtype)
     check_fits(operation, "out", out, shape, x.device, FLOAT_TYPES if dtype is None else (dtype,))
     return out
 

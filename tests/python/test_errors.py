@@ -53,7 +53,7 @@ CASES = {
     "linear: w must have K a multiple of 16, got shape [8, 24]": lambda: bs.linear(
         X[:, :24], unit_fp8(8, 24, device="cpu")
     ),
-    "linear: w must hold the contiguous bytes that pack made for its spec, got torch": lambda: (
+    "w must hold the contiguous bytes that pack made for its spec, got shape [256]": lambda: (
         bs.linear(X, bs.PackedWeight(bs.pack(TWO[0]).spec, bs.pack(TWO[0, :4]).tensors))
     ),
     "batched_linear: w must have shape [G, N, K], got shape [8, 64]": lambda: bs.batched_linear(
@@ -175,3 +175,21 @@ def test_it_is_named_and_the_next_call_works(message):
     with pytest.raises(ValueError, match=re.escape(message)):
         CASES[message]()
     assert (bs.linear(X, W) == 64).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
+@pytest.mark.parametrize("w", [W, TWO[0]], ids=["fp4", "fp8"])
+def test_a_packed_weight_is_guarded_like_a_plain_one(w):
+    ones = torch.ones(8)
+    bad_inputs = [X[:, :48].contiguous(), X.int(), X[0, 0], X.to("meta"), X.to_sparse_csr(), [1.0]]
+    bad_biases = [ones[:7], ones[None], ones.int(), ones.to("meta"), ones.to_sparse(), 1.0]
+    calls = [
+        *((x, w, None) for x in [*bad_inputs, torch.nested.nested_tensor([X])]),
+        *((X, w, bias) for bias in bad_biases),
+        (X, w.to("meta"), None),
+    ]
+    for x, plain, bias in calls:
+        with pytest.raises(ValueError, match=r"^linear: ") as expected:
+            bs.linear(x, plain, bias=bias)
+        with pytest.raises(ValueError, match=re.escape(str(expected.value))):
+            bs.linear(x, bs.pack(plain), bias=bias)

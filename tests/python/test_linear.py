@@ -16,6 +16,7 @@ from helpers import (
     assert_product,
     randn,
     random_fp4,
+    random_weight,
     scale_bytes,
     unit_fp4,
 )
@@ -208,3 +209,16 @@ def test_empty_dimensions(device, format, prepare, m, n, k):
     x = randn(2, m, k, device=device)
     for given_x in (x, QUANTIZE[format](x)):
         assert_equal(bs.linear(given_x, w, bias=bias), bias.expand(2, m, n))
+
+
+@pytest.mark.parametrize("leading", [(), (3,), (2, 1, 3), (2, 0)])
+@pytest.mark.parametrize("input_format", ["bf16", "fastest", "nvfp4"])
+def test_a_call_without_options_gives_the_same_bits(device, any_format, input_format, leading):
+    w = bs.pack(random_weight(any_format, 40, 160, device=device), input_format=input_format)
+    bias = torch.nn.Parameter(randn(80, device=device))
+    for dtype, each in itertools.product(FLOAT_TYPES, [None, bias[:40], bias[::2]]):
+        x = randn(*leading, 160, device=device, dtype=dtype).requires_grad_()
+        y = bs.linear(x, w, bias=each)
+        assert_equal(y, bs.linear(x, w, bias=each, out_dtype=dtype))
+        assert y.dtype == dtype
+        assert not y.requires_grad

@@ -26,6 +26,7 @@ class Workload:
     tolerance: float
     moved_bytes: int
     flops: int = 0
+    times_the_host: bool = False  # in eager calls, and not the kernels in a graph
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Cases for `linear`."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -97,3 +98,32 @@ def _sweep(operation: str, variants: Iterable[str], model: Model, on_gpu: bool) 
 
 sweep = functools.partial(_sweep, "linear-sweep", _BF16_VARIANTS)
 fp8_sweep = functools.partial(_sweep, "fp8-sweep", ["fp8"])
+
+
+def _prepare_eager(
+    variant: str, as_module: bool, shape: tuple[int, int, int], device: torch.device
+) -> Workload:
+    work = _prepare(variant, shape, device)
+    x, w = work.ours.inputs
+    floats = random_values(shape[0], shape[2], device=device)
+    dense = torch.nn.Linear(shape[2], shape[1], bias=False, device=device, dtype=floats.dtype)
+    dense.requires_grad_(False)
+    ours, peer = work.ours, Call(torch.nn.functional.linear, (floats, dense.weight))
+    if as_module:
+        ours, peer = Call(bs.Linear(w), (x,)), Call(dense, (floats,))
+    return dataclasses.replace(work, ours=ours, peers={"torch bf16": peer}, times_the_host=True)
+
+
+def eager(model: Model, on_gpu: bool) -> list[Case]:
+    """A CPU's time includes the arithmetic, so it gets next to none."""
+    shape = (16, model.hidden, model.hidden) if on_gpu else (1, 16, 32)
+    return [
+        Case(
+            "eager",
+            variant + ", module" * as_module,
+            shape,
+            functools.partial(_prepare_eager, variant, as_module, shape),
+        )
+        for as_module in (False, True)
+        for variant in ("nvfp4", "fp8 x to fp8", "fp8")
+    ]

@@ -30,6 +30,7 @@ VARIANTS = {
     "fp8": Variant(functools.partial(bs.quantize_fp8, block=(128, 128)), "fp8", True, False),
     "fp8 32 x 32": Variant(functools.partial(bs.quantize_fp8, block=(32, 32)), "fp8", True, False),
     "nvfp4 unpacked": Variant(bs.quantize_nvfp4, "bf16", is_packed=False),
+    "fp8 x to fp8": Variant(functools.partial(bs.quantize_fp8, block=(128, 128)), "fp8"),
     "mxfp4 x fp8": Variant(bs.quantize_mxfp4, "fp8", True),
     "mxfp4 x to fp8": Variant(bs.quantize_mxfp4, "fp8"),
 }

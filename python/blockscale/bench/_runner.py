@@ -10,7 +10,7 @@ import torch
 from blockscale.bench import _drop_in, _grouped, _indexer, _linear, _moe, _quantize
 from blockscale.bench._case import Case, Result
 from blockscale.bench._models import MODELS, Model
-from blockscale.bench._timing import microseconds
+from blockscale.bench._timing import host_microseconds, microseconds
 
 OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "linear": _linear.square,
@@ -20,6 +20,7 @@ OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "fp8-layers": _linear.fp8_layers,
     "fp8-sweep": _linear.fp8_sweep,
     "general": _linear.general,
+    "eager": _linear.eager,
     "projection": _grouped.projection,
     "masked": _grouped.masked,
     "grouped": _grouped.grouped,
@@ -41,6 +42,7 @@ ONLY_BY_NAME = [
     "fp8-layers",
     "fp8-sweep",
     "general",
+    "eager",
     "grouped",
     "indexed",
     "drop-in",
@@ -72,8 +74,9 @@ def _floor_us(moved_bytes: int, device: torch.device) -> float | None:
 def _measure(case: Case, device: torch.device) -> Result:
     work = case.prepare(device)
     error = work.error(work.ours.function(*work.ours.inputs))
-    us, *peer_us = microseconds([work.ours, *work.peers.values()], device)
-    floor = _floor_us(work.moved_bytes, device)
+    timer = host_microseconds if work.times_the_host else microseconds
+    us, *peer_us = timer([work.ours, *work.peers.values()], device)
+    floor = None if work.times_the_host else _floor_us(work.moved_bytes, device)
     return Result(
         case.operation,
         case.variant,

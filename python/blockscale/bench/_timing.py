@@ -17,6 +17,7 @@ _ROTATED_BYTES = 400 << 20
 _MAX_COPIES = 256
 _CPU_ROUNDS = 101
 _CPU_SECONDS = 2.0  # slow calls get fewer rounds
+_BURST = 100
 
 
 def nbytes(tree: Any) -> int:
@@ -33,6 +34,10 @@ def _copies(call: Call) -> list[tuple[Any, ...]]:
         return call.turns
     count = copy_count(nbytes(call.inputs))
     return [call.inputs, *(_pytree.tree_map(torch.clone, call.inputs) for _ in range(count - 1))]
+
+
+def _medians(rounds: list[list[float]]) -> list[float]:
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def _graph_timer(call: Call) -> Callable[[], float]:
@@ -59,8 +64,7 @@ def _graph_timer(call: Call) -> Callable[[], float]:
 def _time_on_gpu(calls: list[Call]) -> list[float]:
     """The calls take turns, so that a sinking clock slows all alike."""
     timers = [_graph_timer(call) for call in calls]
-    rounds = [[timer() for timer in timers] for _ in range(_ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return _medians([[timer() for timer in timers] for _ in range(_ROUNDS)])
 
 
 def _clock_timer(call: Call) -> Callable[[], float]:
@@ -83,9 +87,23 @@ def _time_on_cpu(calls: list[Call]) -> list[float]:
     deadline = time.perf_counter() + _CPU_SECONDS
     while len(rounds) < 3 or (len(rounds) < _CPU_ROUNDS and time.perf_counter() < deadline):
         rounds.append([timer() for timer in timers])
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return _medians(rounds)
 
 
 def microseconds(calls: list[Call], device: torch.device) -> list[float]:
     """On a GPU, the current stream must not be the default one, which cannot be captured."""
     return _time_on_gpu(calls) if device.type == "cuda" else _time_on_cpu(calls)
+
+
+def host_microseconds(calls: list[Call], device: torch.device) -> list[float]:
+    """What an eager call takes to return. A burst is too short to fill a GPU's queue."""
+
+    def burst(call: Call) -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        for _ in range(_BURST):
+            call.function(*call.inputs)
+        return (time.perf_counter() - start) * 1e6 / _BURST
+
+    return _medians([[burst(call) for call in calls] for _ in range(_CPU_ROUNDS)])
