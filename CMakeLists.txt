@@ -9,6 +9,7 @@ option(BLOCKSCALE_TORCH "Build the PyTorch operators" OFF)
 option(BLOCKSCALE_TESTS "Build the C++ tests" OFF)
 option(BLOCKSCALE_TOOLS "Build the tuning tools" OFF)
 option(BLOCKSCALE_WERROR "Treat warnings as errors" OFF)
+option(BLOCKSCALE_PTX_ONLY "Run only compute_80 PTX, to test the code of older GPUs on a newer one" OFF)
 option(BLOCKSCALE_SANITIZE "Build with ASan and UBSan" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

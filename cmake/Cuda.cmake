@@ -37,6 +37,9 @@ endif()
 # The PTX for later GPUs is Hopper's, because kernels there have to wait for the prior launch.
 set(BLOCKSCALE_EVERY_GPU -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
                          -gencode=arch=compute_90,code=compute_90)
+if(BLOCKSCALE_PTX_ONLY)
+  set(BLOCKSCALE_EVERY_GPU -gencode=arch=compute_80,code=compute_80)
+endif()
 add_library(
   blockscale_cuda OBJECT
   src/cuda/common/combine.cu
@@ -64,6 +67,7 @@ add_library(
   src/cuda/sm90/experts.cpp
   src/cuda/sm90/linear.cpp)
 blockscale_cuda_target(blockscale_cuda ${BLOCKSCALE_EVERY_GPU})
+target_compile_definitions(blockscale_cuda PRIVATE $<$<BOOL:${BLOCKSCALE_PTX_ONLY}>:BS_PTX_ONLY>)
 
 target_sources(blockscale PRIVATE $<TARGET_OBJECTS:blockscale_sm90> $<TARGET_OBJECTS:blockscale_cuda>)
 target_link_libraries(blockscale PRIVATE CUDA::cudart_static)

@@ -51,7 +51,7 @@ void moe(const Context& context, const Options& options, const MoeProblem& probl
     const sm90::ExpertLaunch launch{stream, options, chunk, buffers};
     if (chunk.source.experts == 0 || rows == 0) {
       combine(stream, chunk, buffers);
-    } else if (kernels) {
+    } else if (kHasHopperCode && kernels) {
       run_fused(launch, *kernels);
     } else {
       run_unfused(context, launch);

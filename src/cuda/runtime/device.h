@@ -45,8 +45,16 @@ class Stream {
   decltype(&cuCtxSetCurrent) set_context_ = nullptr;
 };
 
+// Code for compute_80 does not wait for the prior launch, and has no clusters.
+#ifdef BS_PTX_ONLY
+inline constexpr bool kHasHopperCode = false;
+#else
+inline constexpr bool kHasHopperCode = true;
+#endif
+
 inline bool uses_hopper_kernels(const Stream& stream, const Options& options) {
-  return options.backend != Backend::kPortable && stream.info().compute_capability == 90;
+  return kHasHopperCode && options.backend != Backend::kPortable &&
+         stream.info().compute_capability == 90;
 }
 
 inline int usable_sms(const Stream& stream, const Options& options) {

@@ -25,7 +25,7 @@ void launch_untyped(const Stream& stream, const void* kernel, const Grid& grid, 
   std::array<cudaLaunchAttribute, 3> attributes{};
   cudaLaunchConfig_t config = launch_config(grid, attributes.data());
   config.stream = stream.handle();
-  if (stream.info().compute_capability >= 90) {
+  if (kHasHopperCode && stream.info().compute_capability >= 90) {
     cudaLaunchAttribute& overlap = attributes.at(config.numAttrs++);
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
