@@ -39,6 +39,11 @@ class WeightHolder(torch.nn.Module):
             pack(w, input_format=input_format, gate_up=gate_up) if isinstance(w, QTensor) else w
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The bias stays a buffer, even if it is given a Parameter."""
+        is_bias = name == "bias" and isinstance(value, torch.nn.Parameter)
+        super().__setattr__(name, value.detach() if is_bias else value)
+
     def _hold(self, w: PackedWeight) -> None:
         self._spec = w.spec
         for name, tensor in w.tensors.items():

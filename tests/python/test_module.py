@@ -33,6 +33,14 @@ def test_casts_do_no_harm(auto_device, any_format):
     assert_equal(model(x), expected)
 
 
+def test_it_takes_another_layer_s_bias(auto_device):
+    layer, w = make_layer("nvfp4", auto_device)
+    bias, x = torch.nn.Linear(96, 72, device=auto_device).bias, randn(5, 96, device=auto_device)
+    layer.bias = bias
+    assert_product(layer(x), x, w, bias=bias.detach())
+    assert_product(layer.half()(x), x, w, bias=bias.detach())
+
+
 def test_it_moves_between_devices(auto_device, any_format):
     layer, w = make_layer(any_format, "cpu")
     for device in (auto_device, "cpu"):
