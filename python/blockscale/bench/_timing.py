@@ -1,4 +1,4 @@
-"""Times calls side by side. docs/benchmarks.md gives the method."""
+"""Times calls side by side. docs/performance.md gives the method."""
 
 import itertools
 import math
