@@ -14,8 +14,12 @@
 namespace bs = blockscale;
 
 int main() {
-  constexpr std::int64_t m = 4, n = 256, k = 512;
-  std::vector<float> x(m * k), weight(n * k), y(m * n);
+  constexpr std::int64_t m = 4;
+  constexpr std::int64_t n = 256;
+  constexpr std::int64_t k = 512;
+  std::vector<float> x(m * k);
+  std::vector<float> weight(n * k);
+  std::vector<float> y(m * n);
   std::mt19937 engine;
   std::normal_distribution<float> normal;
   for (auto* values : {&x, &weight}) {
@@ -23,7 +27,8 @@ int main() {
   }
   const bs::Context cpu;
 
-  std::vector<std::uint8_t> codes(n * k / 2), scales(n * k / 32);
+  std::vector<std::uint8_t> codes(n * k / 2);
+  std::vector<std::uint8_t> scales(n * k / 32);
   const bs::MutableQuantizedView quantized{bs::Format::kMxfp4, n,     k, codes.data(), k / 2,
                                            scales.data(),      k / 32};
   bs::quantize_mxfp4(cpu, {weight.data(), bs::DType::kFloat32, n, k, k}, quantized);
@@ -36,7 +41,8 @@ int main() {
                    .weight = read_only(packed),
                    .out = {y.data(), bs::DType::kFloat32, m, n, n}});
 
-  double difference = 0, size = 0;
+  double difference = 0;
+  double size = 0;
   for (std::int64_t i = 0; i < m * n; ++i) {
     const float* token = &x[i / n * k];
     const double exact = std::inner_product(token, token + k, &weight[i % n * k], 0.0);
