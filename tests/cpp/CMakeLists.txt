@@ -14,6 +14,9 @@ endif()
 
 add_executable(blockscale_tests api_test.cpp cpu_kernels_test.cpp expert_plan_test.cpp
                indexer_test.cpp logits_plan_test.cpp moe_test.cpp numbers_test.cpp plan_test.cpp
-               slab_layout_test.cpp)
+               slab_layout_test.cpp tile_calls_test.cpp)
+set_source_files_properties(
+  tile_calls_test.cpp PROPERTIES INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/tools"
+  COMPILE_DEFINITIONS "BS_TILE_CALLS=\"${PROJECT_SOURCE_DIR}/tests/python/data/tile_calls.txt\"")
 target_link_libraries(blockscale_tests PRIVATE blockscale blockscale_settings GTest::gtest_main)
 add_test(NAME blockscale_tests COMMAND blockscale_tests --gtest_brief=1)

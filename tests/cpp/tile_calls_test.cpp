@@ -1,0 +1,41 @@
+// The GPU suite's table of products keeps up with the tiles and the cost model.
+#include "tile_calls.h"
+
+#include <gtest/gtest.h>
+
+#include <fstream>
+#include <set>
+#include <sstream>
+
+namespace blockscale::plan {
+namespace {
+
+constexpr const char* kRemedy = "; run find_tile_calls > " BS_TILE_CALLS;
+
+TEST(TileCalls, PickThePlansThatTheyNameAndEveryTile) {
+  std::ifstream table(BS_TILE_CALLS);
+  ASSERT_TRUE(table.is_open()) << BS_TILE_CALLS;
+  std::set<std::pair<Pairing, int>> reached;
+  for (std::string line; std::getline(table, line);) {
+    if (line.starts_with('#')) continue;
+    std::istringstream fields(line);
+    std::string kind;
+    std::string name;
+    const LinearShape shape = read_call(fields, kind);
+    ASSERT_TRUE(fields >> name) << line;
+    const LinearPlan plan = plan_linear(shape, kH100);
+    EXPECT_EQ(call_name(kind, shape.pairing, plan), name) << line << kRemedy;
+    reached.emplace(shape.pairing, plan.tile);
+  }
+  for (const Pairing pairing :
+       {Pairing::kNvfp4Bf16, Pairing::kMxfp4Bf16, Pairing::kMxfp4Fp8, Pairing::kFp8Fp8}) {
+    for (int tile = 0; tile < std::ssize(tiles(pairing)); ++tile) {
+      EXPECT_TRUE(reached.contains({pairing, tile}))
+          << "no call picks " << tile_name(pairing, tile) << " of pairing "
+          << static_cast<int>(pairing) << kRemedy;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace blockscale::plan

@@ -1,0 +1,72 @@
+"""kernel_calls.py gives right results, and leaves no compiled kernel out."""
+
+import re
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+
+import blockscale as bs
+from kernel_calls import CALLS
+
+LIBRARY = Path(bs.__file__).with_name("libblockscale_torch.so")
+
+
+def section(elf, name):
+    (table,) = struct.unpack_from("<Q", elf, 0x28)
+    step, count, names_index = struct.unpack_from("<3H", elf, 0x3A)
+    headers = [struct.unpack_from("<I20xQQ", elf, table + i * step) for i in range(count)]
+    names = headers[names_index][1]
+    return next(
+        elf[start : start + size]
+        for place, start, size in headers
+        if elf.startswith(name + b"\0", names + place)
+    )
+
+
+def comparable(name):
+    """Demanglers differ in their spaces, and in how they write an anonymous namespace."""
+    name = re.sub(r"\(anonymous namespace\)::|<unnamed>::|_GLOBAL__N_\w*::", "", name)
+    return name.replace("blockscale::", "").removeprefix("void ").replace(" ", "")
+
+
+def compiled_kernels():
+    """The host code registers each kernel with CUDA by its mangled name, a string constant."""
+    constants = section(LIBRARY.read_bytes(), b".rodata")
+    mangled = set(re.findall(rb"(_ZN10blockscale\w+)\0", constants))
+    return [comparable(torch._C._demangle(name.decode())) for name in mangled]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_matches_the_reference(device, name):
+    CALLS[name](device)
+
+
+def test_the_compiled_kernels_can_be_listed():
+    kernels = compiled_kernels()
+    assert len(set(kernels)) == len(kernels)
+    assert all(re.fullmatch(r"gpu::[\w:]+(<.*>)?\(.*\)", kernel) for kernel in kernels)
+    assert ("gpu::route_kernel(RouteArguments)" in kernels) == bs.build_info().has_cuda
+    # Device code has a section for each kernel, whose name shows unless that code is compressed.
+    sections = set(re.findall(rb"\.nv\.constant0\.(_Z\w+)", LIBRARY.read_bytes()))
+    if sections:
+        assert {comparable(torch._C._demangle(name.decode())) for name in sections} == set(kernels)
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+@pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
+def test_every_compiled_kernel_is_launched(gpu):
+    compiled = set(compiled_kernels())
+    if torch.cuda.get_device_capability() != (9, 0) or not any("sm90::" in k for k in compiled):
+        pytest.skip("only Hopper code on a Hopper GPU reaches every kernel")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for call in CALLS.values():
+            call(gpu)
+        torch.cuda.synchronize()
+    names = {event.name for event in profile.events() if event.device_type.name == "CUDA"}
+    launched = {comparable(name) for name in names if "blockscale" in name}
+    assert launched, "the profiler saw no kernel; it cannot run under compute-sanitizer"
+    problems = [f"never launched: {kernel}" for kernel in sorted(compiled - launched)]
+    problems += [f"launched, but not listed: {kernel}" for kernel in sorted(launched - compiled)]
+    assert not problems, "\n".join(problems)
