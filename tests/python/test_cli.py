@@ -43,7 +43,8 @@ def test_bench_prints_saves_and_plots(auto_device, bench, tmp_path):
     assert result.exit_code == 0, result.output
     rows = json.loads((tmp_path / "r.json").read_text())["results"]
     assert {row["operation"] for row in rows} == set(operations)
-    assert all(row["passed"] and row["peer_us"] for row in rows)
+    assert all(row["passed"] for row in rows)
+    assert all(row["peer_us"] for row in rows if row["operation"] != "scaling")
     assert "128 x 256" in result.output
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import blockscale as bs
+from blockscale.bench import _deep_gemm
 from blockscale.bench._case import Call, Case, Workload, random_values
 from blockscale.bench._models import Model
 from blockscale.bench._operands import TOLERANCE, make_weight, worst_row_error
@@ -83,6 +84,7 @@ def _prepare_experts(
         TOLERANCE,
         moved_bytes=w.nbytes + experts * rows * (k + 2 * n),
         flops=2 * math.prod(shape),
+        operands=(ours.inputs, ours.turns),
     )
 
 
@@ -95,7 +97,9 @@ def experts(model: Model, on_gpu: bool) -> list[Case]:
         if form != "padded" or load == loads[0]:
             shape = (*load, *layer)
             prepare = functools.partial(_prepare_experts, form, shape, all_experts)
-            cases.append(Case("drop-in", form, shape, prepare))
+            count = all_experts if form == "padded" else load[1]
+            rivals = _deep_gemm.experts(form == "masked", load[0], count, *layer)
+            cases.append(Case("drop-in", form, shape, prepare, rivals))
     return cases
 
 

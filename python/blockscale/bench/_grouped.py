@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import blockscale as bs
+from blockscale.bench import _deep_gemm
 from blockscale.bench._case import Call, Case, Workload, random_values
 from blockscale.bench._models import Model
 from blockscale.bench._operands import TOLERANCE, VARIANTS, make_weight, worst_row_error
@@ -55,7 +56,7 @@ def _prepare(layout: str, variant: str, shape: _Shape, device: torch.device) -> 
     w, prepared = make_weight(variant, (groups, n, k), device)
     floats = random_values(groups, tokens, k, device=device)
     arranged, index, restore = _LAYOUTS[layout](floats)
-    x = chosen.make_x(floats)
+    x, given = chosen.make_x(floats), chosen.make_x(arranged)
     function = getattr(bs, f"{layout}_linear")
     if layout == "masked":
         function = functools.partial(function, expected_rows=tokens)
@@ -68,17 +69,20 @@ def _prepare(layout: str, variant: str, shape: _Shape, device: torch.device) -> 
 
     peer = Call(lambda a, b: a @ b.mT, (floats, w.dequantize(torch.bfloat16)))
     return Workload(
-        Call(function, (chosen.make_x(arranged), prepared, *([] if index is None else [index]))),
+        Call(function, (given, prepared, *([] if index is None else [index]))),
         {"cuBLAS bf16" if device.type == "cuda" else "torch bf16": peer},
         error,
         TOLERANCE,
         moved_bytes=prepared.nbytes + x.nbytes + 2 * groups * tokens * n,
         flops=2 * math.prod(shape),
+        operands=(given, w),
     )
 
 
 def _case(operation: str, layout: str, variant: str, shape: _Shape) -> Case:
-    return Case(operation, variant, shape, functools.partial(_prepare, layout, variant, shape))
+    prepare = functools.partial(_prepare, layout, variant, shape)
+    rivals = _deep_gemm.projection(*shape) if layout == "batched" else ()
+    return Case(operation, variant, shape, prepare, rivals)
 
 
 def projection(model: Model, on_gpu: bool) -> list[Case]:

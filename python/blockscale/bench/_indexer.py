@@ -1,14 +1,15 @@
 """Cases for the indexer. A shape of the logits is (rows, next_n, keys)."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import blockscale as bs
+from blockscale.bench import _deep_gemm
 from blockscale.bench._case import Call, Case, Workload, random_values
 from blockscale.bench._models import Model
 
@@ -78,6 +79,7 @@ def _prepare_paged(
         _TOLERANCES[precision],
         moved_bytes=cache.nbytes + q.nbytes + 4 * next_n * sum(contexts),
         flops=2 * next_n * sum(contexts) * _HEADS * _KEY_SIZE,
+        operands=(q, cache, weights, lengths, table, longest),
     )
 
 
@@ -105,37 +107,60 @@ def _prepare_prefill(precision: str, rows: int, count: int, device: torch.device
         _TOLERANCES[precision],
         moved_bytes=keys.nbytes + q.nbytes + 4 * seen,
         flops=2 * seen * _HEADS * _KEY_SIZE,
+        operands=(q, keys, weights, starts, ends),
     )
+
+
+def _paged_case(
+    variant: str, format: str, precision: str, next_n: int, contexts: list[int]
+) -> Case:
+    prepare = functools.partial(_prepare_paged, format, precision, next_n, contexts)
+    queries = (len(contexts), next_n, _HEADS, _KEY_SIZE)
+    rivals = _deep_gemm.paged_logits(queries) if format == "fp8" else ()
+    return Case("logits", variant, (len(contexts), next_n, max(contexts)), prepare, rivals)
+
+
+def paged_logits_case(batch: int, context: int) -> Case:
+    return _paged_case("fp8, exact", "fp8", "exact", 1, [context] * batch)
 
 
 def logits(model: Model, on_gpu: bool) -> list[Case]:
     shrink = 1 if on_gpu else 16
     cases = []
-
-    def add(
-        variant: str, shape: tuple[int, ...], prepare: Callable[..., Workload], *arguments: Any
-    ) -> None:
-        cases.append(Case("logits", variant, shape, functools.partial(prepare, *arguments)))
-
     paged = [(8, 1, 16384), (8, 3, 16384), (8, 6, 16384), (64, 1, 32768), (64, 4, 32768)]
     for format, precision in [("fp8", "exact"), ("fp8", "fast"), ("mxfp4", "exact")]:
         for batch, next_n, context in paged if on_gpu else paged[:2]:
-            shape = (batch, next_n, context * model.context // 32768 // shrink)
-            add(
-                f"{format}, {precision}",
-                shape,
-                _prepare_paged,
-                format,
-                precision,
-                next_n,
-                [shape[2]] * batch,
-            )
+            contexts = [context * model.context // 32768 // shrink] * batch
+            cases.append(_paged_case(f"{format}, {precision}", format, precision, next_n, contexts))
     contexts = [32 * model.context // shrink, *[model.context // 32 // shrink] * 63]
-    add("one long context", (64, 1, contexts[0]), _prepare_paged, "fp8", "exact", 1, contexts)
+    cases.append(_paged_case("one long context", "fp8", "exact", 1, contexts))
     rows, count = model.context // 8 // shrink, model.context // 2 // shrink
+    rivals = _deep_gemm.unpaged_logits((rows, _HEADS, _KEY_SIZE))
     for precision in ("exact", "fast"):
-        add(f"prefill, {precision}", (rows, 1, count), _prepare_prefill, precision, rows, count)
+        prepare = functools.partial(_prepare_prefill, precision, rows, count)
+        cases.append(Case("logits", f"prefill, {precision}", (rows, 1, count), prepare, rivals))
     return cases
+
+
+def _prepare_select(batch: int, context: int, device: torch.device) -> Workload:
+    work = _prepare_paged("fp8", "exact", 1, [context] * batch, device)
+    q, cache, weights, lengths, table = work.ours.inputs
+    k = min(_SELECTED, context // 2)
+
+    def error(got: Tensor) -> float:
+        """Near a tie, float32 may choose another key. So it compares the chosen keys' logits."""
+        exact = bs.reference.indexer.paged_logits(
+            q[:1], cache, weights[:1], lengths[:1], table[:1], context
+        )[0]
+        return _error(exact[got[0]].sort(descending=True).values, exact.topk(k).values)
+
+    ours = functools.partial(bs.indexer.paged_select, max_len=context, k=k)
+    return dataclasses.replace(work, ours=Call(ours, work.ours.inputs), peers={}, error=error)
+
+
+def paged_select_case(batch: int, context: int) -> Case:
+    prepare = functools.partial(_prepare_select, batch, context)
+    return Case("select", "paged", (batch, 1, context), prepare)
 
 
 def _prepare_top_k(rows: int, length: int, device: torch.device) -> Workload:
@@ -156,6 +181,10 @@ def _prepare_top_k(rows: int, length: int, device: torch.device) -> Workload:
     )
 
 
+def top_k_case(rows: int, length: int) -> Case:
+    return Case("top-k", "normal", (rows, length), functools.partial(_prepare_top_k, rows, length))
+
+
 def top_k(model: Model, on_gpu: bool) -> list[Case]:
     context = model.context
     shapes = [
@@ -165,7 +194,4 @@ def top_k(model: Model, on_gpu: bool) -> list[Case]:
         (1, 32 * context),
         (context // 8, context // 2),
     ]
-    return [
-        Case("top-k", "normal", shape, functools.partial(_prepare_top_k, *shape))
-        for shape in (shapes if on_gpu else shapes[:2])
-    ]
+    return [top_k_case(*shape) for shape in (shapes if on_gpu else shapes[:2])]

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 import blockscale as bs
-from blockscale.bench._case import Call, Case, Workload, random_values
+from blockscale.bench import _deep_gemm, _humming
+from blockscale.bench._case import Call, Case, Rival, Workload, random_values
 from blockscale.bench._models import Model
 from blockscale.bench._operands import TOLERANCE, VARIANTS, make_weight, worst_row_error
 
@@ -49,17 +50,30 @@ def _prepare(variant: str, shape: tuple[int, int, int], device: torch.device) ->
         TOLERANCE,
         moved_bytes=prepared.nbytes + x.nbytes + 2 * m * n,
         flops=2 * math.prod(shape),
+        operands=(x, w),
     )
 
 
-def _cases(
+def _rivals(operation: str, variant: str, shape: tuple[int, int, int]) -> tuple[Rival, ...]:
+    if operation not in ("linear", "linear-layers", "fp8", "fp8-layers"):
+        return ()
+    return _deep_gemm.dense(*shape) if variant == "fp8" else _humming.dense(variant, *shape)
+
+
+def cases(
     operation: str,
     layers: Iterable[tuple[int, int]],
     token_counts: Iterable[int],
     variants: Iterable[str] = _BF16_VARIANTS,
 ) -> list[Case]:
     return [
-        Case(operation, variant, (m, n, k), functools.partial(_prepare, variant, (m, n, k)))
+        Case(
+            operation,
+            variant,
+            (m, n, k),
+            functools.partial(_prepare, variant, (m, n, k)),
+            _rivals(operation, variant, (m, n, k)),
+        )
         for (n, k), variant, m in itertools.product(layers, variants, token_counts)
     ]
 
@@ -67,7 +81,7 @@ def _cases(
 def _square(operation: str, variants: Iterable[str], model: Model, on_gpu: bool) -> list[Case]:
     side = model.hidden if on_gpu else min(model.hidden, 4096)
     counts = [1, 16, 32, 64, 128, 512, 4096] if on_gpu else [1, 16, 512]
-    return _cases(operation, [(side, side)], counts, variants)
+    return cases(operation, [(side, side)], counts, variants)
 
 
 square = functools.partial(_square, "linear", _BF16_VARIANTS)
@@ -80,11 +94,11 @@ def _layers(model: Model, on_gpu: bool) -> list[tuple[int, int]]:
 
 
 def layers(model: Model, on_gpu: bool) -> list[Case]:
-    return _cases("linear-layers", _layers(model, on_gpu), [16, 2048] if on_gpu else [1])
+    return cases("linear-layers", _layers(model, on_gpu), [16, 2048] if on_gpu else [1])
 
 
 def fp8_layers(model: Model, on_gpu: bool) -> list[Case]:
-    return _cases("fp8-layers", _layers(model, on_gpu), [16, 2048] if on_gpu else [1], ["fp8"])
+    return cases("fp8-layers", _layers(model, on_gpu), [16, 2048] if on_gpu else [1], ["fp8"])
 
 
 def _sweep(operation: str, variants: Iterable[str], model: Model, on_gpu: bool) -> list[Case]:
@@ -93,7 +107,7 @@ def _sweep(operation: str, variants: Iterable[str], model: Model, on_gpu: bool) 
     counts = {
         count for e in range(14) for count in (2**e, 2**e + 1, 3 * 2**e // 2) if count <= largest
     }
-    return _cases(operation, _layers(model, on_gpu), sorted(counts), variants)
+    return cases(operation, _layers(model, on_gpu), sorted(counts), variants)
 
 
 sweep = functools.partial(_sweep, "linear-sweep", _BF16_VARIANTS)

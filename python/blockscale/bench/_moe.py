@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.utils import _pytree
 
 import blockscale as bs
-from blockscale.bench._case import Call, Case, Workload, random_values
+from blockscale.bench import _humming
+from blockscale.bench._cache import kept
+from blockscale.bench._case import Call, Case, Rival, Workload, random_values
 from blockscale.bench._models import GPT_OSS, ExpertLayer, Model
 from blockscale.bench._operands import VARIANTS
 from blockscale.bench._timing import copy_count
@@ -23,6 +25,8 @@ _HOT_EXPERTS = 8
 _CHECKED_TOKENS = 64
 # Under FP8, a row's largest value may round the other way than in the reference, and so all do.
 _TOLERANCES = {"bf16": 5e-3, "fp8": 4e-2}
+# A peer rounds its sums to bfloat16, and to FP8 with other scales or not at all.
+_PEER_TOLERANCES = {"bf16": 2e-2, "fp8": 0.12}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +46,10 @@ class _Weights:
     biases: list[Tensor]
 
 
-@functools.lru_cache(maxsize=1)
+@kept
 def _make_weights(variant: str, layer: ExpertLayer, device: torch.device) -> _Weights:
     chosen = VARIANTS[variant]
-    shapes = [(2 * layer.width, layer.hidden), (layer.hidden, layer.width)]
+    shapes = layer.weight_shapes
     plain = [
         chosen.quantize_weight(random_values(_DISTINCT, n, k, device=device) * k**-0.5)
         for n, k in shapes
@@ -160,12 +164,21 @@ def _prepare(load: _Load, device: torch.device) -> Workload:
         _TOLERANCES[made.packed[0].input_format],
         moved_bytes=round(hit * expert_bytes + token_bytes * layer.hidden),
         flops=round(6 * rows * layer.hidden * layer.width),
+        operands=(x, made.plain, weights, [turn[-1] for turn in turns]),
     )
+
+
+def _rivals(load: _Load) -> tuple[Rival, ...]:
+    if load.variant == "fp8":
+        return ()
+    tolerance = _PEER_TOLERANCES[VARIANTS[load.variant].input_format]
+    return _humming.expert_layer(load.variant, load.layer, load.tokens, tolerance)
 
 
 def _case(operation: str, label: str, load: _Load) -> Case:
     shape = (load.tokens, load.local, load.layer.hidden, load.layer.width)
-    return Case(operation, label, shape, functools.partial(_prepare, load))
+    rivals = _rivals(load) if operation == "moe" else ()
+    return Case(operation, label, shape, functools.partial(_prepare, load), rivals)
 
 
 def _fitted(layer: ExpertLayer, on_gpu: bool) -> ExpertLayer:
@@ -176,14 +189,17 @@ def _fitted(layer: ExpertLayer, on_gpu: bool) -> ExpertLayer:
     )
 
 
-def whole(model: Model, on_gpu: bool) -> list[Case]:
+def cases(model: Model, on_gpu: bool, variants: list[str], token_counts: list[int]) -> list[Case]:
     layer = _fitted(model.expert_layer, on_gpu)
     return [
         _case("moe", variant, _Load(variant, layer, layer.experts, tokens))
-        for variant, tokens in itertools.product(
-            ["mxfp4 x to fp8", "nvfp4", "fp8"], [1, 8, 64, 512, 8192] if on_gpu else [1, 64]
-        )
+        for variant, tokens in itertools.product(variants, token_counts)
     ]
+
+
+def whole(model: Model, on_gpu: bool) -> list[Case]:
+    counts = [1, 8, 64, 512, 8192] if on_gpu else [1, 64]
+    return cases(model, on_gpu, ["mxfp4 x to fp8", "nvfp4", "fp8"], counts)
 
 
 def shards(model: Model, on_gpu: bool) -> list[Case]:
@@ -193,7 +209,7 @@ def shards(model: Model, on_gpu: bool) -> list[Case]:
         dataclasses.replace(each, width=math.ceil(each.width / _RANKS / 32) * 32)
         for each in (layer, other)
     )
-    cases = []
+    made = []
     for variant in ["mxfp4 x to fp8", "nvfp4"]:
         loads = {
             "TP 8": _Load(variant, thin, thin.experts, 0),
@@ -202,12 +218,12 @@ def shards(model: Model, on_gpu: bool) -> list[Case]:
             "EP 8, masked": _Load(variant, layer, layer.experts // _RANKS, 0, is_masked=True),
             "gpt-oss TP 8": _Load(variant.replace("nv", "mx"), other_thin, other.experts, 0),
         }
-        cases += [
+        made += [
             _case("moe-shards", f"{name}, {load.variant}", dataclasses.replace(load, tokens=tokens))
             for name, load in loads.items()
             for tokens in ([1, 4, 16, 64, 256] if on_gpu else [16])
         ]
-    return cases
+    return made
 
 
 def _torch_route(top_k: int, logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import blockscale as bs
+from blockscale.bench._cache import kept
 from blockscale.bench._case import random_values
 
 TOLERANCE = 2.5e-3  # rounding to bfloat16 alone gives 1.7e-3
@@ -36,7 +37,7 @@ VARIANTS = {
 }
 
 
-@functools.lru_cache(maxsize=1)
+@kept
 def make_weight(
     variant: str, shape: tuple[int, ...], device: torch.device
 ) -> tuple[bs.QTensor, bs.PackedWeight | bs.QTensor]:

@@ -112,6 +112,10 @@ def quantize(model: Model, on_gpu: bool) -> list[Case]:
     return _cases("quantize", _quantize, _QUANTIZERS, model.hidden, on_gpu)
 
 
+def quantize_case(variant: str, shape: Shape) -> Case:
+    return Case("quantize", variant, shape, functools.partial(_quantize, variant, shape))
+
+
 def rmsnorm(model: Model, on_gpu: bool) -> list[Case]:
     return _cases(
         "rmsnorm",

@@ -1,6 +1,7 @@
 """Results as tables and plots."""
 
 import itertools
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from rich import box
 from rich.table import Table
 
 from blockscale.bench._case import Result
+from blockscale.bench._peers import PEERS
 
 _RIDGE = 250  # operations a byte, beyond which arithmetic and not memory sets the pace
 
@@ -36,9 +38,27 @@ def _rate(result: Result) -> str:
     )
 
 
+def title(operation: str, variant: str, shape: tuple[int, ...]) -> str:
+    return f"{operation}, {variant}, {_shape(shape)}"
+
+
+def _ratio(over: float | None, under: float | None) -> str:
+    return f"{over / under:.2f}x" if over and under else "-"
+
+
+def _growth(result: Result, group: list[Result]) -> list[str]:
+    """Its memory; then its time and its memory over those of its variant's first size."""
+    memory = "-" if result.extra_bytes is None else f"{result.extra_bytes / 1e6:.2f}"
+    first = next(each for each in group if each.variant == result.variant)
+    if first is result:
+        return [memory, "", ""]
+    return [memory, _ratio(result.us, first.us), _ratio(result.extra_bytes, first.extra_bytes)]
+
+
 def tables(results: list[Result]) -> Iterator[Table]:
     for operation, group in _by_operation(results):
-        peers = list(group[0].peer_us)
+        peers = list(dict.fromkeys(peer for result in group for peer in result.peer_us))
+        growth = ["extra MB", "growth of time", "growth of memory"] * (operation == "scaling")
         table = Table(
             title=operation,
             box=box.SIMPLE_HEAD,
@@ -53,10 +73,13 @@ def tables(results: list[Result]) -> Iterator[Table]:
             "rate",
             "of floor",
             *(f"speed over {p}" for p in peers),
+            *growth,
             "error",
         ]:
             table.add_column(
-                heading, justify="right", no_wrap=not heading.startswith(("speed", "of"))
+                heading,
+                justify="right",
+                no_wrap=not heading.startswith(("speed", "of", "extra", "growth")),
             )
         for result in group:
             table.add_row(
@@ -65,19 +88,36 @@ def tables(results: list[Result]) -> Iterator[Table]:
                 f"{result.us:.1f}",
                 _rate(result),
                 "-" if result.floor_share is None else f"{result.floor_share:.0%}",
-                *(f"{result.peer_us[peer] / result.us:.2f}x" for peer in peers),
+                *(_ratio(result.peer_us.get(peer), result.us) for peer in peers),
+                *(_growth(result, group) if growth else []),
                 f"{result.error:.1e}" if result.passed else f"[red]WRONG {result.error:.1e}",
             )
         yield table
 
 
-def plot(results: list[Result], title: str, path: Path) -> None:
+def summaries(results: list[Result]) -> Iterator[str]:
+    """Our speed over the fastest library for each format, in each operation and in all."""
+    for weights in dict.fromkeys(peer.weights for peer in PEERS.values()):
+        names = [name for name, peer in PEERS.items() if peer.weights == weights]
+        contested = [r for r in results if any(name in r.peer_us for name in names)]
+        groups = _by_operation(contested)
+        for operation, group in groups + [("all", contested)] * (len(groups) > 1):
+            ratios = [min(r.peer_us[n] for n in names if n in r.peer_us) / r.us for r in group]
+            least = group[ratios.index(min(ratios))]
+            yield (
+                f"Speed over the fastest {weights} peer, {operation} ({len(group)} cases): "
+                f"geometric mean {statistics.geometric_mean(ratios):.2f}x, "
+                f"least {min(ratios):.2f}x ({least.variant}, {_shape(least.shape)})"
+            )
+
+
+def plot(results: list[Result], heading: str, path: Path) -> None:
     """A panel for each operation: our speed over the fastest peer's, against the tokens."""
     from matplotlib.figure import Figure
 
-    groups = _by_operation(results)
-    figure = Figure(figsize=(9, 4 * len(groups)), layout="constrained")
-    figure.suptitle(title)
+    groups = _by_operation([result for result in results if result.peer_us])
+    figure = Figure(figsize=(9, 4 * max(len(groups), 1)), layout="constrained")
+    figure.suptitle(heading)
     for index, (operation, group) in enumerate(groups):
         axes = figure.add_subplot(len(groups), 1, index + 1)
         for label, members in itertools.groupby(

@@ -1,16 +1,18 @@
 """Selects cases, checks them and times them."""
 
 import contextlib
+import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+import traceback
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch
 
-from blockscale.bench import _drop_in, _grouped, _indexer, _linear, _moe, _quantize
-from blockscale.bench._case import Case, Result
+from blockscale.bench import _cache, _costs, _drop_in, _grouped, _indexer, _linear, _moe, _quantize
+from blockscale.bench._case import Case, Result, Rival, Workload
 from blockscale.bench._models import MODELS, Model
-from blockscale.bench._timing import host_microseconds, microseconds
+from blockscale.bench._timing import Timer, extra_bytes, make_timer, microseconds
 
 OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "linear": _linear.square,
@@ -36,6 +38,8 @@ OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "rmsnorm": _quantize.rmsnorm,
     "dequantize": _quantize.dequantize,
     "swizzle": _quantize.swizzle,
+    "invariant": _costs.invariant,
+    "scaling": _costs.scaling,
 }
 ONLY_BY_NAME = [
     "linear-sweep",
@@ -48,6 +52,8 @@ ONLY_BY_NAME = [
     "drop-in",
     "prenorm",
     "moe-shards",
+    "invariant",
+    "scaling",
 ]
 DEFAULT_OPERATIONS = [name for name in OPERATIONS if name not in ONLY_BY_NAME]
 
@@ -58,11 +64,26 @@ _FLOORS = {"NVIDIA H100 80GB HBM3": (1.9, 3.17)}
 _REST_SECONDS = 0.5
 
 
-def select(operations: Iterable[str], model: str, device: torch.device) -> list[Case]:
+def select(
+    operations: Iterable[str],
+    model: str,
+    device: torch.device,
+    tokens: Collection[int] = (),
+    variant: str = "",
+) -> list[Case]:
     return [
         case
         for name in operations
         for case in OPERATIONS[name](MODELS[model], device.type == "cuda")
+        if variant in case.variant and (not tokens or case.shape[0] in tokens)
+    ]
+
+
+def against(cases: Iterable[Case], peers: Collection[str]) -> list[Case]:
+    """The cases with those peers' rivals alone."""
+    return [
+        dataclasses.replace(case, rivals=tuple(r for r in case.rivals if r.peer in peers))
+        for case in cases
     ]
 
 
@@ -71,11 +92,46 @@ def _floor_us(moved_bytes: int, device: torch.device) -> float | None:
     return None if floor is None else floor[0] + moved_bytes / floor[1] / 1e6
 
 
+@dataclasses.dataclass
+class _Entries:
+    """What came of a case's rivals. Only those that are right get a timer."""
+
+    timers: dict[Rival, Timer] = dataclasses.field(default_factory=dict)
+    errors: dict[str, float] = dataclasses.field(default_factory=dict)
+    failures: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def add(self, rival: Rival, work: Workload, device: torch.device) -> None:
+        try:
+            call = rival.adapt(*work.operands)
+            result = call.function(*call.inputs)
+            error = work.error(result if call.finish is None else call.finish(result))
+            self.errors[rival.label] = error
+            if error <= rival.tolerance:
+                self.timers[rival] = make_timer(call, device, work.times_the_host)
+            else:
+                reason = f"its error is {error:.1e}, and {rival.tolerance:.1e} is allowed"
+                self.failures[rival.label] = reason
+        except Exception as failure:
+            self.failures[rival.label] = traceback.format_exc()
+            failure.add_note(f"in {rival.label}")
+            if device.type == "cuda":
+                torch.cuda.synchronize()  # raises if the fault has left the GPU unusable
+
+
 def _measure(case: Case, device: torch.device) -> Result:
     work = case.prepare(device)
     error = work.error(work.ours.function(*work.ours.inputs))
-    timer = host_microseconds if work.times_the_host else microseconds
-    us, *peer_us = timer([work.ours, *work.peers.values()], device)
+    extra = extra_bytes(work.ours, device) if work.measures_memory else None
+    calls = [work.ours, *work.peers.values()]
+    timers = [make_timer(call, device, work.times_the_host) for call in calls]
+    entries = _Entries()
+    for rival in case.rivals:
+        entries.add(rival, work, device)
+    us, *others = microseconds([*timers, *entries.timers.values()], device, work.times_the_host)
+    peer_us = dict(zip(work.peers, others, strict=False))
+    rival_us = dict(zip(entries.timers, others[len(work.peers) :], strict=True))
+    for rival, taken in rival_us.items():
+        peer_us[rival.peer] = min(taken, peer_us.get(rival.peer, math.inf))
     floor = None if work.times_the_host else _floor_us(work.moved_bytes, device)
     return Result(
         case.operation,
@@ -87,7 +143,11 @@ def _measure(case: Case, device: torch.device) -> Result:
         tb_per_s=work.moved_bytes / us / 1e6,
         tflop_per_s=work.flops / us / 1e6,
         floor_share=None if floor is None else floor / us,
-        peer_us=dict(zip(work.peers, peer_us, strict=True)),
+        peer_us=peer_us,
+        rival_us={rival.label: taken for rival, taken in rival_us.items()},
+        rival_errors=entries.errors,
+        rival_failures=entries.failures,
+        extra_bytes=extra,
     )
 
 
@@ -97,8 +157,11 @@ def run(cases: Iterable[Case], device: torch.device) -> Iterator[Result]:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
-        tokens = math.inf
+        stack.callback(_cache.forget)
+        tokens, layer = math.inf, None
         for case in cases:
+            if layer != (layer := (case.operation, case.variant, case.shape[1:])):
+                _cache.forget()
             if device.type == "cuda" and case.shape[0] < tokens:
                 time.sleep(_REST_SECONDS)
             tokens = case.shape[0]

@@ -12,6 +12,8 @@ from torch.utils import _pytree
 
 from blockscale.bench._case import Call
 
+Timer = Callable[[], float]  # gives the microseconds of one call
+
 _ROUNDS = 9
 _ROTATED_BYTES = 400 << 20
 _MAX_COPIES = 256
@@ -29,25 +31,30 @@ def copy_count(read_bytes: float) -> int:
     return min(max(math.ceil(_ROTATED_BYTES / read_bytes), 2), _MAX_COPIES)
 
 
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    """Keeps the padding between rows, which `clone` drops."""
+    if tensor.is_contiguous() or 0 in tensor.stride():
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
 def _copies(call: Call) -> list[tuple[Any, ...]]:
     if call.turns is not None:
         return call.turns
     count = copy_count(nbytes(call.inputs))
-    return [call.inputs, *(_pytree.tree_map(torch.clone, call.inputs) for _ in range(count - 1))]
+    return [call.inputs, *(_pytree.tree_map(_clone, call.inputs) for _ in range(count - 1))]
 
 
-def _medians(rounds: list[list[float]]) -> list[float]:
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
-
-
-def _graph_timer(call: Call) -> Callable[[], float]:
+def _graph_timer(call: Call) -> Timer:
     copies = _copies(call)
     graph = torch.cuda.CUDAGraph()
     call.function(*call.inputs)
     graph.capture_begin()
-    for inputs in copies:
-        call.function(*inputs)
-    graph.capture_end()
+    try:
+        for inputs in copies:
+            call.function(*inputs)
+    finally:
+        graph.capture_end()
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
     def replay() -> float:
@@ -61,13 +68,7 @@ def _graph_timer(call: Call) -> Callable[[], float]:
     return replay
 
 
-def _time_on_gpu(calls: list[Call]) -> list[float]:
-    """The calls take turns, so that a sinking clock slows all alike."""
-    timers = [_graph_timer(call) for call in calls]
-    return _medians([[timer() for timer in timers] for _ in range(_ROUNDS)])
-
-
-def _clock_timer(call: Call) -> Callable[[], float]:
+def _clock_timer(call: Call) -> Timer:
     copies = itertools.cycle(_copies(call))
 
     def run() -> float:
@@ -80,25 +81,10 @@ def _clock_timer(call: Call) -> Callable[[], float]:
     return run
 
 
-def _time_on_cpu(calls: list[Call]) -> list[float]:
-    """The calls take turns here too, since a machine's other load comes and goes."""
-    timers = [_clock_timer(call) for call in calls]
-    rounds: list[list[float]] = []
-    deadline = time.perf_counter() + _CPU_SECONDS
-    while len(rounds) < 3 or (len(rounds) < _CPU_ROUNDS and time.perf_counter() < deadline):
-        rounds.append([timer() for timer in timers])
-    return _medians(rounds)
-
-
-def microseconds(calls: list[Call], device: torch.device) -> list[float]:
-    """On a GPU, the current stream must not be the default one, which cannot be captured."""
-    return _time_on_gpu(calls) if device.type == "cuda" else _time_on_cpu(calls)
-
-
-def host_microseconds(calls: list[Call], device: torch.device) -> list[float]:
+def _host_timer(call: Call, device: torch.device) -> Timer:
     """What an eager call takes to return. A burst is too short to fill a GPU's queue."""
 
-    def burst(call: Call) -> float:
+    def burst() -> float:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         start = time.perf_counter()
@@ -106,4 +92,33 @@ def host_microseconds(calls: list[Call], device: torch.device) -> list[float]:
             call.function(*call.inputs)
         return (time.perf_counter() - start) * 1e6 / _BURST
 
-    return _medians([[burst(call) for call in calls] for _ in range(_CPU_ROUNDS)])
+    return burst
+
+
+def make_timer(call: Call, device: torch.device, times_the_host: bool) -> Timer:
+    """On a GPU, the current stream must not be the default one, which cannot be captured."""
+    if times_the_host:
+        return _host_timer(call, device)
+    return _graph_timer(call) if device.type == "cuda" else _clock_timer(call)
+
+
+def microseconds(timers: list[Timer], device: torch.device, times_the_host: bool) -> list[float]:
+    """The timers take turns, so that a sinking clock or a machine's other load slows all alike."""
+    least, most = (_ROUNDS, _ROUNDS) if device.type == "cuda" else (3, _CPU_ROUNDS)
+    if times_the_host:
+        least = most = _CPU_ROUNDS
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + _CPU_SECONDS
+    while len(rounds) < least or (len(rounds) < most and time.perf_counter() < deadline):
+        rounds.append([timer() for timer in timers])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def extra_bytes(call: Call, device: torch.device) -> int | None:
+    """The most that one call adds to PyTorch's allocator, which counts only on a GPU."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call.function(*call.inputs)
+    return torch.cuda.max_memory_allocated(device) - before

@@ -3,8 +3,10 @@
 import dataclasses
 import importlib.util
 import json
+import time
+import traceback
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -12,10 +14,100 @@ from rich.console import Console
 from rich.progress import track
 
 import blockscale as bs
-from blockscale.bench import _report, _runner
+from blockscale.bench import _peers, _report, _runner, _warm
+from blockscale.bench._case import Case, Result
 from blockscale.bench._models import MODELS
 from blockscale.cli._info import describe_device
 from blockscale.cli._shared import Device, check_choice, check_writable, choose_device
+
+
+def _token_counts(text: str | None) -> list[int]:
+    parts = [] if text is None else text.split(",")
+    if not all(part.strip().isdecimal() for part in parts):
+        raise typer.BadParameter(f"give counts like 1,16,4096, not {text!r}", param_hint="--tokens")
+    return [int(part) for part in parts]
+
+
+def _say(console: Console, text: str) -> None:
+    console.print(text, markup=False, soft_wrap=True)
+
+
+def _enlist(
+    names: list[str], cases: list[Case], device: torch.device, console: Console
+) -> tuple[list[Case], dict[str, Any]]:
+    """Imports the peers and compiles their kernels. Returns their cases, and facts for the JSON."""
+    start = time.perf_counter()
+    versions, failures = _peers.load(names)
+    cases = _runner.against(cases, versions)
+    jobs = {
+        f"{rival.label} in {_report.title(case.operation, case.variant, case.shape)}": rival
+        for case in cases
+        for rival in case.rivals
+    }
+    failures |= {f"compiling {job}": why for job, why in _warm.warm(jobs, device).items()}
+    if versions:
+        listed = ", ".join(f"{name} {version}" for name, version in versions.items())
+        _say(console, f"Peers: {listed}. Compiling took {time.perf_counter() - start:.0f} s.")
+    for name, reason in failures.items():
+        _say(console, f"{name} failed: {reason}")
+    return cases, {"peers": versions, "peer_failures": failures}
+
+
+def _choose_peers(
+    is_asked: bool, cases: list[Case], device: torch.device, console: Console
+) -> list[str]:
+    wanted = {rival.peer for case in cases for rival in case.rivals}
+    names = [name for name in _peers.installed() if name in wanted and _peers.can_run_on(device)]
+    if names and not is_asked:
+        _say(console, f"Add --peers to time {' and '.join(names)} too, which must compile first.")
+    elif is_asked and not names:
+        hint = "They need a Hopper GPU, and `pip install blockscale[bench]`."
+        _say(console, f"No peer of these cases can run here. {hint}")
+    return names if is_asked else []
+
+
+def _save(path: Path | None, about: dict[str, Any], results: list[Result]) -> None:
+    if path is not None:
+        rows = [dataclasses.asdict(result) for result in results]
+        path.write_text(json.dumps({**about, "results": rows}, indent=1) + "\n")
+
+
+def _run(
+    cases: list[Case],
+    device: torch.device,
+    console: Console,
+    about: dict[str, Any],
+    json_path: Path | None,
+) -> list[Result]:
+    """Saves after each case, so that a run which is killed leaves what it has."""
+    progress = track(
+        cases,
+        "Checking and timing",
+        auto_refresh=False,
+        console=Console(stderr=True),
+        transient=True,
+    )
+    results: list[Result] = []
+    about = {**about, "complete": False}
+    try:
+        for result in _runner.run(progress, device):
+            results.append(result)
+            _save(json_path, about, results)
+        about["complete"] = True
+    except BaseException:
+        about["stopped_by"] = traceback.format_exc()
+        raise
+    finally:
+        _save(json_path, about, results)
+        for result in results:
+            title = _report.title(result.operation, result.variant, result.shape)
+            for label, reason in result.rival_failures.items():
+                _say(console, f"{label} is left out of {title}: {reason}")
+        for table in _report.tables(results):
+            console.print(table)
+        for line in _report.summaries(results):
+            _say(console, line)
+    return results
 
 
 def bench(
@@ -35,6 +127,14 @@ def bench(
     plot: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Draw them here: .png, .svg or .pdf.")
     ] = None,
+    peers: Annotated[
+        bool,
+        typer.Option("--peers", help=f"Also time any of {', '.join(_peers.PEERS)} that is there."),
+    ] = False,
+    tokens: Annotated[
+        str | None, typer.Option(help="Only shapes that start with one of these, as in 1,16,4096.")
+    ] = None,
+    variant: Annotated[str, typer.Option(help="Only variants that contain this text.")] = "",
 ) -> None:
     """Check operations against the reference, and time them beside their peers."""
     for name in operations or []:
@@ -49,33 +149,26 @@ def bench(
                 "it needs matplotlib: pip install matplotlib", param_hint="--plot"
             )
     target = choose_device(device)
+    names = dict.fromkeys(operations or _runner.DEFAULT_OPERATIONS)
+    cases = _runner.select(names, model, target, _token_counts(tokens), variant)
+    if not cases:
+        raise typer.BadParameter("no case matches", param_hint="--tokens or --variant")
 
     description = describe_device(target)
     console = Console(highlight=False)
-    console.width = max(console.width, 100)
+    console.width = max(console.width, 130 if peers or "scaling" in names else 100)
     console.print(
         description + (". These sizes are smaller than a GPU's." if target.type == "cpu" else "")
     )
-    cases = _runner.select(dict.fromkeys(operations or _runner.DEFAULT_OPERATIONS), model, target)
-    progress = track(
-        cases,
-        "Checking and timing",
-        auto_refresh=False,
-        console=Console(stderr=True),
-        transient=True,
-    )
-    results = list(_runner.run(progress, target))
-    for table in _report.tables(results):
-        console.print(table)
-    if json_path is not None:
-        about = {
-            "blockscale": bs.__version__,
-            "torch": torch.__version__,
-            "device": description,
-            "model": model,
-        }
-        rows = [dataclasses.asdict(result) for result in results]
-        json_path.write_text(json.dumps({**about, "results": rows}, indent=1) + "\n")
+    cases, facts = _enlist(_choose_peers(peers, cases, target, console), cases, target, console)
+    about = {
+        "blockscale": bs.__version__,
+        "torch": torch.__version__,
+        "device": description,
+        "model": model,
+        **facts,
+    }
+    results = _run(cases, target, console, about, json_path)
     if plot is not None:
         _report.plot(results, description, plot)
     if wrong := sum(not result.passed for result in results):
