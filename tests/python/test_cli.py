@@ -20,6 +20,7 @@ def bench(monkeypatch):
     monkeypatch.setitem(_models.MODELS, "v4-pro", model)
     monkeypatch.setattr(_runner, "_REST_SECONDS", 0)
     monkeypatch.setattr(_timing, "_MAX_COPIES", 2)
+    monkeypatch.setattr(_timing, "_CPU_ROUNDS", 3)
     return lambda *arguments: CliRunner().invoke(app, ["bench", *map(str, arguments)])
 
 

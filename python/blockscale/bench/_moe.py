@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 import blockscale as bs
-from blockscale.bench import _humming
+from blockscale.bench import _humming, _triton_kernels
 from blockscale.bench._cache import kept
 from blockscale.bench._case import Call, Case, Rival, Workload, random_values
 from blockscale.bench._models import GPT_OSS, ExpertLayer, Model
@@ -172,7 +172,10 @@ def _rivals(load: _Load) -> tuple[Rival, ...]:
     if load.variant == "fp8":
         return ()
     tolerance = _PEER_TOLERANCES[VARIANTS[load.variant].input_format]
-    return _humming.expert_layer(load.variant, load.layer, load.tokens, tolerance)
+    rivals = _humming.expert_layer(load.variant, load.layer, load.tokens, tolerance)
+    if load.variant.startswith("mxfp4"):
+        rivals += _triton_kernels.expert_layer(load.layer, load.tokens, tolerance)
+    return rivals
 
 
 def _case(operation: str, label: str, load: _Load) -> Case:

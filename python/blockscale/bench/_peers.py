@@ -21,6 +21,7 @@ class Peer:
 PEERS = {
     "DeepGEMM": Peer("deep_gemm", "FP8"),
     "Humming": Peer("humming", "FP4"),
+    "triton_kernels": Peer("triton_kernels", "FP4"),
 }
 
 

@@ -107,6 +107,8 @@ class _Entries:
             error = work.error(result if call.finish is None else call.finish(result))
             self.errors[rival.label] = error
             if error <= rival.tolerance:
+                if device.type == "cuda" and torch.cuda.mem_get_info()[0] < 8 << 30:
+                    torch.cuda.empty_cache()  # which a capture cannot do when it runs short
                 self.timers[rival] = make_timer(call, device, work.times_the_host)
             else:
                 reason = f"its error is {error:.1e}, and {rival.tolerance:.1e} is allowed"
