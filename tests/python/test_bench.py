@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -310,3 +311,16 @@ def test_the_first_result_example_prints_its_parts():
     lines = subprocess.check_output([sys.executable, example], text=True).splitlines()
     parts = [line.rsplit(maxsplit=2)[0] for line in lines[1:]]
     assert parts == ["import blockscale", "quantize", "pack", "first linear", "total"]
+
+
+def test_a_timer_keeps_what_its_call_holds(auto_device):
+    """A peer whose locks are freed under its graph waits for ever."""
+    device = torch.device(auto_device)
+    held = torch.zeros(4, device=device)
+    watcher = weakref.ref(held)
+    with torch.cuda.stream(torch.cuda.Stream() if device.type == "cuda" else None):
+        call = Call(functools.partial(torch.add, held), (torch.ones_like(held),))
+        timer = _timing.make_timer(call, device, False)
+        del held, call
+        timer()
+    assert watcher() is not None

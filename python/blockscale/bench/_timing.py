@@ -45,27 +45,28 @@ def _copies(call: Call) -> list[tuple[Any, ...]]:
     return [call.inputs, *(_pytree.tree_map(_clone, call.inputs) for _ in range(count - 1))]
 
 
-def _graph_timer(call: Call) -> Timer:
-    copies = _copies(call)
-    graph = torch.cuda.CUDAGraph()
-    call.function(*call.inputs)
-    graph.capture_begin()
-    try:
-        for inputs in copies:
-            call.function(*inputs)
-    finally:
-        graph.capture_end()
-    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+class _GraphTimer:
+    def __init__(self, call: Call) -> None:
+        # A graph does not keep its tensors alive, and the function may hold some, such as locks.
+        self._call, self._copies = call, _copies(call)
+        self._graph = torch.cuda.CUDAGraph()
+        call.function(*call.inputs)
+        self._graph.capture_begin()
+        try:
+            for inputs in self._copies:
+                call.function(*inputs)
+        finally:
+            self._graph.capture_end()
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        self()
 
-    def replay() -> float:
+    def __call__(self) -> float:
+        start, stop = self._events
         start.record()
-        graph.replay()
+        self._graph.replay()
         stop.record()
         stop.synchronize()
-        return float(start.elapsed_time(stop)) * 1e3 / len(copies)
-
-    replay()
-    return replay
+        return float(start.elapsed_time(stop)) * 1e3 / len(self._copies)
 
 
 def _clock_timer(call: Call) -> Timer:
@@ -99,7 +100,7 @@ def make_timer(call: Call, device: torch.device, times_the_host: bool) -> Timer:
     """On a GPU, the current stream must not be the default one, which cannot be captured."""
     if times_the_host:
         return _host_timer(call, device)
-    return _graph_timer(call) if device.type == "cuda" else _clock_timer(call)
+    return _GraphTimer(call) if device.type == "cuda" else _clock_timer(call)
 
 
 def microseconds(timers: list[Timer], device: torch.device, times_the_host: bool) -> list[float]:
