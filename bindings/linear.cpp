@@ -1,6 +1,7 @@
 // Operators for matrix products.
 #include <array>
 #include <string>
+#include <vector>
 
 #include "operands.h"
 
@@ -35,16 +36,32 @@ void linear_op(const Tensor& out, const Tensor& x, const OptionalTensor& x_scale
   linear(call.context(), arguments);
 }
 
-// The commonest call, with few arguments, since PyTorch's handling of each takes 0.1 us or more.
-void packed_linear_op(const Tensor& out, const Tensor& x, const Tensor& w, int64_t w_format,
-                      bool fp8_input, const OptionalTensor& bias, const OptionalTensor& w_scales,
-                      const OptionalTensor& w_global_scale) {
-  const Call call("linear", out);
+// The commonest calls, which also make their result. PyTorch's handling of each argument takes
+// 0.1 us or more, so `kind` is both the weight's format and, in its lowest bit, `fp8_input`.
+Tensor plain_scaled_linear_op(const Tensor& x, const Tensor& w, int64_t rows, int64_t columns,
+                              int64_t kind, const OptionalTensor& bias,
+                              const OptionalTensor& x_scales, const OptionalTensor& w_scales,
+                              const OptionalTensor& w_global_scale) {
+  constexpr int64_t kFp8ByRows = 2;
+  const Call call("linear", x);
+  call.require(x.is_cuda() || x.is_cpu(), "x", "be on a CPU or a GPU", x);
+  const Entry matrix = call.flattened("x", x);
+  call.require(matrix.size(1) == columns && rows >= 0, "x", "have the weight's K", x);
+  const auto sizes = x.sizes();
+  std::vector<int64_t> shape(sizes.begin(), sizes.end());
+  shape.back() = rows;
+  Tensor out = call.allocate(shape, x_scales ? ScalarType::BFloat16 : x.scalar_type());
   LinearArguments arguments;
-  set_operands(call, call.flattened("out", out), {"x", call.flattened("x", x), {}, {}, 0},
-               {"w", w, w_scales, w_global_scale, w_format}, fp8_input, arguments);
+  set_operands(call, call.flattened("out", out), {"x", matrix, x_scales, {}, kFp8ByRows},
+               {"w", w, w_scales, w_global_scale, kind / 2}, kind % 2 != 0, arguments);
   arguments.bias = read_only(call.row("bias", bias));
   linear(call.context(), arguments);
+  return out;
+}
+
+Tensor plain_linear_op(const Tensor& x, const Tensor& w, int64_t rows, int64_t columns,
+                       int64_t kind, const OptionalTensor& bias) {
+  return plain_scaled_linear_op(x, w, rows, columns, kind, bias, {}, {}, {});
 }
 
 enum class Product : std::uint8_t { kBatched, kMasked, kGrouped, kIndexed };
@@ -95,16 +112,19 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
       " Tensor? w_scales, Tensor? w_global_scale, int w_format, bool fp8_input, ";
   library.def(
       ("linear" + operands + "Tensor? bias, float alpha, Tensor? device_alpha) -> ()").c_str());
-  library.def(
-      "packed_linear(Tensor(a!) out, Tensor x, Tensor w, int w_format, bool fp8_input,"
-      " Tensor? bias=None, Tensor? w_scales=None, Tensor? w_global_scale=None) -> ()");
+  const std::string plain = "(Tensor x, Tensor w, int rows, int columns, int kind, Tensor? bias";
+  library.def(("plain_linear" + plain + ") -> Tensor").c_str());
+  library.def(("plain_scaled_linear" + plain +
+               ", Tensor? x_scales, Tensor? w_scales, Tensor? w_global_scale) -> Tensor")
+                  .c_str());
   library.def(("grouped_linear" + operands + "int product, Tensor? index, int expected_rows) -> ()")
                   .c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {
   library.impl("linear", TORCH_BOX(&linear_op));
-  library.impl("packed_linear", TORCH_BOX(&packed_linear_op));
+  library.impl("plain_linear", TORCH_BOX(&plain_linear_op));
+  library.impl("plain_scaled_linear", TORCH_BOX(&plain_scaled_linear_op));
   library.impl("grouped_linear", TORCH_BOX(&grouped_linear_op));
 }
 

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -53,11 +54,23 @@ Call::Call(const char* operation, const Tensor& anchor) : operation_(operation) 
   context_.device_type = DeviceType::kCuda;
   context_.device_index = anchor.get_device_index();
   context_.stream = current_stream(context_.device_index);
-  context_.allocate_scratch = [this, &anchor](std::size_t bytes) {
-    return scratch_
-        .emplace(torch::stable::new_empty(anchor, {static_cast<int64_t>(bytes)}, ScalarType::Byte))
-        .data_ptr();
+  context_.allocate_scratch = [this](std::size_t bytes) {
+    return scratch_.emplace(allocate({static_cast<int64_t>(bytes)}, ScalarType::Byte)).data_ptr();
   };
+}
+
+Tensor Call::allocate(const std::vector<int64_t>& shape, ScalarType type) const {
+  std::vector<int64_t> strides(shape.size(), 1);
+  for (std::size_t dim = shape.size(); dim > 1; --dim)
+    strides[dim - 2] = strides[dim - 1] * std::max<int64_t>(shape[dim - 1], 1);
+  const bool is_cuda = context_.device_type == DeviceType::kCuda;
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
+      std::ssize(shape), shape.data(), strides.data(),
+      torch::stable::detail::to<std::int32_t>(torch::stable::detail::from(type)),
+      is_cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
+      is_cuda ? context_.device_index : -1, &handle));
+  return Tensor(handle);
 }
 
 void Call::require(bool condition, const char* name, const char* rule, Entry tensor) const {
@@ -78,7 +91,8 @@ void* Call::data(const char* name, Entry tensor, int dimensions) const {
 }
 
 std::uint8_t* Call::bytes(const char* name, Entry tensor, int dimensions) const {
-  require(tensor.scalar_type() == ScalarType::Byte, name, "be uint8", tensor);
+  const ScalarType type = tensor.scalar_type();
+  require(type == ScalarType::Byte || type == ScalarType::Float8_e4m3fn, name, "be uint8", tensor);
   return static_cast<std::uint8_t*>(data(name, tensor, dimensions));
 }
 

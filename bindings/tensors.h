@@ -9,6 +9,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "blockscale/blockscale.h"
 
@@ -82,6 +83,9 @@ class Call {
   Call& operator=(const Call&) = delete;
 
   const Context& context() const { return context_; }
+
+  // A contiguous tensor on the call's device.
+  Tensor allocate(const std::vector<std::int64_t>& shape, ScalarType type) const;
 
   MutableMatrixView matrix(const char* name, Entry tensor) const;
 

@@ -18,7 +18,6 @@ ops = torch.ops.blockscale
 FORMAT_NUMBERS = {"nvfp4": 0, "mxfp4": 1}
 FP8_NUMBERS = {(1, 128): 2, (128, 128): 3, (1, 32): 4, (32, 32): 5}  # by block
 
-# packed_linear is never traced. It has no fake, so that it refuses meta tensors.
 _TENSOR_OPERATORS = (
     "check_packable",
     "dequantize_fp4",

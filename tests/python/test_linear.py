@@ -16,6 +16,7 @@ from helpers import (
     assert_product,
     randn,
     random_fp4,
+    random_fp8,
     random_weight,
     scale_bytes,
     unit_fp4,
@@ -222,3 +223,20 @@ def test_a_call_without_options_gives_the_same_bits(device, any_format, input_fo
         assert_equal(y, bs.linear(x, w, bias=each, out_dtype=dtype))
         assert y.dtype == dtype
         assert not y.requires_grad
+
+
+@pytest.mark.parametrize("e8m0", [False, True])
+@pytest.mark.parametrize("packs", [False, True])
+def test_an_fp8_call_without_options_gives_the_same_bits(device, any_format, packs, e8m0):
+    w = random_weight(any_format, 40, 160, device=device)
+    if any_format == "fp8":
+        w = random_fp8(40, 160, device=device, block=(128, 128), e8m0=e8m0)
+        w.global_scale = None
+    w = bs.pack(w, input_format="fastest") if packs else w
+    scaled = random_fp8(5, 160, device=device, e8m0=e8m0)
+    x = bs.QTensor("fp8", scaled.data, scaled.scales)
+    by_columns = bs.QTensor("fp8", x.data, x.scales.mT.contiguous().mT)
+    for each in (x, by_columns, scaled, x[None], x[:0], x.dequantize(torch.bfloat16)):
+        for bias in (None, randn(40, device=device)):
+            y = bs.linear(each, w, bias=bias)
+            assert_equal(y, bs.linear(each, w, bias=bias, out_dtype=torch.bfloat16))

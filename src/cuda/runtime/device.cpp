@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace blockscale::gpu {
@@ -75,7 +76,16 @@ Stream::Stream(const Context& context)
   static const auto set_context = BS_DRIVER_FUNCTION(cuCtxSetCurrent);
   set_context_ = set_context;
   check(get_context(&prior_context_), "reading the current context");
+  // Mostly the device is current already, and then nothing needs setting or restoring.
+  thread_local std::pair<int, CUcontext> last = {-1, nullptr};
+  if (last == std::pair(device_, prior_context_)) {
+    prior_context_ = nullptr;
+    return;
+  }
   check(cudaSetDevice(device_), "selecting the device");
+  CUcontext current = nullptr;
+  check(get_context(&current), "reading the current context");
+  last = {device_, current};
 }
 
 Stream::~Stream() {
