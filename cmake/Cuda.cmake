@@ -63,6 +63,7 @@ add_library(
   src/cuda/runtime/tensor_map.cpp
   src/cuda/sm80/linear.cu
   src/cuda/sm80/logits.cu
+  src/cuda/sm80/packed.cu
   src/cuda/sm80/prenorm.cu
   src/cuda/sm90/experts.cpp
   src/cuda/sm90/linear.cpp)

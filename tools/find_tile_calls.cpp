@@ -1,5 +1,6 @@
-// Prints tests/python/data/tile_calls.txt: for each tile of the Hopper GEMM, and for some splits of
-// K, the cheapest call for which the planner picks it. It fails if it finds none for a tile.
+// Prints tests/python/data/tile_calls.txt: for each tile of the Hopper GEMM and of the portable
+// one, and for some splits of K, the cheapest call that picks it. It fails if it finds none for a
+// tile.
 #include <algorithm>
 #include <iostream>
 #include <map>
@@ -84,8 +85,10 @@ int64_t shared_traffic(const LinearShape& shape, const LinearPlan& plan) {
 
 template <class... Numbers>
 Call make_call(const std::string& kind, Numbers... numbers) {
-  const std::string fields = (kind + ... + (" " + std::to_string(numbers)));
-  std::istringstream stream(fields);
+  std::stringstream stream;
+  stream << kind;
+  ((stream << ' ' << numbers), ...);
+  const std::string fields = stream.str();
   std::string same_kind;
   const LinearShape shape = read_call(stream, same_kind);
   const LinearPlan plan = plan_linear(shape, kH100);
@@ -153,6 +156,48 @@ class Finder {
   std::map<int, Call> by_split_;
 };
 
+// The rings of portable tiles start anew with each tile, and are shorter than this.
+constexpr int kPortableStages = 9;
+
+// The fields after the kind, or nothing. Any GPU has this many SMs, so all pick alike.
+std::string find_portable_call(int tile) {
+  const PortableTile& size = kPortableTiles.at(tile);
+  const int stage_k = size.parts * size.part_units * slab::kUnitK;
+  std::string best;
+  int64_t least = 0;
+  for (int count = 0; count < 16; ++count) {
+    const int tokens = (count / 4 + 1) * size.tokens - 3;
+    const int rows = (count % 4 + 1) * size.rows - 3;
+    for (const int stages : {kPortableStages, 2 * kPortableStages, 8 * kPortableStages}) {
+      for (int choice = 0; choice < 2 * 32; ++choice) {
+        const Call call =
+            make_call("nvfp4", 1, tokens, rows, stages * stage_k - 32, choice / 2 + 1, choice % 2);
+        const int64_t cost = call.shape.tokens * rows * call.shape.columns;
+        if (portable_tile(call.shape) != tile || (!best.empty() && cost >= least)) continue;
+        best = call.fields.substr(call.fields.find(' '));
+        least = cost;
+      }
+    }
+  }
+  return best;
+}
+
+bool print_portable_calls() {
+  bool has_all = true;
+  for (int tile = 0; tile < std::ssize(kPortableTiles); ++tile) {
+    const std::string fields = find_portable_call(tile);
+    for (const char* kind : {"nvfp4", "mxfp4"}) {
+      if (fields.empty()) {
+        std::cerr << "find_tile_calls: no call picks " << portable_name(kind, tile) << '\n';
+        has_all = false;
+      } else {
+        std::cout << kind << fields << ' ' << portable_name(kind, tile) << '\n';
+      }
+    }
+  }
+  return has_all;
+}
+
 int run() {
   std::cout
       << "# Made by tools/find_tile_calls.cpp.\n# KIND G M N K NUM_SMS BATCH_INVARIANT NAME\n";
@@ -165,7 +210,7 @@ int run() {
     for (int tile = 0; tile < std::ssize(tiles(finder.pairing())); ++tile)
       is_reached[{finder.pairing(), tile}] |= finder.has_tile(tile);
   }
-  int status = 0;
+  int status = print_portable_calls() ? 0 : 1;
   for (const auto& [tile, reached] : is_reached) {
     if (reached) continue;
     std::cerr << "find_tile_calls: no call picks " << tile_name(tile.first, tile.second)

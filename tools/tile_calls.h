@@ -5,6 +5,7 @@
 #include <istream>
 #include <string>
 
+#include "plan/portable_plan.h"
 #include "timing_kinds.h"
 
 namespace blockscale::plan {
@@ -28,6 +29,21 @@ inline std::string call_name(const std::string& kind, Pairing pairing, const Lin
   const int split = plan.schedule.split;
   return kind + "-" + tile_name(pairing, plan.tile) +
          (split > 1 ? "-split" + std::to_string(split) : "");
+}
+
+// Under backend="portable", for FP4 weights and a bfloat16 x.
+inline int portable_tile(const LinearShape& shape) {
+  return choose_portable_tile({{shape.grouping, shape.groups, static_cast<int>(shape.tokens)},
+                               shape.rows,
+                               shape.columns,
+                               shape.max_blocks,
+                               shape.batch_invariant});
+}
+
+inline std::string portable_name(const std::string& kind, int tile) {
+  const PortableTile& size = kPortableTiles.at(tile);
+  return "portable-" + kind + "-tile" + std::to_string(tile) + "-" + std::to_string(size.tokens) +
+         "x" + std::to_string(size.rows);
 }
 
 }  // namespace blockscale::plan

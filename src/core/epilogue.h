@@ -29,6 +29,12 @@ BS_INLINE Epilogue of_group(Epilogue epilogue, int64_t group) {
   return epilogue;
 }
 
+// Whether two neighbouring results, from an even row on, are one aligned word of bfloat16.
+BS_INLINE bool has_bf16_pairs(const Epilogue& epilogue) {
+  return epilogue.out.dtype == DType::kBFloat16 && rows_are_aligned(epilogue.out, 4) &&
+         (epilogue.out.columns | epilogue.out_step) % 2 == 0;
+}
+
 struct RowTerms {
   float factor;
   float bias;

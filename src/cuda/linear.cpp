@@ -8,6 +8,7 @@
 #include "cuda/runtime/scratch.h"
 #include "cuda/runtime/tensor_map.h"
 #include "cuda/sm80/linear.h"
+#include "cuda/sm80/packed.h"
 
 namespace blockscale::gpu {
 namespace {
@@ -87,7 +88,11 @@ void multiply(const Stream& stream, const Options& options, Gemm gemm, bool foll
   std::optional<plan::LinearShape> shape =
       uses_hopper_kernels(stream, options) ? sm90::tuned_shape(gemm) : std::nullopt;
   if (!shape) {
-    sm80::linear(stream, gemm, options.num_sms);
+    if (sm80::suits_packed_kernel(gemm)) {
+      sm80::packed_linear(stream, options, gemm);
+    } else {
+      sm80::linear(stream, gemm, options.num_sms);
+    }
     return;
   }
   shape->batch_invariant = options.batch_invariant;

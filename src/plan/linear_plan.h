@@ -59,8 +59,8 @@ std::optional<LinearPlan> make_plan(const LinearShape& shape, const DeviceFacts&
 
 // How many columns one launch may sum into a float32 result. Tensor cores truncate as they add,
 // which costs a sum of positive terms 2e-9 of its value for each column.
-constexpr int64_t float32_part_columns(int64_t columns) {
-  return round_up(ceil_div(columns, ceil_div(columns, 7168)), kLargestStageK);
+constexpr int64_t float32_part_columns(int64_t columns, int most = 7168) {
+  return round_up(ceil_div(columns, ceil_div(columns, most)), kLargestStageK);
 }
 
 std::vector<LinearPlan> all_plans(const LinearShape& shape, const DeviceFacts& device);

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "plan/linear_plan.h"
+#include "plan/portable_plan.h"
 
 namespace blockscale::plan {
 namespace {
@@ -170,6 +171,18 @@ TEST(Plan, TheProjectionsBlocksAreKeptApart) {
   EXPECT_TRUE(plan_linear(shape, kH100).keeps_blocks_apart);
   shape.groups = 16;
   EXPECT_FALSE(plan_linear(shape, kH100).keeps_blocks_apart);
+}
+
+TEST(Plan, PortableTilesSplitKOnlyIfAllowed) {
+  const auto parts = [](int tokens, int64_t rows, bool batch_invariant) {
+    const Groups groups{Grouping::kBatched, 1, tokens};
+    return kPortableTiles.at(choose_portable_tile({groups, rows, 7168, 132, batch_invariant}))
+        .parts;
+  };
+  EXPECT_GT(parts(16, 7168, false), 1);
+  for (const int tokens : {1, 16, 33, 200, 4096, 1 << 30}) {
+    for (const int64_t rows : {1, 512, 7168, 65536}) EXPECT_EQ(parts(tokens, rows, true), 1);
+  }
 }
 
 TEST(Plan, TheLargestShapesHaveAPlan) {

@@ -16,6 +16,7 @@ TEST(TileCalls, PickThePlansThatTheyNameAndEveryTile) {
   std::ifstream table(BS_TILE_CALLS);
   ASSERT_TRUE(table.is_open()) << BS_TILE_CALLS;
   std::set<std::pair<Pairing, int>> reached;
+  std::set<std::string> portable;
   for (std::string line; std::getline(table, line);) {
     if (line.starts_with('#')) continue;
     std::istringstream fields(line);
@@ -23,6 +24,11 @@ TEST(TileCalls, PickThePlansThatTheyNameAndEveryTile) {
     std::string name;
     const LinearShape shape = read_call(fields, kind);
     ASSERT_TRUE(fields >> name) << line;
+    if (name.starts_with("portable-")) {
+      EXPECT_EQ(portable_name(kind, portable_tile(shape)), name) << line << kRemedy;
+      portable.insert(name);
+      continue;
+    }
     const LinearPlan plan = plan_linear(shape, kH100);
     EXPECT_EQ(call_name(kind, shape.pairing, plan), name) << line << kRemedy;
     reached.emplace(shape.pairing, plan.tile);
@@ -33,6 +39,12 @@ TEST(TileCalls, PickThePlansThatTheyNameAndEveryTile) {
       EXPECT_TRUE(reached.contains({pairing, tile}))
           << "no call picks " << tile_name(pairing, tile) << " of pairing "
           << static_cast<int>(pairing) << kRemedy;
+    }
+  }
+  for (int tile = 0; tile < std::ssize(kPortableTiles); ++tile) {
+    for (const char* kind : {"nvfp4", "mxfp4"}) {
+      const std::string name = portable_name(kind, tile);
+      EXPECT_TRUE(portable.contains(name)) << "no call picks " << name << kRemedy;
     }
   }
 }

@@ -74,6 +74,9 @@ def add_other_products():
         add(f"{grouping}-{kind}", *arguments, **keywords, under={"num_sms": 2})
         if kind in ("nvfp4", "fp8"):
             add(f"portable-{grouping}-{kind}", *arguments, **keywords, under=PORTABLE)
+    # Full tiles load their stages in pairs, and blocks take equal shares.
+    arguments = checks.product, *KINDS["fp8"], (3, 125, 248, 480)
+    add("masked-full", *arguments, name="masked_linear", index=[125, 3, 70], under={"num_sms": 4})
     for kind in KINDS:
         arguments = checks.product, *KINDS[kind], (131, 133, 288)
         add(f"unstaged-{kind}", *arguments, out_dtype=torch.float32)
@@ -93,9 +96,8 @@ def add_other_products():
 
 
 def add_portable_products():
-    for kind, tokens in itertools.product(["nvfp4", "mxfp4"], [3, 13, 27, 50, 100, 200]):
-        shape = tokens, 133, 1056
-        add(f"portable-{kind}-{tokens}", checks.product, *KINDS[kind], shape, under=PORTABLE)
+    arguments = checks.product, *KINDS["nvfp4"], (13, 69, 2320)
+    add("portable-in-parts", *arguments, out_dtype=torch.float32, under=PORTABLE)
     for tokens in (5, 70):
         shape = tokens, 69, 288
         for kind in [*PACKED_KINDS, "fp8"]:

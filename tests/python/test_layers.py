@@ -26,7 +26,7 @@ MAY_INCLUDE = {
     "src/cuda/ptx": CUDA_BASE,
     "src/cuda/runtime": CUDA_BASE,
     "src/cuda/common": CUDA_COMMON,
-    "src/cuda/sm80": [*CUDA_COMMON, "cuda/sm80/"],
+    "src/cuda/sm80": [*CUDA_COMMON, "cuda/sm80/", "plan/"],
     "src/cuda/sm90": [*CUDA_COMMON, "cuda/sm90/", "plan/"],
     "src/ops": [*CORE, "ops/", "cpu/backend.h", "cpu/layout.h", "cuda/backend.h"],
 }

@@ -39,4 +39,56 @@ __device__ __forceinline__ void load_matrices(uint32_t (&values)[4], const void*
                : "memory");
 }
 
+// Copies 16 aligned bytes to shared memory, in the background. Unless `exists`, it writes zeros
+// and reads nothing.
+__device__ __forceinline__ void copy_or_zero(void* destination, const void* source, bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(destination))),
+               "l"(source), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+// Ends a group of this thread's copies.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int kPendingGroups>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPendingGroups) : "memory");
+}
+
+// Predicated writes to global memory. Left to itself, the compiler branches around each one.
+__device__ __forceinline__ void store_if(bool condition, void* address, uint32_t value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{condition}),
+      "l"(address), "r"(value));
+}
+
+__device__ __forceinline__ void store_if(bool condition, void* address, uint16_t value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(int{condition}),
+      "l"(address), "h"(value));
+}
+
+__device__ __forceinline__ void store_if(bool condition, void* address, uint4 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          int{condition}),
+      "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
+// Casting a sum to an integer instead would copy it inside the main loop, and serialize wgmma.
+__device__ __forceinline__ void store_if(bool condition, float* address, float value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int{condition}),
+      "l"(address), "f"(value));
+}
+
+__device__ __forceinline__ void add_if(bool condition, float* address, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(
+                   int{condition}),
+               "l"(address), "f"(value));
+}
+
 }  // namespace blockscale::gpu

@@ -5,7 +5,7 @@
 
 #include <cuda/ptx>
 
-#include "core/base.h"
+#include "cuda/ptx/sm80.cuh"
 
 namespace blockscale::gpu {
 
@@ -104,39 +104,6 @@ __device__ __forceinline__ void store_to_rank(uint32_t address, float4 value, ui
       "[%5];" ::"r"(address),
       "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(barrier)
       : "memory");
-}
-
-// Predicated writes to global memory. Left to itself, the compiler branches around each one.
-__device__ __forceinline__ void store_if(bool condition, void* address, uint32_t value) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{condition}),
-      "l"(address), "r"(value));
-}
-
-__device__ __forceinline__ void store_if(bool condition, void* address, uint16_t value) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(int{condition}),
-      "l"(address), "h"(value));
-}
-
-__device__ __forceinline__ void store_if(bool condition, void* address, uint4 value) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-          int{condition}),
-      "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
-}
-
-// Casting a sum to an integer instead would copy it inside the main loop, and serialize wgmma.
-__device__ __forceinline__ void store_if(bool condition, float* address, float value) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int{condition}),
-      "l"(address), "f"(value));
-}
-
-__device__ __forceinline__ void add_if(bool condition, float* address, float value) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(
-                   int{condition}),
-               "l"(address), "f"(value));
 }
 
 __device__ __forceinline__ void prefetch_bytes_to_l2(const void* source, uint32_t bytes) {

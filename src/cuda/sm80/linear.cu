@@ -1,5 +1,5 @@
-// The general GEMM, on mma.sync: for GPUs other than Hopper, and for the formats, blocks and
-// strides that have no tuned kernel. Both sides are widened exactly to bfloat16, and the scales of
+// The general GEMM, on mma.sync: for the formats, blocks and strides that have no other kernel on
+// their GPU. Both sides are widened exactly to bfloat16, and the scales of
 // FP8 blocks are applied in float32.
 //
 // Tile: one slab of 64 weight rows x kTokens tokens, by four warps that each own 16 of the rows.

@@ -47,12 +47,11 @@ template <class C, class ForEachPair>
 __device__ __forceinline__ void store_direct(const GemmParams& params, const Work& work,
                                              ForEachPair for_each_pair) {
   const MutableMatrixView& out = params.epilogue.out;
-  const int64_t step = params.epilogue.out_step;
   const int64_t first = first_element(params, work);
   uint16_t* halves = static_cast<uint16_t*>(out.data) + first;
   float* floats = static_cast<float*>(out.data) + first;
   const bool is_bf16 = out.dtype == DType::kBFloat16;
-  if (is_bf16 && rows_are_aligned(out, 4) && (out.columns | step) % 2 == 0) {
+  if (has_bf16_pairs(params.epilogue)) {
     for_each_pair(halves, [](uint16_t* at, float a, float b, bool has_a, bool) {
       store_if(has_a, at, bf16_pair(a, b));
     });
