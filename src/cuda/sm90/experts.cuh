@@ -33,7 +33,7 @@ class ExpertStages {
   __device__ int slot() const { return position_.slot; }
   __device__ void wait() { shared_.stage_ring.wait_until_full(position_); }
   __device__ void advance() { position_.advance(slots_); }
-  __device__ void release(int slot) { release_stage(shared_, slot); }
+  __device__ void release(int slot) { shared_.stage_ring.mark_empty({slot}); }
 
   __device__ uint64_t x() const {
     const uint32_t offset = start() + part_ * C::kBlockBoxes * shared_tile::kAlignment;
@@ -177,10 +177,11 @@ __device__ __forceinline__ void initialize_experts(const ExpertParams& params,
   if (warp == C::kWarps && elect_one()) {
     for (int i = 0; i < (C::kIsNarrow ? 3 : 2); ++i) prefetch_tensor_map(params.boxes[i]);
   }
+  constexpr int kConsumers = C::kWarps * kWarpThreads;
   // Each loader arrives once, and for its small copies also with every lane.
   if (warp == 0)
-    shared.stage_ring.initialize(2 + (C::kHasBlockScales ? kWarpThreads : 0), C::kWarps);
-  if (warp == 1) shared.queue.initialize(1 + kWarpThreads, C::kWarps);
+    shared.stage_ring.initialize(2 + (C::kHasBlockScales ? kWarpThreads : 0), kConsumers);
+  if (warp == 1) shared.queue.initialize(1 + kWarpThreads, kConsumers);
   if (threadIdx.x < C::kMostRows) {
     for (auto& slot : shared.slots) slot.row_scales[threadIdx.x] = 1;
   }

@@ -79,6 +79,7 @@ template <class C>
 __device__ __forceinline__ void initialize(const GemmParams& params, SharedStorage<C>& shared,
                                            int warp) {
   namespace ptx = cuda::ptx;
+  constexpr int kConsumers = C::kWarps * kWarpThreads;
   if (warp == C::kWarps && elect_one()) {
     prefetch_tensor_map(params.weights);
     prefetch_tensor_map(params.x);
@@ -91,9 +92,12 @@ __device__ __forceinline__ void initialize(const GemmParams& params, SharedStora
   if constexpr (!C::kHasTokenSlabs) {
     if (threadIdx.x == kWarpThreads) Exchange<C>(shared, params.exchange).initialize();
   }
-  if (warp == 1 && C::kHasTokenSlabs) shared.store_ring.initialize(C::kWarps, 1);
-  if (warp == 2) shared.queue.initialize(1, C::kWarps + C::kScaleWarps + C::kStoreWarps);
-  if (warp == 3 && C::kIsFp8) shared.scale_ring.initialize(C::kScaleWarps, C::kWarps);
+  if (warp == 1 && C::kHasTokenSlabs) shared.store_ring.initialize(kConsumers, kWarpThreads);
+  if (warp == 2)
+    shared.queue.initialize(kWarpThreads,
+                            kConsumers + (C::kScaleWarps + C::kStoreWarps) * kWarpThreads);
+  if (warp == 3 && C::kIsFp8)
+    shared.scale_ring.initialize(C::kScaleWarps * kWarpThreads, kConsumers);
 }
 
 template <class C>

@@ -44,16 +44,18 @@ struct Quarter {
       scale_byte = __ldcg(indexer::head_of(q, row, head).scales + threadIdx.x % 4);
   }
 
-  // From a page in shared memory, where FP8 codes are swizzled.
-  __device__ void read(const uint8_t* codes, const uint32_t* scales, int key) {
+  // In a page in shared memory, where FP8 codes are swizzled.
+  static __device__ int offset_of(int key) {
+    return kIsFp8 ? shared_tile::byte_offset(key, run_start(0))
+                  : key * indexer::code_bytes(kFormat) + run_start(0);
+  }
+
+  __device__ void read(const uint8_t* codes, int offset, const uint32_t* scales) {
+    static_assert(kOperand != Operand::kE4m3, "the runs must be neighbours");
     BS_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      const int offset = kIsFp8 ? shared_tile::byte_offset(key, run_start(run))
-                                : key * indexer::code_bytes(kFormat) + run_start(run);
-      set_run(run, *reinterpret_cast<const uint4*>(codes + offset));
-    }
-    if constexpr (!kIsFp8)
-      scale_byte = reinterpret_cast<const uint8_t*>(&scales[key])[threadIdx.x % 4];
+    for (int run = 0; run < kRuns; ++run)
+      set_run(run, *reinterpret_cast<const uint4*>(codes + (offset ^ 16 * run)));
+    if constexpr (!kIsFp8) scale_byte = reinterpret_cast<const uint8_t*>(scales)[threadIdx.x % 4];
   }
 
   // Every value is exact. A whole warp calls this.

@@ -41,16 +41,18 @@ template <class C>
 __global__ void __maxnreg__(C::kRegisters)
     logits_kernel(const __grid_constant__ LogitsParams params) {
   extern __shared__ __align__(shared_tile::kAlignment) uint8_t shared_bytes[];
-  auto& shared = *reinterpret_cast<LogitsStorage<C>*>(shared_bytes);
+  // Left to itself, ptxas keeps this address in each thread, and all that follows from it.
+  auto& shared = *static_cast<LogitsStorage<C>*>(
+      __cvta_shared_to_generic(uniform(shared_address(shared_bytes))));
   const int warp = uniform(threadIdx.x / kWarpThreads);
 
   prefetch_start(params, warp);
   if (warp == 4 * C::kGroups && elect_one()) prefetch_tensor_map(params.codes);
   if (warp >= 4 && warp < 4 + C::kGroups) {
-    shared.rings[warp - 4].initialize(PageLoader<C>::kArrivals, 4);
+    shared.rings[warp - 4].initialize(PageLoader<C>::kArrivals, 4 * kWarpThreads);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   }
-  if (warp == 4 + C::kGroups) shared.first_queries.initialize(4 * C::kGroups, 1);
+  if (warp == 4 + C::kGroups) shared.first_queries.initialize(C::kScorers, 1);
   wait_for_prior_kernel();
   allow_next_kernel();
   plan::Share share = find_share(params, shared);

@@ -32,7 +32,7 @@ struct LogitsConfig {
 
   static constexpr int kThreads = kScorers + 128;
   static constexpr int kRegisters = 512 / (kGroups + 1) / 8 * 8;
-  static constexpr int kScorerRegisters = kGroups == 3 ? 152 : kTiles == 2 ? 112 : 104;
+  static constexpr int kScorerRegisters = kGroups == 3 ? 152 : Key::kIsFp8 ? 112 : 104;
   static constexpr int kLoaderRegisters = (kGroups + 1) * kRegisters - kGroups * kScorerRegisters;
 };
 

@@ -22,7 +22,7 @@ class Scorer {
     }
     int index = pages.start + turn_;
 #pragma unroll 1
-    for (; __any_sync(~0U, index < pages.end); index += C::kGroups) {
+    for (; index < pages.end; index += C::kGroups) {
       read_page(index);
       score_page(tiles);
       at_.advance();
@@ -32,26 +32,27 @@ class Scorer {
 
  private:
   static __device__ int first_key() { return threadIdx.x / 32 % 4 * 16; }
+  static __device__ int key() { return first_key() + lane_index() / 4; }
+
+  // ptxas would rather work such a value out again for each page than give it a register.
+  static __device__ int held(int value) { return __shfl_sync(~0U, value, lane_index()); }
 
   __device__ __forceinline__ void read_page(int index) {
     const uint8_t* codes = shared_.codes[group_][at_.slot];
     const auto& notes = shared_.notes[group_][at_.slot];
-    const int key = first_key() + lane_index() / 4;
-    const int own_key = key + threadIdx.x % 2 * 8;
     shared_.rings[group_].wait_until_full(at_);
     typename C::Key quarters[2];
     if constexpr (C::kOperand == indexer::Operand::kE4m3) {
       BS_UNROLL
       for (int step = 0; step < C::kSteps; ++step)
-        load_matrices(a_[step],
-                      codes + shared_tile::byte_offset(first_key() + lane_index() % 16,
-                                                       32 * step + lane_index() / 16 * 16));
+        load_matrices(a_[step], codes + (offset_ ^ 32 * step));
     } else {
       BS_UNROLL
-      for (int i = 0; i < 2; ++i) quarters[i].read(codes, notes.scales, key + 8 * i);
+      for (int i = 0; i < 2; ++i)
+        quarters[i].read(codes + 8 * i * C::kKeyBytes, offset_, notes.scales + key() + 8 * i);
     }
-    position_ = index * indexer::kPageKeys + own_key;
-    scale_ = C::Key::kIsFp8 ? bits_float(notes.scales[own_key]) : 1;
+    position_ = index * indexer::kPageKeys + own_key_;
+    scale_ = C::Key::kIsFp8 ? bits_float(notes.scales[own_key_]) : 1;
     exists_ = notes.exists != 0;
 
     if constexpr (C::kOperand != indexer::Operand::kE4m3) {
@@ -73,9 +74,8 @@ class Scorer {
     } else {
       int tile = 0;
 #pragma unroll 1
-      for (; __any_sync(~0U, tile + C::kTiles <= tiles); tile += C::kTiles)
-        score_tiles<C::kTiles>(tile);
-      if (C::kTiles == 2 && __any_sync(~0U, tile < tiles)) score_tiles<1>(tile);
+      for (; tile + C::kTiles <= tiles; tile += C::kTiles) score_tiles<C::kTiles>(tile);
+      if (C::kTiles == 2 && tile < tiles) score_tiles<1>(tile);
     }
   }
 
@@ -165,6 +165,12 @@ class Scorer {
   int group_;
   int turn_;  // pages that other warpgroups take first
   RingPosition<C::kDepth> at_;
+  int own_key_ = held(key() + threadIdx.x % 2 * 8);
+  // Where in a page the thread reads first.
+  int offset_ =
+      held(C::kOperand == indexer::Operand::kE4m3
+               ? shared_tile::byte_offset(first_key() + lane_index() % 16, lane_index() / 16 * 16)
+               : C::Key::offset_of(key()));
   float carried_ = 0;   // from the row's earlier tiles
   LogitsRow only_row_;  // if there is just one tile
   float4 only_weights_[4];

@@ -51,19 +51,14 @@ struct Ring {
   __device__ void wait_until_full(Position at) { wait(full[at.slot], at.phase); }
   __device__ void wait_until_empty(Position at) { wait(empty[at.slot], at.phase ^ 1); }
 
-  // A whole warp calls these, and counts once.
-  __device__ void mark_full(Position at) { arrive(full[at.slot]); }
-  __device__ void mark_empty(Position at) { arrive(empty[at.slot]); }
+  // Each thread counts. If one lane spoke for its warp, racecheck could not follow.
+  __device__ void mark_full(Position at) { cuda::ptx::mbarrier_arrive(&full[at.slot]); }
+  __device__ void mark_empty(Position at) { cuda::ptx::mbarrier_arrive(&empty[at.slot]); }
 
  private:
   static __device__ void wait(uint64_t& barrier, uint32_t phase) {
     while (!cuda::ptx::mbarrier_try_wait_parity(&barrier, phase)) {
     }
-  }
-
-  static __device__ void arrive(uint64_t& barrier) {
-    __syncwarp();
-    if (lane_index() == 0) cuda::ptx::mbarrier_arrive(&barrier);
   }
 };
 
