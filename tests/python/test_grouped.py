@@ -124,6 +124,13 @@ def test_many_and_large_groups(gpu, pairing, experts, most, n, k):
     check_all_four(pairing, counts.tolist(), n, k, torch.bfloat16, gpu)
 
 
+@pytest.mark.parametrize("sms", [2, 5, 6, 14, None])
+@pytest.mark.parametrize("n", [504, 1400, 5112])
+def test_equal_shares_of_a_few_rounds_leave_no_tile_out(gpu, sms, n):
+    with bs.options(num_sms=sms):
+        check_all_four(Pairing("fp8"), [127, 0, 3, 33, 90, 32], n, 864, torch.bfloat16, gpu)
+
+
 @pytest.mark.parametrize("tokens", [16, 1024])
 @pytest.mark.parametrize("groups", [8, 16])
 def test_the_output_projection(auto_device, tokens, groups):

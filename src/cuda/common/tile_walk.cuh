@@ -14,13 +14,8 @@ class TileWalk {
   // `index` never falls from one call to the next. Only Grouping::kBatched reads no memory.
   __device__ Work find(int index) {
     if (groups_.kind == Grouping::kBatched) return tiling_.batched_work(groups_, index);
-    unsigned beyond = 0;
-    while ((beyond = __ballot_sync(~0U, index < end_)) == 0) {
-      if (groups_.kind == Grouping::kIndexed && __shfl_sync(~0U, mine_.group, 31) < 0)
-        skip_padding();
-      if (next_ >= groups_.segments()) return {};
-      read_segments();
-    }
+    const unsigned beyond = walk_to(index);
+    if (beyond == 0) return {};
     const auto found = [&](int value) { return __shfl_sync(~0U, value, __ffs(beyond) - 1); };
     const Segment segment{found(mine_.group), found(mine_.first_token), found(mine_.tokens)};
     const int count = token_tiles(segment);
@@ -29,7 +24,26 @@ class TileWalk {
     return work;
   }
 
+  // How many tiles there are, or `most` if more. The walk stays where it is.
+  __device__ int count(int most) const {
+    TileWalk ahead = *this;
+    ahead.walk_to(most);
+    return smaller(__shfl_sync(~0U, ahead.end_, 31), most);
+  }
+
  private:
+  // The lanes whose segments end beyond that tile; none if it does not exist.
+  __device__ unsigned walk_to(int index) {
+    unsigned beyond = 0;
+    while ((beyond = __ballot_sync(~0U, index < end_)) == 0) {
+      if (groups_.kind == Grouping::kIndexed && __shfl_sync(~0U, mine_.group, 31) < 0)
+        skip_padding();
+      if (next_ >= groups_.segments()) break;
+      read_segments();
+    }
+    return beyond;
+  }
+
   __device__ int token_tiles(const Segment& segment) const {
     return quotient(segment.tokens + tiling_.tile_tokens - 1, tiling_.tile_tokens);
   }

@@ -50,8 +50,9 @@ struct GemmParams {
   Groups groups;
   plan::Schedule schedule;
   plan::Exchange exchange;
-  bool staged;           // whether results may leave through shared memory
-  int streaming_tokens;  // a tile with no more marks its weights to leave the L2 first
+  bool staged;              // whether results may leave through shared memory
+  bool reads_weights_once;  // most likely
+  int streaming_tokens;     // a tile with no more marks its weights to leave the L2 first
   int prefetch_stages;
   int most_tiles;  // that any index can ask for
 };

@@ -91,12 +91,6 @@ ScaleGrid scale_grid(const Fp8View& view, const Steps& steps) {
               (steps.scales | view.scale_row_stride) % 4 == 0};
 }
 
-Fetch fetch_for(const Gemm& gemm, const plan::Tile& tile, const plan::LinearPlan& plan) {
-  const bool is_memory_bound = gemm.groups.kind != Grouping::kBatched && plan.token_tiles == 1;
-  return tile.form == plan::Form::kTokenSlabs && !is_memory_bound ? Fetch::kOneLine
-                                                                  : Fetch::kTwoLines;
-}
-
 // The results of many full groups fill the L2. FP8 rows marked for eviction would then lose their
 // second line before it is used.
 int streaming_tokens(const Gemm& gemm, Pairing pairing, const plan::LinearPlan& plan) {
@@ -172,12 +166,13 @@ void linear(const Stream& stream, const Gemm& gemm, Pairing pairing, const plan:
                     .schedule = plan.schedule,
                     .exchange = {tile.warps(), plan.schedule.split},
                     .staged = plan.staged,
+                    .reads_weights_once = plan.token_tiles == 1,
                     .streaming_tokens = streaming_tokens(gemm, pairing, plan),
                     .prefetch_stages = plan.prefetch_stages,
                     .most_tiles = static_cast<int>(
                         most_token_tiles(gemm.groups, plan.schedule.tiling.tile_tokens) *
                         plan.schedule.tiling.row_tiles)};
-  const Fetch fetch = fetch_for(gemm, tile, plan);
+  const Fetch fetch = tile.form == plan::Form::kTokenSlabs ? Fetch::kOneLine : Fetch::kTwoLines;
   describe_x(gemm, fetch, params);
   describe_weights(gemm, tile, fetch, params);
   if (plan.staged) {

@@ -25,8 +25,8 @@ __device__ __forceinline__ const slab::Footer* footer_of(const GemmParams& param
 }
 
 // A consumer warp calls this once its wgmma has read the slot.
-template <class Storage>
-__device__ __forceinline__ void release_stage(Storage& shared, int slot) {
+template <class C>
+__device__ __forceinline__ void release_stage(SharedStorage<C>& shared, int slot) {
   if (lane_index() == 0) cuda::ptx::mbarrier_arrive(&shared.stage_ring.empty[slot]);
 }
 
@@ -105,9 +105,17 @@ __device__ __forceinline__ void load_tile(const GemmParams& params, SharedStorag
   constexpr int kHandoverStages = 4;
   const bool is_last = index + params.schedule.clusters >= params.most_tiles;
   const int handover = is_last ? stages.end - kHandoverStages : stages.end;
+  // Memory is 3% faster for a full tile if it is asked for 256 bytes of each row at once.
+  const bool pairs_stages = C::kHasTokenSlabs && C::kStages >= 5 && params.reads_weights_once &&
+                            work.tokens > params.few_tokens;
 #pragma unroll 1
   for (int stage = stages.begin; stage < stages.end; ++stage, position.advance()) {
     shared.stage_ring.wait_until_empty(position);
+    if (pairs_stages && stage % 2 == 0) {
+      RingPosition<C::kStages> next = position;
+      next.advance();
+      shared.stage_ring.wait_until_empty(next);
+    }
     load_stage(params, shared, position.slot, work, first_column_of<C>(params, stage), policy);
     if (stage >= handover) allow_next_kernel();
   }
@@ -126,6 +134,14 @@ struct LoaderStart {
   }
 };
 
+// The few blocks of a last round could not keep memory busy. That matters only up to a few rounds.
+__device__ __forceinline__ int blocks_for_equal_shares(const TileWalk& walk, int blocks) {
+  constexpr int kFewRounds = 4;
+  const int tiles = walk.count(blocks * kFewRounds);
+  const int rounds = quotient(tiles + blocks - 1, blocks);
+  return quotient(tiles + rounds - 1, rounds);
+}
+
 template <class C>
 __device__ __forceinline__ void run_loader(const GemmParams& params, SharedStorage<C>& shared,
                                            const LoaderStart& start) {
@@ -135,8 +151,14 @@ __device__ __forceinline__ void run_loader(const GemmParams& params, SharedStora
   TileWalk walk(params.groups, params.schedule.tiling);
   RingPosition<kQueueSlots> entry;
   RingPosition<C::kStages> position;  // of the elected lane, which is always the same
-  for (int index = blockIdx.y;; index += params.schedule.clusters, entry.advance()) {
+  int stride = params.schedule.clusters;
+  for (int index = blockIdx.y;; index += stride, entry.advance()) {
     if (index != blockIdx.y || params.groups.kind != Grouping::kBatched) work = walk.find(index);
+    if (C::kHasTokenSlabs && params.groups.kind != Grouping::kBatched && index == blockIdx.y &&
+        work.tokens > 0) {
+      stride = blocks_for_equal_shares(walk, stride);
+      if (index >= stride) work.tokens = 0;
+    }
     shared.queue.wait_until_empty(entry);
     if (lane_index() == 0) shared.work[entry.slot] = work;
     shared.queue.mark_full(entry);
