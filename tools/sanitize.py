@@ -24,11 +24,11 @@ ROOT = Path(__file__).resolve().parents[1]
 SUITE = ROOT / "tests/python/kernel_calls.py"
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
 
-# A tool's own arguments, and its share of the processes.
+# With their own arguments.
 TOOLS = {
-    "racecheck": (["--racecheck-num-workers=2"], 3),
-    "memcheck": (["--padding=1024"], 1),
-    "synccheck": ([], 1),
+    "memcheck": ["--padding=1024"],
+    "synccheck": [],
+    "racecheck": ["--racecheck-num-workers=2"],
 }
 ARGUMENTS = [
     "--kernel-name=kns=blockscale",
@@ -56,7 +56,7 @@ class Job:
     output: str = ""
 
     def run(self, sanitizer: str, extra: list[str], timeout: float | None) -> None:
-        command = [sanitizer, f"--tool={self.tool}", *ARGUMENTS, *TOOLS[self.tool][0], *extra]
+        command = [sanitizer, f"--tool={self.tool}", *ARGUMENTS, *TOOLS[self.tool], *extra]
         start = time.monotonic()
         with self.log.open("w") as log:
             process = subprocess.Popen(
@@ -157,13 +157,9 @@ def find_calls(patterns: list[str], skipped: list[str]) -> list[str]:
     return [name for name in names if name in chosen]
 
 
-def plan_jobs(tools: list[str], calls: list[str], processes: int, logs: Path) -> list[Job]:
-    shares = sum(TOOLS[tool][1] for tool in tools)
-    jobs = []
-    for tool in tools:
-        count = min(max(processes * TOOLS[tool][1] // shares, 1), len(calls))
-        jobs += [Job(tool, calls[i::count], logs / f"{tool}-{i}.log") for i in range(count)]
-    return jobs
+def plan_jobs(tool: str, calls: list[str], processes: int, logs: Path) -> list[Job]:
+    count = min(processes, len(calls))
+    return [Job(tool, calls[i::count], logs / f"{tool}-{i}.log") for i in range(count)]
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -172,7 +168,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     add("--calls", nargs="+", default=["*"], metavar="GLOB", help="such as 'gemm-fp8-*'")
     add("--skip", nargs="+", default=[], metavar="GLOB", help="calls to leave out")
-    add("--processes", type=int, default=min(len(os.sched_getaffinity(0)), 16), help="at once")
+    add("--processes", type=int, default=min(len(os.sched_getaffinity(0)), 8), help="at once")
     add("--logs", type=Path, default=ROOT / "build/sanitizer-logs", help="a folder")
     add("--timeout", type=float, help="seconds for each process")
     add("--sanitizer", help="by default compute-sanitizer, on the PATH or in CUDA_HOME")
@@ -192,15 +188,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if sanitizer is None:
         sys.exit(f"sanitize: found no {name}; it comes with the CUDA toolkit (see --sanitizer)")
     calls = find_calls(arguments.calls, arguments.skip)
-    tools = [tool for tool in TOOLS if tool in arguments.tools]
-    jobs = plan_jobs(tools, calls, arguments.processes, arguments.logs)
     arguments.logs.mkdir(parents=True, exist_ok=True)
-    print(
-        f"sanitize: {len(calls)} calls, {len(jobs)} processes, logs in {arguments.logs}", flush=True
-    )
-    with concurrent.futures.ThreadPoolExecutor(arguments.processes) as pool:
-        list(pool.map(lambda job: job.run(sanitizer, arguments.extra, arguments.timeout), jobs))
-    verdicts = [summarize(tool, [job for job in jobs if job.tool == tool]) for tool in tools]
+    print(f"sanitize: {len(calls)} calls, logs in {arguments.logs}", flush=True)
+    verdicts = []
+    # One at a time: processes take turns on the GPU, and racecheck's turns are long.
+    for tool in (tool for tool in TOOLS if tool in arguments.tools):
+        jobs = plan_jobs(tool, calls, arguments.processes, arguments.logs)
+        with concurrent.futures.ThreadPoolExecutor(len(jobs)) as pool:
+            list(pool.map(lambda job: job.run(sanitizer, arguments.extra, arguments.timeout), jobs))
+        verdicts.append(summarize(tool, jobs))
     print(f"sanitize: {'clean' if all(verdicts) else 'FAILED'} in {time.monotonic() - start:.0f} s")
     return 0 if all(verdicts) else 1
 

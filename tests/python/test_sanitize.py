@@ -76,10 +76,10 @@ def run(tmp_path, monkeypatch, capsys):
 def test_each_tool_gets_each_call_once(run, tmp_path):
     status, out = run("--processes=5")
     assert status == 0
-    for tool, processes in {"memcheck": 1, "racecheck": 3, "synccheck": 1}.items():
+    for tool in ("memcheck", "racecheck", "synccheck"):
         assert f"{tool}: clean; 8 of 8" in out
         logs = [log.read_text().splitlines() for log in tmp_path.glob(f"logs/{tool}-*.log")]
-        assert len(logs) == processes
+        assert len(logs) == 5
         assert sorted(line.split()[1] for log in logs for line in log[2:-1]) == NAMES
         options, is_uncached = json.loads(logs[0][0])
         assert {f"--tool={tool}", "--kernel-name=kns=blockscale"} <= set(options)
