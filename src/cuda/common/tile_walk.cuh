@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/tiling.h"
+#include "cuda/ptx/sm80.cuh"
 
 namespace blockscale::gpu {
 
@@ -22,6 +23,14 @@ class TileWalk {
     Work work = tiling_.work(segment, count, index - (found(end_) - count * tiling_.row_tiles));
     if (groups_.kind == Grouping::kIndexed) work.tokens = without_padding(work);
     return work;
+  }
+
+  // The prior kernel may still be writing the index; then only a prefetch is lost.
+  __device__ void prefetch(int block, int blocks) const {
+    constexpr int kLineNumbers = 32;
+    const int first = (block + blocks * static_cast<int>(threadIdx.x % 32)) * kLineNumbers;
+    if (groups_.kind == Grouping::kIndexed && first < groups_.tokens)
+      prefetch_to_l2(groups_.index + first);
   }
 
   // How many tiles there are, or `most` if more. The walk stays where it is.

@@ -1,7 +1,7 @@
 // Adds up a tile whose K is split over a cluster, as plan::Exchange lays out.
 //
-// Every consumer thread arrives on the cluster barrier once its block's inbox is free: at the start
-// if the inbox fits in the staging area, else when it has finished with the ring. After that
+// Every thread arrives on the cluster barrier once its block's inbox is free: at the start if the
+// inbox fits in the staging area, else when it has finished with the ring or has exited. After that
 // barrier, senders write their sums into the owners' inboxes, which counts on `received`.
 #pragma once
 
@@ -27,8 +27,15 @@ class Exchange {
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
 
+  // All threads call this. Under compute-sanitizer, those that arrive wait for the rest of their
+  // block, so consumers must not arrive alone while the loader still needs them.
   __device__ void begin() const {
     if (plan_.split > 1 && spares_ring()) cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+  }
+
+  // Threads that hold no sums end with this.
+  __device__ void leave() const {
+    if (plan_.split > 1 && spares_ring()) cuda::ptx::barrier_cluster_wait();
   }
 
   // Returns whether this warp now holds whole sums.

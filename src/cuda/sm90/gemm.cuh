@@ -51,7 +51,6 @@ __device__ __forceinline__ void consume_weight_slabs(const GemmParams& params,
   RingPosition<C::kStages> position;
   ScaleReader<C> scales(shared);
   const Exchange<C> exchange(shared, params.exchange);
-  exchange.begin();
   wait_for_prior_kernel();
   for_each_work(shared, [&](const Work& work) {
     typename C::Sums sums;
@@ -110,6 +109,7 @@ __global__ void __maxnreg__(C::kRegisters) gemm_kernel(const __grid_constant__ G
   LoaderStart start;
   if (warp == C::kWarps) start.find(params);
   __syncthreads();
+  if constexpr (!C::kHasTokenSlabs) Exchange<C>(shared, params.exchange).begin();
   if (warp >= C::kWarps) {
     if constexpr (C::kMovesRegisters) shrink_registers<C::kProducerRegisters>();
     if (warp == C::kWarps) {
@@ -119,6 +119,7 @@ __global__ void __maxnreg__(C::kRegisters) gemm_kernel(const __grid_constant__ G
     } else if constexpr (C::kHasTokenSlabs) {
       run_store_warp(params, shared);
     }
+    if constexpr (!C::kHasTokenSlabs) Exchange<C>(shared, params.exchange).leave();
   } else {
     if constexpr (C::kMovesRegisters) grow_registers<C::kConsumerRegisters>();
     const Consumer me{warp, warp / 4, static_cast<int>(threadIdx.x % kGroupThreads)};

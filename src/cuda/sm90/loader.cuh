@@ -147,8 +147,9 @@ __device__ __forceinline__ void run_loader(const GemmParams& params, SharedStora
                                            const LoaderStart& start) {
   const plan::StageRange stages = start.stages;
   Work work = start.batched;
-  if (params.groups.kind != Grouping::kBatched) wait_for_prior_kernel();
   TileWalk walk(params.groups, params.schedule.tiling);
+  if (C::kHasTokenSlabs) walk.prefetch(blockIdx.y, gridDim.y);
+  if (params.groups.kind != Grouping::kBatched) wait_for_prior_kernel();
   RingPosition<kQueueSlots> entry;
   RingPosition<C::kStages> position;  // of the elected lane, which is always the same
   int stride = params.schedule.clusters;

@@ -56,46 +56,6 @@ __device__ __forceinline__ void run_stages(SharedStorage<C>& shared, int stages,
   add(kParts - 1);
 }
 
-// Likewise for stages of one product, of which the registers hold two. Two warpgroups would not
-// keep the tensor cores busy if each waited for its own, so the next starts before the last is
-// added.
-template <class C, class Start, class Fetch, class Add>
-__device__ __forceinline__ void run_stages_overlapped(SharedStorage<C>& shared, int stages,
-                                                      RingPosition<C::kStages>& position,
-                                                      Start start, Fetch fetch, Add add) {
-  using Product = float[C::kWidth / 2];
-  const auto has_next = [&](Product& current, Product& next) {
-    const int slot = position.slot;
-    position.advance();
-    fetch();
-    if (--stages == 0) {
-      wgmma_wait<0>();
-      release_stage(shared, slot);
-      add(current);
-      return false;
-    }
-    // If memory is the bound, this slot must not wait for the next one.
-    const bool is_late = !__all_sync(~0U, shared.stage_ring.is_full(position));
-    if (is_late) {
-      wgmma_wait<0>();
-      release_stage(shared, slot);
-      shared.stage_ring.wait_until_full(position);
-    }
-    start(position.slot, next);
-    wgmma_wait<1>();
-    if (!is_late) release_stage(shared, slot);
-    add(current);
-    return true;
-  };
-  Product even;
-  Product odd;
-  shared.stage_ring.wait_until_full(position);
-  start(position.slot, even);
-#pragma unroll 1
-  while (has_next(even, odd) && has_next(odd, even)) {
-  }
-}
-
 template <class C>
 __device__ __forceinline__ void multiply_weight_slabs(SharedStorage<C>& shared, Consumer me,
                                                       int stages,
@@ -128,32 +88,26 @@ __device__ __forceinline__ void multiply_token_slabs(SharedStorage<C>& shared, C
   struct alignas(2 * sizeof(TokenScales<C>)) Pair {
     TokenScales<C> tokens[2];
   };
-  using Product = float[C::kWidth / 2];
+  float product[C::kWidth / 2];
   const Pair* pairs = nullptr;
   Pair mine = {};
-  const auto start = [&](int slot, Product& product, int s = 0) {
-    start_box(describe(shared.x, slot, first_token_of<C>(me.group * 4, s)),
-              describe(shared.weights, slot, first_row_of<C>(s)), product);
-  };
-  const auto fetch = [&](int s = 0) {
-    if (s == 0) pairs = reinterpret_cast<const Pair*>(scales.next()) + lane_index() / 4;
-    if (s == 0 || C::kRowBlocks == 1) mine = pairs[first_token_of<C>(me.warp, s) / 2];
-  };
-  const auto add = [&](Product& product, int s = 0) {
-    pin(product);
-    BS_UNROLL
-    for (int i = 0; i < C::kWidth / 2; ++i)
-      sums[s][i] = fmaf(product[i], mine.tokens[i / 2 % 2].of[s % C::kRowBlocks], sums[s][i]);
-    pin(sums[s]);
-  };
-  if constexpr (C::kSlabs == 1 && C::kGroups == 2) {
-    run_stages_overlapped(shared, stages, position, start, fetch, add);
-  } else {
-    Product product;
-    run_stages<C::kSlabs>(
-        shared, stages, position, [&](int slot, int s) { start(slot, product, s); }, fetch,
-        [&](int s) { add(product, s); });
-  }
+  run_stages<C::kSlabs>(
+      shared, stages, position,
+      [&](int slot, int s) {
+        start_box(describe(shared.x, slot, first_token_of<C>(me.group * 4, s)),
+                  describe(shared.weights, slot, first_row_of<C>(s)), product);
+      },
+      [&](int s) {
+        if (s == 0) pairs = reinterpret_cast<const Pair*>(scales.next()) + lane_index() / 4;
+        if (s == 0 || C::kRowBlocks == 1) mine = pairs[first_token_of<C>(me.warp, s) / 2];
+      },
+      [&](int s) {
+        pin(product);
+        BS_UNROLL
+        for (int i = 0; i < C::kWidth / 2; ++i)
+          sums[s][i] = fmaf(product[i], mine.tokens[i / 2 % 2].of[s % C::kRowBlocks], sums[s][i]);
+        pin(sums[s]);
+      });
 }
 
 }  // namespace blockscale::gpu::sm90
