@@ -94,3 +94,11 @@ def test_offsets_reach_beyond_4_gib(gpu):
         assert y[:-1].aminmax() == (32, 32)
         assert (y[-1] == 64).all()
         del y
+
+
+@pytest.mark.parametrize(("rows", "stride"), [(10, 2**28), (2, 2**31 + 8)])
+def test_rows_of_x_may_lie_gibibytes_apart(device, rows, stride):
+    x = torch.empty_strided((rows, 64), (stride, 1), dtype=torch.bfloat16, device=device)
+    values = torch.arange(1.0, rows + 1, device=device)[:, None]
+    y = bs.linear(x.copy_(values), bs.pack(unit_fp4("mxfp4", 8, 64, device)))
+    assert_equal(y.float(), (64 * values).expand(rows, 8))

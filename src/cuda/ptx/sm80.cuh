@@ -19,6 +19,10 @@ __device__ __forceinline__ void allow_next_kernel() {
 #endif
 }
 
+// The same value, which then keeps a register. ptxas would rather work it out again in each turn of
+// a loop. A whole warp calls this.
+__device__ __forceinline__ int held(int value) { return __shfl_sync(~0U, value, threadIdx.x % 32); }
+
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

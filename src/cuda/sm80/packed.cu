@@ -180,8 +180,9 @@ constexpr auto launchers(std::integer_sequence<int, kTileIndices...>) {
 
 bool suits_packed_kernel(const Gemm& gemm) {
   const auto* weight = std::get_if<PackedView>(&gemm.weight);
+  const auto* x = std::get_if<MatrixView>(&gemm.x);
   return weight != nullptr && weight->input_format != InputFormat::kFp8 && weight->columns > 0 &&
-         std::holds_alternative<MatrixView>(gemm.x);
+         x != nullptr && x->row_stride <= kMaxDimension;  // so that its bytes fit in 32 bits
 }
 
 void packed_linear(const Stream& stream, const Options& options, const Gemm& gemm) {
@@ -195,7 +196,7 @@ void packed_linear(const Stream& stream, const Options& options, const Gemm& gem
   const int sms = usable_sms(stream, options);
   const int tile =
       plan::choose_portable_tile({gemm.groups, weight.rows, part, sms, options.batch_invariant});
-  PackedParams params{.x_row_bytes = x.row_stride * 2,
+  PackedParams params{.x_row_bytes = static_cast<uint32_t>(x.row_stride * 2),
                       .x_step = gemm.x_steps.data * 2,
                       .slab_bytes = layout.units * layout.unit_bytes,
                       .footer = reinterpret_cast<const char*>(slab::footer(weight)),

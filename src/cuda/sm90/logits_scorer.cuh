@@ -34,9 +34,6 @@ class Scorer {
   static __device__ int first_key() { return threadIdx.x / 32 % 4 * 16; }
   static __device__ int key() { return first_key() + lane_index() / 4; }
 
-  // ptxas would rather work such a value out again for each page than give it a register.
-  static __device__ int held(int value) { return __shfl_sync(~0U, value, lane_index()); }
-
   __device__ __forceinline__ void read_page(int index) {
     const uint8_t* codes = shared_.codes[group_][at_.slot];
     const auto& notes = shared_.notes[group_][at_.slot];
