@@ -7,6 +7,7 @@ from torch import Tensor
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 INDEX_TYPES = (torch.int32, torch.int64)
+MOST_ROWS = 1 << 30  # or columns
 FLOAT32_MAX = torch.finfo(torch.float32).max
 FLOAT32_TINY = 2.0**-149
 
@@ -69,7 +70,7 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def check_count(operation: str, name: str, value: int, least: int, most: int = 1 << 30) -> None:
+def check_count(operation: str, name: str, value: int, least: int, most: int = MOST_ROWS) -> None:
     if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
         raise bad(operation, name, f"be an integer from {least} to {most}", value)
 

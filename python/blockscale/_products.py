@@ -6,6 +6,7 @@ from torch import Tensor
 from blockscale._checks import (
     FLOAT_TYPES,
     INDEX_TYPES,
+    MOST_ROWS,
     bad,
     check_choice,
     check_device,
@@ -18,7 +19,6 @@ from blockscale._qtensor import QTensor, plain
 from blockscale._quantize import quantize_nvfp4
 
 Weight = PackedWeight | QTensor
-_MOST_ROWS = 1 << 30
 
 
 def check_operands(operation: str, x: Tensor | QTensor, w: Weight, axes: str) -> torch.Size:
@@ -63,7 +63,7 @@ def make_output(
 def as_index(operation: str, name: str, index: Tensor, size: int, device: torch.device) -> Tensor:
     check_fits(operation, name, index, (size,), device, INDEX_TYPES)
     if index.dtype == torch.int64:
-        index = index.clamp(-1, _MOST_ROWS).int()
+        index = index.clamp(-1, MOST_ROWS).int()
     return index.contiguous()
 
 
@@ -73,7 +73,7 @@ def row_hint(operation: str, expected_rows: int | None) -> int:
         return 0
     if not isinstance(expected_rows, int) or isinstance(expected_rows, bool) or expected_rows < 0:
         raise bad(operation, "expected_rows", "be an integer from 0 up", expected_rows)
-    return min(max(expected_rows, 1), _MOST_ROWS)
+    return min(max(expected_rows, 1), MOST_ROWS)
 
 
 def with_a_scale_for_each_row(x: QTensor) -> QTensor:

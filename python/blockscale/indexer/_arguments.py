@@ -8,6 +8,7 @@ from torch import Tensor
 
 from blockscale._checks import (
     INDEX_TYPES,
+    MOST_ROWS,
     bad,
     check_choice,
     check_count,
@@ -58,7 +59,7 @@ def as_table(operation: str, table: Tensor, device: torch.device) -> Tensor:
     if table.dim() != 2:
         raise bad(operation, "block_table", "have shape [sequences, pages]", table)
     return with_contiguous_rows(
-        table.clamp(-1, 1 << 30).int() if table.dtype == torch.int64 else table
+        table.clamp(-1, MOST_ROWS).int() if table.dtype == torch.int64 else table
     )
 
 
