@@ -2,15 +2,13 @@
 
 import re
 import struct
-from pathlib import Path
 
 import pytest
 import torch
 
 import blockscale as bs
+from helpers import LIBRARY, runs_hopper_code
 from kernel_calls import CALLS
-
-LIBRARY = Path(bs.__file__).with_name("libblockscale_torch.so")
 
 
 def section(elf, name):
@@ -58,7 +56,7 @@ def test_the_compiled_kernels_can_be_listed():
 @pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
 def test_every_compiled_kernel_is_launched(gpu):
     compiled = set(compiled_kernels())
-    if torch.cuda.get_device_capability() != (9, 0) or not any("sm90::" in k for k in compiled):
+    if not runs_hopper_code():
         pytest.skip("only Hopper code on a Hopper GPU reaches every kernel")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for call in CALLS.values():

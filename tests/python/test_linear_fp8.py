@@ -23,6 +23,7 @@ from helpers import (
     random_fp4,
     random_fp8,
     random_weight,
+    runs_hopper_code,
     scale_bytes,
     unit_fp4,
     unit_fp8,
@@ -292,5 +293,5 @@ def test_a_quantized_x_takes_one_launch(gpu, fp8_format):
         bs.linear(x, w)
         torch.cuda.synchronize()
     (name,) = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-    is_tuned = bs.get_options().backend == "auto" and torch.cuda.get_device_capability() == (9, 0)
+    is_tuned = bs.get_options().backend == "auto" and runs_hopper_code()
     assert ("sm90" if is_tuned else "sm80") in name
