@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import blockscale as bs
-from helpers import assert_equal, randn, random_fp4
+from helpers import assert_equal, randn, random_fp4, runs_hopper_code
 
 DEFAULTS = {"backend": "auto", "batch_invariant": False, "num_sms": None}
 
@@ -47,7 +47,9 @@ def test_compiled_code_sees_them(auto_device):
     before = compiled(x, w)
     with bs.options(batch_invariant=True, backend="portable"):
         assert_equal(compiled(x, w), bs.linear(x, w))
-        assert not torch.equal(compiled(x, w), before)
+        # On other GPUs, both settings may run one kernel.
+        if auto_device == "cpu" or runs_hopper_code():
+            assert not torch.equal(compiled(x, w), before)
 
 
 @pytest.mark.parametrize(
