@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
-Table = dict[str, dict[str, str]]  # cells by their row's label and their column's heading
 Speeds = dict[str, dict[str, float]]  # a peer's time over ours, by series and case
 
 
@@ -23,53 +22,16 @@ def rows_of(page: str, header: str) -> list[list[str]]:
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in [headings, *rows]]
 
 
-def table(page: str, header: str) -> Table:
+def speeds(page: str, header: str) -> Speeds:
+    """A series for each column that has a peer's time in brackets after ours."""
     (_, *headings), *rows = rows_of(page, header)
-    return {label: dict(zip(headings, cells, strict=True)) for label, *cells in rows}
-
-
-def numbers(cell: str) -> list[float]:
-    return [float(number) for number in re.findall(r"[\d.]+", cell)]
-
-
-def dense_fp4(page: str) -> Speeds:
-    rows = table(page, "| M | NVFP4 |")
-    return {
-        name: {m: numbers(row["cuBLAS bf16"])[i] / float(row[name]) for m, row in rows.items()}
-        for i, name in enumerate(["NVFP4", "MXFP4"])
-    }
-
-
-def dense_fp8(page: str) -> Speeds:
-    rows = table(page, "| Case | blockscale |").items()
-    return {"FP8": {case: float(row["DeepGEMM"]) / float(row["blockscale"]) for case, row in rows}}
-
-
-def expert_layer(page: str) -> Speeds:
-    (_, *tokens), *rows = rows_of(page, "| V4-Flash, tokens |")
-    ours = [row for row in rows if "activations" in row[0]]
-    peers = [row for row in rows if "Humming" in row[0]]
-    return {
-        name: {t: float(b) / float(a) for t, a, b in zip(tokens, times, peer[1:], strict=True)}
-        for (name, *times), peer in zip(ours, peers, strict=True)
-    }
-
-
-def logits(page: str) -> Speeds:
-    rows = table(page, "| Batch, next_n, context |").items()
-    return {
-        name: {c: float(row["DeepGEMM"]) / float(row[name]) for c, row in rows if row["DeepGEMM"]}
-        for name in ["FP8, fast", "FP8, exact"]
-    }
-
-
-def stand_in(page: str, column: str) -> Speeds:
-    rows = table(page, "| Experts x rows each | Flash")
-    times = {case: numbers(row[column]) for case, row in rows.items()}
-    return {
-        name: {case: us[2] / us[i] for case, us in times.items()}
-        for i, name in enumerate(["masked", "contiguous"])
-    }
+    found: Speeds = {}
+    for case, *cells in rows:
+        for heading, cell in zip(headings, cells, strict=True):
+            if times := re.fullmatch(r"([\d.]+) \(([\d.]+)\)", cell):
+                series = found.setdefault(heading.replace("`", ""), {})
+                series[case] = float(times[2]) / float(times[1])
+    return found
 
 
 def draw(axes: Axes, title: str, xlabel: str, speeds: Speeds) -> None:
@@ -81,23 +43,30 @@ def draw(axes: Axes, title: str, xlabel: str, speeds: Speeds) -> None:
         values = [series[case] for case in cases]
         bars = axes.bar(places, [v - 1 for v in values], width, bottom=1, label=name)
         for label, value in zip(
-            axes.bar_label(bars, [f"{v:.2f}" for v in values], fontsize=7), values, strict=True
+            axes.bar_label(bars, [f"{v:.2f}" for v in values], fontsize=6, rotation=90, padding=1),
+            values,
+            strict=True,
         ):
             label.set_color("firebrick" if value < 1 else "black")
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set(title=title, xlabel=xlabel, yscale="log", yticks=[])
-    axes.set_xticks(range(len(cases)), [re.sub(r", | x (?=\d{4} x)", "\n", c) for c in cases])
+    axes.set_xticks(
+        range(len(cases)), [re.sub(r", | x (?=\d{4})", "\n", c) for c in cases], fontsize=7
+    )
     axes.minorticks_off()
     axes.use_sticky_edges = False
-    axes.margins(y=0.25)
+    axes.margins(y=0.35)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.legend(fontsize=7, frameon=False, ncols=2, loc="upper right")
+    axes.legend(
+        fontsize=7, frameon=False, ncols=4, loc="upper right", columnspacing=1, handlelength=1
+    )
 
 
 def plot(path: Path, title: str, panels: list[tuple[str, str, Speeds]], *, sharey: bool) -> None:
-    figure = Figure(figsize=(10, 6), layout="constrained")
+    rows = len(panels) // 2
+    figure = Figure(figsize=(10, 3 * rows), layout="constrained")
     figure.suptitle(title)
-    for axes, panel in zip(figure.subplots(2, 2, sharey=sharey).flat, panels, strict=True):
+    for axes, panel in zip(figure.subplots(rows, 2, sharey=sharey).flat, panels, strict=True):
         draw(axes, *panel)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
@@ -113,22 +82,30 @@ def main() -> None:
         out / "headline.svg",
         "blockscale's speed over its peers' on an H100. Each panel has its own scale.",
         [
-            ("FP4 x bfloat16, 7168 x 7168, over cuBLAS bf16", "tokens", dense_fp4(page)),
-            ("V4-Flash's expert layer, over Humming's GEMMs", "tokens", expert_layer(page)),
-            ("FP8 x FP8, over DeepGEMM", "", dense_fp8(page)),
+            ("FP4 x bfloat16, 7168 x 7168, over Humming", "tokens", speeds(page, "| M, by 7168")),
+            ("The expert layer, over Humming", "tokens", speeds(page, "| Tokens | Flash")),
             (
-                "Indexer logits, over DeepGEMM on another H100",
-                "batch, next_n, context",
-                logits(page),
+                "FP8 inputs, 7168 x 7168, over DeepGEMM or (MXFP4) Humming",
+                "tokens",
+                speeds(page, "| M | FP8 weights"),
             ),
+            (
+                "Indexer logits, over DeepGEMM's inexact ones",
+                "batch, next_n, context",
+                speeds(page, "| Batch, next_n"),
+            ),
+            ("V4-Flash's FP8 layers, over DeepGEMM", "N, K", speeds(page, "| V4-Flash, N x K")),
+            ("V4-Pro's FP8 layers, over DeepGEMM", "N, K", speeds(page, "| V4-Pro, N x K")),
         ],
         sharey=False,
     )
-    _, *columns = rows_of(page, "| Experts x rows each | Flash")[0]
     plot(
         out / "stand-in.svg",
-        "The stand-in's speed over DeepGEMM's masked form on another H100",
-        [(column, "experts x rows each", stand_in(page, column)) for column in columns],
+        "The stand-in's speed over DeepGEMM's on an H100",
+        [
+            (form, "experts x rows each", speeds(page, f"| {form} |"))
+            for form in ("Masked", "Contiguous")
+        ],
         sharey=True,
     )
 
