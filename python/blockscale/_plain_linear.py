@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from blockscale._checks import FLOAT_TYPES
-from blockscale._native import FORMAT_NUMBERS, FP8_NUMBERS, ops
-from blockscale._pack import PackedWeight
+from blockscale._native import FP8_NUMBERS, ops
+from blockscale._pack import PackedWeight, packed_operand
 from blockscale._qtensor import QTensor, plain
 
 _TENSOR_TYPES = (Tensor, torch.nn.Parameter)
-_STRIDED = torch.strided
-_FP8_SCALES = torch.float32
 
 # So their results record no gradient. They have no fakes, and therefore refuse meta tensors.
 _library = torch.library.Library("blockscale", "IMPL")
@@ -26,7 +24,7 @@ _scaled = ops.plain_scaled_linear.default.op
 
 
 def _is_dense(tensor: Any) -> bool:
-    return tensor.layout is _STRIDED and not tensor.is_nested and tensor.is_contiguous()
+    return tensor.layout is torch.strided and not tensor.is_nested and tensor.is_contiguous()
 
 
 def _is_fp8_matrix(q: Any) -> bool:
@@ -43,7 +41,7 @@ def plain_linear(x: Any, w: Any, bias: Any) -> Tensor | None:
     if type(x) is Tensor:
         if x.dtype not in FLOAT_TYPES or not _is_dense(x):
             return None
-    elif _is_fp8_matrix(x) and x.block == (1, 128) and x.scales.dtype is _FP8_SCALES:
+    elif _is_fp8_matrix(x) and x.block == (1, 128) and x.scales.dtype is torch.float32:
         x, x_scales = x.data, x.scales
     else:
         return None
@@ -51,17 +49,14 @@ def plain_linear(x: Any, w: Any, bias: Any) -> Tensor | None:
         return None
 
     if type(w) is PackedWeight:
-        spec, tensors = w.spec, w.tensors
-        data, rows, columns = tensors["bytes"], spec.rows, spec.columns
-        is_elsewhere = spec.device_type != ("cuda" if data.is_cuda else "cpu")
-        if is_elsewhere or spec.gate_up == "halves" or spec.input_format == "nvfp4":
+        spec = w.spec
+        if spec.gate_up == "halves" or spec.input_format == "nvfp4":
             return None
-        if spec.format == "fp8":
-            number, w_scales = FP8_NUMBERS[spec.block], tensors["scales"]
-            global_scale = tensors["global_scale"]
-        else:
-            number = FORMAT_NUMBERS[spec.format]
-        kind = 2 * number + (spec.input_format == "fp8")
+        try:
+            data, w_scales, global_scale, number = packed_operand("linear", w)
+        except ValueError:
+            return None
+        rows, columns, kind = spec.rows, spec.columns, 2 * number + (spec.input_format == "fp8")
     elif _is_fp8_matrix(w):
         data, w_scales, kind = w.data, plain(w.scales), 2 * FP8_NUMBERS[w.block] + 1
         rows, columns = data.shape

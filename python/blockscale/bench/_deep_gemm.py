@@ -17,7 +17,6 @@ from blockscale.compat.deep_gemm import get_mn_major_tma_aligned_tensor
 _Pair = tuple[Tensor, Tensor]
 _Shape = tuple[int, ...]
 _BLOCK = 128
-_PAGE_KEYS = 64
 _TOLERANCE = 5e-3
 _LOGITS_TOLERANCE = 5e-2  # it sums in the FP8 tensor cores' short accumulators
 
@@ -138,19 +137,21 @@ def _paged(
         weights.flatten(0, 1),
         lengths,
         table.clamp(min=0).repeat_interleave(next_n // drafts, dim=0),
-        library.get_paged_mqa_logits_metadata(lengths, _PAGE_KEYS, library.get_num_sms()),
+        library.get_paged_mqa_logits_metadata(lengths, cache.shape[1], library.get_num_sms()),
     )
     return Call(lambda *each: library.fp8_paged_mqa_logits(*each, max_len, False), inputs)
 
 
 def _blank_paged(queries: _Shape, device: torch.device) -> tuple[Any, ...]:
+    cache = bs.indexer.new_cache(4, device=device)
+    keys = len(cache) * cache.shape[1]
     return (
         _blank(queries, 1, device).data,
-        bs.indexer.new_cache(4, device=device),
+        cache,
         torch.ones(queries[:3], device=device),
-        torch.full(queries[:2], 4 * _PAGE_KEYS, dtype=torch.int32, device=device),
+        torch.full(queries[:2], keys, dtype=torch.int32, device=device),
         torch.zeros((queries[0], 4), dtype=torch.int32, device=device),
-        4 * _PAGE_KEYS,
+        keys,
     )
 
 
