@@ -36,32 +36,26 @@ void linear_op(const Tensor& out, const Tensor& x, const OptionalTensor& x_scale
   linear(call.context(), arguments);
 }
 
-// The commonest calls, which also make their result. PyTorch's handling of each argument takes
-// 0.1 us or more, so `kind` is both the weight's format and, in its lowest bit, `fp8_input`.
-Tensor plain_scaled_linear_op(const Tensor& x, const Tensor& w, int64_t rows, int64_t columns,
-                              int64_t kind, const OptionalTensor& bias,
-                              const OptionalTensor& x_scales, const OptionalTensor& w_scales,
-                              const OptionalTensor& w_global_scale) {
+// The commonest calls, which also make their result. PyTorch takes 0.3 us for each argument that it
+// is given, so `layout` holds three: it is 16 N + 2 (the weight's format) + `fp8_input`.
+Tensor plain_linear_op(const Tensor& x, const Tensor& w, int64_t layout,
+                       const OptionalTensor& w_scales, const OptionalTensor& w_global_scale,
+                       const OptionalTensor& x_scales, const OptionalTensor& bias) {
   constexpr int64_t kFp8ByRows = 2;
   const Call call("linear", x);
   call.require(x.is_cuda() || x.is_cpu(), "x", "be on a CPU or a GPU", x);
+  call.require(layout >= 0, "w", "have a layout that is not negative", w);
   const Entry matrix = call.flattened("x", x);
-  call.require(matrix.size(1) == columns && rows >= 0, "x", "have the weight's K", x);
   const auto sizes = x.sizes();
   std::vector<int64_t> shape(sizes.begin(), sizes.end());
-  shape.back() = rows;
+  shape.back() = layout / 16;
   Tensor out = call.allocate(shape, x_scales ? ScalarType::BFloat16 : x.scalar_type());
   LinearArguments arguments;
   set_operands(call, call.flattened("out", out), {"x", matrix, x_scales, {}, kFp8ByRows},
-               {"w", w, w_scales, w_global_scale, kind / 2}, kind % 2 != 0, arguments);
+               {"w", w, w_scales, w_global_scale, layout % 16 / 2}, layout % 2 != 0, arguments);
   arguments.bias = read_only(call.row("bias", bias));
   linear(call.context(), arguments);
   return out;
-}
-
-Tensor plain_linear_op(const Tensor& x, const Tensor& w, int64_t rows, int64_t columns,
-                       int64_t kind, const OptionalTensor& bias) {
-  return plain_scaled_linear_op(x, w, rows, columns, kind, bias, {}, {}, {});
 }
 
 enum class Product : std::uint8_t { kBatched, kMasked, kGrouped, kIndexed };
@@ -112,11 +106,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
       " Tensor? w_scales, Tensor? w_global_scale, int w_format, bool fp8_input, ";
   library.def(
       ("linear" + operands + "Tensor? bias, float alpha, Tensor? device_alpha) -> ()").c_str());
-  const std::string plain = "(Tensor x, Tensor w, int rows, int columns, int kind, Tensor? bias";
-  library.def(("plain_linear" + plain + ") -> Tensor").c_str());
-  library.def(("plain_scaled_linear" + plain +
-               ", Tensor? x_scales, Tensor? w_scales, Tensor? w_global_scale) -> Tensor")
-                  .c_str());
+  library.def(
+      "plain_linear(Tensor x, Tensor w, int layout, Tensor? w_scales=None,"
+      " Tensor? w_global_scale=None, Tensor? x_scales=None, Tensor? bias=None) -> Tensor");
   library.def(("grouped_linear" + operands + "int product, Tensor? index, int expected_rows) -> ()")
                   .c_str());
 }
@@ -124,7 +116,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
 STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {
   library.impl("linear", TORCH_BOX(&linear_op));
   library.impl("plain_linear", TORCH_BOX(&plain_linear_op));
-  library.impl("plain_scaled_linear", TORCH_BOX(&plain_scaled_linear_op));
   library.impl("grouped_linear", TORCH_BOX(&grouped_linear_op));
 }
 

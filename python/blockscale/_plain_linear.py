@@ -1,6 +1,6 @@
 """The commonest calls of `linear`, in half the host time of the general way.
 
-The operators check what this does not, before any launch. They are never traced.
+The operator checks what this does not, before any launch. It is never traced.
 """
 
 from typing import Any
@@ -15,21 +15,18 @@ from blockscale._qtensor import QTensor, plain
 
 _TENSOR_TYPES = (Tensor, torch.nn.Parameter)
 
-# So their results record no gradient. They have no fakes, and therefore refuse meta tensors.
+# So its result records no gradient. It has no fake, and therefore refuses meta tensors.
 _library = torch.library.Library("blockscale", "IMPL")
-for _name in ("plain_linear", "plain_scaled_linear"):
-    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-_unscaled = ops.plain_linear.default.op
-_scaled = ops.plain_scaled_linear.default.op
+_library.impl("plain_linear", torch.library.fallthrough_kernel, "Autograd")
+_operator = ops.plain_linear.default.op
 
 
 def _is_dense(tensor: Any) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and tensor.is_contiguous()
 
 
-def _is_fp8_matrix(q: Any) -> bool:
-    is_bare = type(q) is QTensor and q.format == "fp8" and q.global_scale is None
-    return is_bare and q.data.dim() == 2 and q.data.is_contiguous()
+def _is_bare_fp8(q: Any) -> bool:
+    return type(q) is QTensor and q.format == "fp8" and q.global_scale is None
 
 
 def plain_linear(x: Any, w: Any, bias: Any) -> Tensor | None:
@@ -41,8 +38,10 @@ def plain_linear(x: Any, w: Any, bias: Any) -> Tensor | None:
     if type(x) is Tensor:
         if x.dtype not in FLOAT_TYPES or not _is_dense(x):
             return None
-    elif _is_fp8_matrix(x) and x.block == (1, 128) and x.scales.dtype is torch.float32:
+    elif _is_bare_fp8(x) and x.block == (1, 128):
         x, x_scales = x.data, x.scales
+        if x.ndim != 2 or x_scales.dtype is not torch.float32 or not x.is_contiguous():
+            return None
     else:
         return None
     if bias is not None and not (type(bias) in _TENSOR_TYPES and _is_dense(bias)):
@@ -54,21 +53,23 @@ def plain_linear(x: Any, w: Any, bias: Any) -> Tensor | None:
             return None
         try:
             data, w_scales, global_scale, number = packed_operand("linear", w)
-        except ValueError:
+            if x.shape[-1] != spec.columns:  # which padded bytes do not tell
+                return None
+        except (ValueError, IndexError):
             return None
-        rows, columns, kind = spec.rows, spec.columns, 2 * number + (spec.input_format == "fp8")
-    elif _is_fp8_matrix(w):
-        data, w_scales, kind = w.data, plain(w.scales), 2 * FP8_NUMBERS[w.block] + 1
-        rows, columns = data.shape
+        layout = 16 * spec.rows + 2 * number + (spec.input_format == "fp8")
+    elif _is_bare_fp8(w) and len(shape := w.data.shape) == 2:
+        data, w_scales = w.data, plain(w.scales)
+        layout = 16 * shape[0] + 2 * FP8_NUMBERS[w.block] + 1
     else:
         return None
 
-    result: Tensor
+    # An argument that is left out costs nothing, unlike one that is None.
+    optional = [w_scales, global_scale, x_scales, bias]
+    while optional and optional[-1] is None:
+        optional.pop()
     try:
-        if x_scales is None and w_scales is None:
-            result = _unscaled(x, data, rows, columns, kind, bias)
-        else:
-            result = _scaled(x, data, rows, columns, kind, bias, x_scales, w_scales, global_scale)
+        result: Tensor = _operator(x, data, layout, *optional)
     except (ValueError, RuntimeError):  # of which the second may be a lack of memory
         return None
     return result

@@ -225,6 +225,21 @@ def test_a_call_without_options_gives_the_same_bits(device, any_format, input_fo
         assert not y.requires_grad
 
 
+@pytest.mark.parametrize("columns", [96, 112, 128, 144, 176, 192, 256])
+def test_a_call_without_options_refuses_another_k(device, any_format, columns):
+    w = bs.pack(random_weight(any_format, 40, 160, device=device))
+    with pytest.raises(ValueError, match="K = 160"):
+        bs.linear(randn(3, columns, device=device), w)
+
+
+def test_a_call_without_options_takes_fp8_weights_in_any_strides(device):
+    w, x = random_fp8(40, 160, device=device, block=(128, 128)), randn(3, 160, device=device)
+    codes = w.data.view(torch.uint8)
+    for data in (codes.mT.contiguous().mT, codes.repeat(1, 2)[:, :160]):
+        strided = bs.QTensor("fp8", data.view(w.data.dtype), w.scales, block=w.block)
+        assert_equal(bs.linear(x, strided), bs.linear(x, strided, out_dtype=x.dtype))
+
+
 @pytest.mark.parametrize("e8m0", [False, True])
 @pytest.mark.parametrize("packs", [False, True])
 def test_an_fp8_call_without_options_gives_the_same_bits(device, any_format, packs, e8m0):
