@@ -23,6 +23,10 @@ __device__ __forceinline__ void allow_next_kernel() {
 // a loop. A whole warp calls this.
 __device__ __forceinline__ int held(int value) { return __shfl_sync(~0U, value, threadIdx.x % 32); }
 
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -39,17 +43,17 @@ __device__ __forceinline__ void mma_bf16(float (&sums)[4], const uint32_t (&a)[4
 __device__ __forceinline__ void load_matrices(uint32_t (&values)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(values[0]), "=r"(values[1]), "=r"(values[2]), "=r"(values[3])
-               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(row)))
+               : "r"(shared_address(row))
                : "memory");
 }
 
 // Copies 16 aligned bytes to shared memory, in the background. Unless `exists`, it writes zeros
 // and reads nothing.
 __device__ __forceinline__ void copy_or_zero(void* destination, const void* source, bool exists) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                   static_cast<uint32_t>(__cvta_generic_to_shared(destination))),
-               "l"(source), "r"(exists ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
+      "l"(source), "r"(exists ? 16 : 0)
+      : "memory");
 }
 
 // Ends a group of this thread's copies.

@@ -1,6 +1,6 @@
 // The general GEMM, on mma.sync: for the formats, blocks and strides that have no other kernel on
-// their GPU. Both sides are widened exactly to bfloat16, and the scales of
-// FP8 blocks are applied in float32.
+// their GPU. Both sides are widened exactly to bfloat16, and the scales of FP8 blocks are applied
+// in float32.
 //
 // Tile: one slab of 64 weight rows x kTokens tokens, by four warps that each own 16 of the rows.
 // A step covers 128 columns. While one step is multiplied, the next one's x and weights are on

@@ -34,10 +34,7 @@ class QueryStager {
     }
     if (threadIdx.x < params_.plan.most_rows()) stage_row(rows.first + threadIdx.x, range);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-    if (is_first_) {
-      __syncwarp();
-      shared_.first_queries.mark_full({});
-    }
+    if (is_first_) shared_.first_queries.mark_full({});
     named_barrier(kScorersBarrier, C::kScorers);
     is_first_ = false;
   }
