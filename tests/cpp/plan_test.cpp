@@ -170,7 +170,8 @@ TEST(Plan, TheProjectionsBlocksAreKeptApart) {
   shape.groups = 8;
   EXPECT_TRUE(plan_linear(shape, kH100).keeps_blocks_apart);
   shape.groups = 16;
-  EXPECT_FALSE(plan_linear(shape, kH100).keeps_blocks_apart);
+  for (const LinearPlan& plan : all_plans(shape, kH100))
+    EXPECT_TRUE(plan.schedule.clusters <= 132 || !plan.keeps_blocks_apart);
 }
 
 TEST(Plan, PortableTilesSplitKOnlyIfAllowed) {

@@ -44,7 +44,11 @@ struct Config {
   // take registers from those, which therefore have to be a whole warpgroup.
   static constexpr bool kMovesRegisters = kGroups > 2 ||
                                           (kGroups == 2 && kWidth * kSlabs >= (kIsFp8 ? 112 : 128));
-  static constexpr int kProducerRegisters = kHasTokenSlabs ? 56 : kGroups == 2 ? 40 : 32;
+  static constexpr bool kIsCramped = kIsFp8 && kWidth >= 184;
+  static constexpr int kProducerRegisters = kHasTokenSlabs ? 56
+                                            : kIsCramped   ? 24
+                                            : kGroups == 2 ? 40
+                                                           : 32;
   static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kGroups / 8 * 8;
   static constexpr int kWarps = tile().warps();
   static constexpr int kStoreWarps = kHasTokenSlabs ? 1 : 0;
@@ -55,12 +59,15 @@ struct Config {
   // this and serialize wgmma.
   static constexpr int kRegisters =
       smaller(512 / ceil_div(kThreads / kWarpThreads * kBlocksPerSm, 4) / 8 * 8, 255);
+  static_assert(!kMovesRegisters ||
+                    kGroups * kConsumerRegisters + kProducerRegisters <= (kGroups + 1) * kRegisters,
+                "consumers would wait forever for registers");
 
   // A batch is the units of a packed slab that are decoded and multiplied together. Two are in
   // flight, at 4 registers a step, beside the sums and some registers for everything else.
   static constexpr int kUnitSteps = kIsFp8 ? 1 : 2;
   static constexpr int kSpareRegisters = (kMovesRegisters ? kConsumerRegisters : kRegisters) -
-                                         (kIsFp8 ? kSlabs * kWidth + 30 : kSlabs * kWidth / 2 + 48);
+                                         (kIsFp8 ? kSlabs * kWidth + 34 : kSlabs * kWidth / 2 + 48);
   static constexpr int kBatchUnits =
       kStageK >= 128 && kSpareRegisters >= 16 * kUnitSteps * kSlabs ? 2 : 1;
   static constexpr int kBatchSteps = kBatchUnits * kUnitSteps;

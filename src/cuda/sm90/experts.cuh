@@ -20,6 +20,8 @@ namespace blockscale::gpu::sm90 {
 template <class C>
 class ExpertStages {
  public:
+  static constexpr bool kLooksAhead = false;
+
   __device__ ExpertStages(ExpertStorage<C>& shared, Consumer me)
       : shared_(shared),
         slots_(uniform(shared.schedule.slots)),
@@ -75,8 +77,7 @@ __device__ __forceinline__ void multiply_rows(Stages& stages, Consumer me, int c
 #pragma unroll 1
   do {
     const float* scales = L::kHasBlockScales ? stages.scales() : nullptr;
-    loop.sum(
-        1, L::kIsFp8 ? part : sums, [] {}, !L::kIsFp8 || stage % kPeriod != 0);
+    loop.sum(1, L::kIsFp8 ? part : sums, !L::kIsFp8 || stage % kPeriod != 0);
     ++stage;
     if constexpr (L::kHasBlockScales) {
       add_scaled<L>(part, scales, sums);

@@ -34,14 +34,16 @@ __device__ __forceinline__ void consume_token_slabs(const GemmParams& params,
   RingPosition<C::kStages> position;
   ScaleReader<C> scales(shared);
   TokenSlabEpilogue<C> epilogue(params, shared, me);
+  const TokenSlabTurns<C> turns(me.group);
   wait_for_prior_kernel();
   for_each_work(shared, [&](const Work& work) {
     typename C::Sums sums;
     clear<C>(sums);
-    multiply_token_slabs(shared, me, params.schedule.stages, position, scales, sums);
+    multiply_token_slabs(shared, me, turns, params.schedule.stages, position, scales, sums);
     epilogue.run(work, scales, sums);
     return true;
   });
+  turns.end();
 }
 
 template <class C>

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/sm90/scales.cuh"
+#include "cuda/sm90/turns.cuh"
 
 namespace blockscale::gpu::sm90 {
 
@@ -79,9 +80,14 @@ __device__ __forceinline__ void multiply_weight_slabs(SharedStorage<C>& shared, 
       });
 }
 
+// Tiles of two slabs a warpgroup gain nothing from turns.
+template <class C>
+using TokenSlabTurns = Turns<C::kSlabs == 1 ? C::kGroups : 1>;
+
 template <class C>
 __device__ __forceinline__ void multiply_token_slabs(SharedStorage<C>& shared, Consumer me,
-                                                     int stages, RingPosition<C::kStages>& position,
+                                                     const TokenSlabTurns<C>& turns, int stages,
+                                                     RingPosition<C::kStages>& position,
                                                      ScaleReader<C>& scales,
                                                      typename C::Sums& sums) {
   static_assert(C::kStageBoxes == 1);
@@ -94,8 +100,10 @@ __device__ __forceinline__ void multiply_token_slabs(SharedStorage<C>& shared, C
   run_stages<C::kSlabs>(
       shared, stages, position,
       [&](int slot, int s) {
+        turns.take();
         start_box(describe(shared.x, slot, first_token_of<C>(me.group * 4, s)),
                   describe(shared.weights, slot, first_row_of<C>(s)), product);
+        turns.pass();
       },
       [&](int s) {
         if (s == 0) pairs = reinterpret_cast<const Pair*>(scales.next()) + lane_index() / 4;

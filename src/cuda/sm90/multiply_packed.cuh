@@ -76,11 +76,15 @@ __device__ __forceinline__ void multiply_batch(const DecodedBatch<C>& a, uint64_
   wgmma_commit();
 }
 
-// A consumer's way through the GEMM's stages.
+// A consumer's way through the GEMM's stages. With an FP8 x, it waits for each stage one early, so
+// that weights are always read a batch before they are decoded. That slows the other loops.
 template <class C>
 struct GemmStages {
+  static constexpr bool kLooksAhead = C::kIsFp8;
+
   SharedStorage<C>& shared;
   RingPosition<C::kStages>& position;
+  RingPosition<C::kStages> ahead = position;
 
   __device__ int slot() const { return position.slot; }
   __device__ void wait() { shared.stage_ring.wait_until_full(position); }
@@ -88,6 +92,13 @@ struct GemmStages {
   __device__ void release(int slot) { release_stage(shared, slot); }
   __device__ uint64_t x() const { return describe(shared.x, position.slot, 0); }
   __device__ const auto& weights() const { return shared.weights[position.slot]; }
+
+  // To save a branch, a tile's last stage stands in for the one after it.
+  __device__ void look_ahead(bool exists) {
+    if (exists) ahead.advance();
+    shared.stage_ring.wait_until_full(ahead);
+  }
+  __device__ const auto& weights_ahead() const { return shared.weights[ahead.slot]; }
 };
 
 // Walks through one tile's stages. Between two calls, the next stage's first batch is decoded
@@ -97,13 +108,15 @@ class PackedLoop {
  public:
   __device__ PackedLoop(Stages& ring, Consumer me, int stages)
       : ring_(ring), me_(me), remaining_(stages) {
+    if constexpr (Stages::kLooksAhead) {
+      ring_.wait();
+      packed_ = read_batch<C>(ring_.weights(), me_, 0);
+    }
     open_stage();
   }
 
-  // The tensor cores' own sums over that many stages. meanwhile() runs during the last of it.
-  template <class Meanwhile>
-  __device__ __forceinline__ void sum(int stages, typename C::Sums& sums, Meanwhile meanwhile,
-                                      bool adds = false) {
+  // The tensor cores' own sums over that many stages.
+  __device__ __forceinline__ void sum(int stages, typename C::Sums& sums, bool adds = false) {
     int prior_slot = 0;
     // Given a path around this loop, ptxas would define the sums on it and serialize wgmma.
     int stage = 0;
@@ -119,9 +132,8 @@ class PackedLoop {
       }
       prior_slot = ring_.slot();
       ring_.advance();
-      if (--remaining_ > 0) open_stage();
+      if (--remaining_ > 0 || Stages::kLooksAhead) open_stage();
     } while (++stage < stages);
-    meanwhile();
     wgmma_wait<0>();
     ring_.release(prior_slot);
     BS_UNROLL
@@ -130,25 +142,56 @@ class PackedLoop {
 
  private:
   __device__ __forceinline__ void open_stage() {
-    ring_.wait();
-    packed_ = read_batch<C>(ring_.weights(), me_, 0);
+    if constexpr (!Stages::kLooksAhead) {
+      ring_.wait();
+      packed_ = read_batch<C>(ring_.weights(), me_, 0);
+    }
     decode(0);
+    if constexpr (Stages::kLooksAhead) ring_.look_ahead(remaining_ > 1);
   }
 
   __device__ __forceinline__ void decode(int batch) {
     const PackedBatch<C> current = packed_;
-    if (batch + 1 < C::kStageBatches) packed_ = read_batch<C>(ring_.weights(), me_, batch + 1);
+    const int next = (batch + 1) % C::kStageBatches;
+    if constexpr (Stages::kLooksAhead) {
+      packed_ = read_batch<C>(next > 1 ? ring_.weights() : ring_.weights_ahead(), me_, next);
+    } else if (next > 0) {
+      packed_ = read_batch<C>(ring_.weights(), me_, next);
+    }
     decode_batch(current, kIsWide, decoded_[batch % 2]);
   }
 
   Stages& ring_;
   Consumer me_;
-  int remaining_;
+  int remaining_;  // stages, the open one included
   PackedBatch<C> packed_;
   DecodedBatch<C> decoded_[2];
 };
 
-// FP8 tensor cores keep only about 14 bits of a sum, so float32 takes over at each scale of x.
+// FP8 tensor cores keep only about 14 bits of a sum, so float32 takes over at each scale of x,
+// which spans `period` stages. A scheduler has too few warps to hide a branch, so only the outer
+// loop deals with the scales' ring.
+template <class C, class Loop>
+__device__ __forceinline__ void sum_scaled(Loop& loop, plan::StageRange stages, int period,
+                                           ScaleReader<C>& scales, typename C::Sums& sums) {
+  static_assert(C::kStageK == 128, "a stage has one scale");
+  typename C::Sums part;
+  int stage = stages.begin;
+#pragma unroll 1
+  do {
+    if (stage != stages.begin) scales.release();
+    const auto* block = scales.next_chunk();
+    const int chunk_end = smaller((stage & -period) + C::kChunkBlocks * period, stages.end);
+#pragma unroll 1
+    do {
+      const int count = period == 1 ? 1 : smaller((stage & -period) + period, stages.end) - stage;
+      loop.sum(count, part);
+      add_scaled<C>(part, *block++, sums);
+      stage += count;
+    } while (stage < chunk_end);
+  } while (stage < stages.end);
+}
+
 template <bool kIsWide, class C>
 __device__ __forceinline__ void multiply_packed(const GemmParams& params, SharedStorage<C>& shared,
                                                 Consumer me, plan::StageRange stages,
@@ -157,20 +200,14 @@ __device__ __forceinline__ void multiply_packed(const GemmParams& params, Shared
   GemmStages<C> ring{shared, position};
   PackedLoop<kIsWide, C, GemmStages<C>> loop(ring, me, stages.end - stages.begin);
   if constexpr (C::kIsFp8) {
-    static_assert(C::kStageK == 128, "a stage has one scale");
-    const int mask = (1 << params.scale_shift) / C::kStageK - 1;
-    int stage = stages.begin;
-#pragma unroll 1
-    do {
-      const int end = smaller((stage | mask) + 1, stages.end);
-      const float* token_scales = nullptr;
-      typename C::Sums part;
-      loop.sum(end - stage, part, [&] { token_scales = scales.next(); });
-      add_scaled<C>(part, token_scales, sums);
-      stage = end;
-    } while (stage < stages.end);
+    const int period = (1 << params.scale_shift) / C::kStageK;
+    if (!kIsWide && period == 1) {
+      sum_scaled(loop, stages, 1, scales, sums);  // which compiles to a shorter loop
+    } else {
+      sum_scaled(loop, stages, period, scales, sums);
+    }
   } else {
-    loop.sum(stages.end - stages.begin, sums, [] {});
+    loop.sum(stages.end - stages.begin, sums);
   }
 }
 

@@ -19,6 +19,11 @@ struct RingPosition {
   int slot = 0;
   uint32_t phase = 0;
 
+  static __device__ RingPosition after(uint32_t steps) {
+    static_assert((kSlots & (kSlots - 1)) == 0, "steps may wrap around");
+    return {static_cast<int>(steps % kSlots), steps / kSlots % 2};
+  }
+
   // The ring may use fewer slots than it has.
   __device__ void advance(int slots = kSlots) {
     if (++slot == slots) {

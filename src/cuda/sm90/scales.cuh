@@ -150,19 +150,19 @@ template <class C>
 __device__ __forceinline__ void run_scale_warp(const GemmParams& params, SharedStorage<C>& shared) {
   const int thread = static_cast<int>(threadIdx.x) - (C::kWarps + 1) * kWarpThreads;
   const plan::StageRange blocks = scale_range<C>(params, my_stages(params));
-  RingPosition<kScaleSlots> position;
+  uint32_t filled = 0;  // chunks; a register less than a position
   for_each_work(shared, [&](const Work& work) {
     const ScaleShare<C> share(params, work, thread);
     wait_for_prior_kernel();
 #pragma unroll 1
     for (int first = blocks.begin; first < blocks.end; first += C::kChunkBlocks) {
+      const auto position = RingPosition<kScaleSlots>::after(filled++);
       shared.scale_ring.wait_until_empty(position);
       auto& chunk = shared.chunks[position.slot];
       share.fill(first, chunk);
       if (C::kHasTokenSlabs && first + C::kChunkBlocks >= blocks.end)
         fill_terms<C>(params, work, thread, chunk);
       shared.scale_ring.mark_full(position);
-      position.advance();
     }
     return true;
   });
@@ -179,6 +179,12 @@ class ScaleReader {
     if (block_ == C::kChunkBlocks) release();
     if (block_ == 0) shared_.scale_ring.wait_until_full(position_);
     return chunk().scales[block_++];
+  }
+
+  // For a loop that counts the blocks itself, in place of next(). release() ends each chunk.
+  __device__ const auto* next_chunk() {
+    shared_.scale_ring.wait_until_full(position_);
+    return chunk().scales;
   }
 
   __device__ const typename C::ScaleChunk& chunk() const { return shared_.chunks[position_.slot]; }
