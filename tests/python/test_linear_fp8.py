@@ -75,6 +75,17 @@ def test_every_tile_and_split_matches_the_reference(gpu, fp8_format, n, k):
         assert_product(bs.linear(xq, packed, out_dtype=FLOAT_TYPES[1 + m % 2]), xq, w)
 
 
+@pytest.mark.parametrize("num_sms", [1, 2, 3, 7])
+def test_scales_keep_their_columns_through_many_chunks_and_uneven_splits(gpu, fp8_format, num_sms):
+    k = 213 * 128 - 32
+    w = random_weight(fp8_format, 120, k, device=gpu)
+    packed = for_fp8(w)
+    for m in (5, 29, 61, 125, 181, 189):
+        for x in (exact_floats(m, k, device=gpu), random_fp8(m, k, device=gpu)):
+            with bs.options(num_sms=num_sms):
+                assert_product(bs.linear(x, packed), x, w, input_format="fp8")
+
+
 @pytest.mark.parametrize(("x_block", "w_block"), list(itertools.product(FP8_BLOCKS, repeat=2)))
 @pytest.mark.parametrize("e8m0", [False, True])
 def test_every_pair_of_blocks(device, x_block, w_block, e8m0):
