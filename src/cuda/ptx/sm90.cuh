@@ -128,12 +128,14 @@ __device__ __forceinline__ void prefetch_box_to_l2(const CUtensorMap& map, const
 
 enum class Eviction : uint8_t { kNormal, kFirst };
 
+// The default is evict_unchanged. Under evict_normal, operands that many blocks load at once make a
+// GEMM up to 20% slower.
 __device__ __forceinline__ uint64_t l2_policy(Eviction eviction) {
   uint64_t policy;
   if (eviction == Eviction::kFirst) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
   }
   return policy;
 }

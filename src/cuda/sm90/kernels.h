@@ -34,7 +34,8 @@ struct GemmParams {
   CUtensorMap weights =
       {};                // [matrices, rows, K], or [matrices, slabs, units, a unit's 8-byte words]
   CUtensorMap out = {};  // [matrices, tokens, rows], if `staged`
-  CUtensorMap few_x = {};  // x again, if `few_tokens` is not 0
+  CUtensorMap few_x = {};        // x again, if `few_tokens` is not 0
+  CUtensorMap few_weights = {};  // for such tiles under token slabs; it fetches two lines at once
   int few_tokens = 0;
   // A group's matrix in each of these is its number times this, 0 or 1.
   int x_stacked = 0;

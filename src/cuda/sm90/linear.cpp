@@ -125,6 +125,8 @@ void describe_weights(const Gemm& gemm, const plan::Tile& tile, Fetch fetch, Gem
     params.footer_step = step;
   } else {
     params.weights = matrix_map(weight_stack(gemm), tile.rows(), fetch);
+    if (params.few_tokens > 0 && tile.form == plan::Form::kTokenSlabs)
+      params.few_weights = matrix_map(weight_stack(gemm), tile.rows(), Fetch::kTwoLines);
     params.weight_scales = scale_grid(std::get<Fp8View>(gemm.weight), gemm.weight_steps);
   }
 }

@@ -63,7 +63,9 @@ __device__ __forceinline__ void load_stage(const GemmParams& params, SharedStora
   arrive_expecting(
       full, sizeof(typename C::StageWeights) + tokens * (C::kStageBoxes * shared_tile::kRowBytes));
   for_each_weight_box<C>(params, work, column, [&](int box, const auto& corner) {
-    load_box(shared.weights[slot][box], params.weights, corner, full, policy);
+    load_box(shared.weights[slot][box],
+             C::kHasTokenSlabs && has_few ? params.few_weights : params.weights, corner, full,
+             policy);
   });
   BS_UNROLL
   for (int box = 0; box < C::kStageBoxes; ++box) {
@@ -134,9 +136,9 @@ struct LoaderStart {
   }
 };
 
-// The few blocks of a last round could not keep memory busy. That matters only up to a few rounds.
+// The few blocks of a last round could not keep memory busy. Over many rounds, that fades.
 __device__ __forceinline__ int blocks_for_equal_shares(const TileWalk& walk, int blocks) {
-  constexpr int kFewRounds = 4;
+  constexpr int kFewRounds = 16;
   const int tiles = walk.count(blocks * kFewRounds);
   const int rounds = quotient(tiles + blocks - 1, blocks);
   return quotient(tiles + rounds - 1, rounds);
