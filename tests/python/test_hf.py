@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import blockscale as bs
+from blockscale.hf._evaluate import cache_name, decode_speed
 from checkpoint_helpers import read_all, save, stored
 from model_helpers import (
     IDS,
@@ -102,10 +103,20 @@ def test_quantize_keeps_weights_that_the_format_holds(kind):
 def test_decoding_agrees_with_the_whole_sequence(auto_device, tmp_path):
     save_official(tmp_path, small_model("deepseek_v4"))
     model = bs.hf.load(tmp_path, device_map=auto_device, input_format="bf16")
+    name = cache_name(model)
     with torch.no_grad():
-        cache = model(IDS[:, :-1].to(auto_device)).past_key_values
-        last = model(IDS[:, -1:].to(auto_device), past_key_values=cache).logits.cpu()
+        cache = model(IDS[:, :-1].to(auto_device))[name]
+        last = model(IDS[:, -1:].to(auto_device), **{name: cache}).logits.cpu()
     assert worst_error(last, logits(model)[:, -1:]) < BF16_ERROR
+
+
+@pytest.mark.filterwarnings("error:.*past_key_values:FutureWarning")
+def test_timed_decoding_keeps_its_context():
+    model, lengths = small_model("llama"), []
+    name = cache_name(model)
+    model.register_forward_hook(lambda _, __, out: lengths.append(out[name].get_seq_length()))
+    decode_speed(model, torch.arange(5), steps=2)
+    assert lengths == [5, 6, 7, 8, 9]
 
 
 def test_a_device_map_splits_the_model(auto_device, tmp_path):

@@ -1,6 +1,7 @@
 """Measures a language model's quality, size and speed."""
 
 import dataclasses
+import inspect
 import itertools
 import math
 import time
@@ -52,15 +53,21 @@ def quality(
     return math.exp(min(loss / tokens, 700)), None if baseline is None else divergence / tokens
 
 
+def cache_name(model: Any) -> str:
+    """Its name as an argument and in the output, which depends on the release of transformers."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 @torch.no_grad()
 def decode_speed(model: Any, prompt: Tensor, steps: int = 32) -> float:
     """Tokens a second for one sequence, after its prompt and two more tokens."""
     tokens, cache, start = prompt[None].to(model.device), None, 0.0
+    name = cache_name(model)
     for step in range(-3, steps):
         if step == 0:
             start = time.perf_counter()
-        output = model(tokens, past_key_values=cache, use_cache=True)
-        cache = output.past_key_values
+        output = model(tokens, use_cache=True, **{name: cache})
+        cache = getattr(output, name)
         tokens = tokens.new_tensor([[int(output.logits[0, -1].argmax())]])
     return steps / (time.perf_counter() - start)
 
