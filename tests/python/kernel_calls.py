@@ -159,7 +159,7 @@ def add_indexer():
         "mxfp4-queries": (("mxfp4", "fp8"), "exact"),
         "mxfp4": (("mxfp4", "mxfp4"), "exact"),
     }
-    # A block's rings hold 16 pages.
+    # A block's rings hold up to 16 pages.
     rows = {
         "paired": (24, [[2299, 2300, 2301], [0, 1, 70]]),
         "single": (56, [[2301], [0], [70]]),

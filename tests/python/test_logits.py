@@ -130,6 +130,19 @@ def test_bad_lengths_and_pages_are_contained(device):
         assert out[0].tolist() == ([-INF] * 128 + [8192] * 64 + [0] * 108)[:max_len]
 
 
+@pytest.mark.parametrize("heads", [24, 64, 136])
+@pytest.mark.parametrize("num_sms", [1, 2, 7])
+def test_pages_that_are_scored_together_keep_their_own_bits_and_gaps(device, heads, num_sms):
+    lengths = [[1900, 1901, 1902], [70, 0, 700]]
+    q, cache, weights, lengths, table, max_len = random_paged(lengths, heads, device)
+    table[0, [0, 4, 8, 11, 20]] = -1
+    arguments = q, cache, weights * min(64 / heads, 1), lengths, table, max_len
+    expected = indexer.paged_logits(*arguments, precision="fast")
+    assert_logits(expected, reference.paged_logits(*arguments), "fast")
+    with bs.options(num_sms=num_sms):
+        assert_equal(indexer.paged_logits(*arguments, precision="fast"), expected)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_bad_key_or_query_spoils_only_its_own_logits(device, format):
     q, cache, weights, *rest = arguments = random_paged([[90, 91, 92]], 32, device, ("fp8", format))

@@ -66,6 +66,15 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPendingGroups) : "memory");
 }
 
+// Without a branch, and without reading unless `condition`.
+__device__ __forceinline__ uint4 load_or_zero(bool condition, const void* address) {
+  uint4 four = {};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+               : "+r"(four.x), "+r"(four.y), "+r"(four.z), "+r"(four.w)
+               : "r"(int{condition}), "l"(address));
+  return four;
+}
+
 // Predicated writes to global memory. Left to itself, the compiler branches around each one.
 __device__ __forceinline__ void store_if(bool condition, void* address, uint32_t value) {
   asm volatile(

@@ -7,6 +7,7 @@
 #include "core/key_fragments.h"
 #include "core/shared_tile.h"
 #include "cuda/common/pairs.cuh"
+#include "cuda/ptx/sm80.cuh"
 
 namespace blockscale::gpu::sm90 {
 
@@ -22,10 +23,9 @@ struct Quarter {
   uint32_t scale_byte = 0;
 
   // E4M3 keeps its order, so any split will do, and this one fills whole sectors.
+  static constexpr int kRunStep = kOperand == Operand::kE4m3 ? 64 : 16;
   static __device__ int run_start(int run) {
-    return (kOperand == Operand::kE4m3 ? 4 * run + threadIdx.x % 4
-                                       : threadIdx.x % 4 * kRuns + run) *
-           16;
+    return threadIdx.x % 4 * (kOperand == Operand::kE4m3 ? 16 : 16 * kRuns) + run * kRunStep;
   }
 
   __device__ void set_run(int run, uint4 four) {
@@ -34,14 +34,16 @@ struct Quarter {
   }
 
   // Strides fit in 32 bits, which saves most of the instructions.
-  __device__ void load(const indexer::Queries& q, uint32_t row, uint32_t head) {
-    const uint8_t* codes = q.codes + uint64_t{row} * static_cast<uint32_t>(q.row_stride) +
+  __device__ void load_or_clear(bool exists, const indexer::Queries& q, uint32_t row,
+                                uint32_t head) {
+    const uint8_t* codes = q.codes + run_start(0) +
+                           uint64_t{row} * static_cast<uint32_t>(q.row_stride) +
                            uint64_t{head} * static_cast<uint32_t>(q.head_stride);
     BS_UNROLL
     for (int run = 0; run < kRuns; ++run)
-      set_run(run, __ldca(reinterpret_cast<const uint4*>(codes + run_start(run))));
+      set_run(run, load_or_zero(exists, codes + run * kRunStep));
     if constexpr (!kIsFp8)
-      scale_byte = __ldcg(indexer::head_of(q, row, head).scales + threadIdx.x % 4);
+      scale_byte = exists ? __ldcg(indexer::head_of(q, row, head).scales + threadIdx.x % 4) : 0;
   }
 
   // In a page in shared memory, where FP8 codes are swizzled.

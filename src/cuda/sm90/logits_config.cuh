@@ -22,12 +22,13 @@ struct LogitsConfig {
   static constexpr int kBoxes = kSteps / 4;
   static constexpr int kTileBytes = plan::kTileHeads * shared_tile::kRowBytes;  // in one box
 
-  // Warpgroups that score, each with a ring of pages and a loader warp. With four, 16-bit operands
-  // leave registers for only one tile at a time, which for several pays just with MXFP4's long
-  // decoding.
-  static constexpr int kGroups = kBoxes == 2 && Key::kIsFp8 && kMostTiles > 1 ? 3 : 4;
-  static constexpr int kDepth = kGroups;
-  static constexpr int kTiles = Key::kIsFp8 && kMostTiles > 1 ? 2 : 1;  // that one wgmma takes
+  // Warpgroups that score, each with a ring of pages and a loader warp. Four leave registers for
+  // only one product at a time, which for several tiles pays just with MXFP4's long decoding.
+  static constexpr int kGroups = Key::kIsFp8 && kMostTiles > 1 ? 3 : 4;
+  // Where memory bounds the kernel, deeper rings make some SMs end much later than others.
+  static constexpr int kDepth = kMostTiles == 1 ? 2 : kGroups;
+  static constexpr int kTiles = kGroups == 3 ? 2 : 1;                 // that one wgmma takes
+  static constexpr int kPages = kGroups == 3 && kBoxes == 1 ? 2 : 1;  // that registers hold
   static constexpr int kScorers = kGroups * 128;
 
   static constexpr int kThreads = kScorers + 128;
@@ -66,7 +67,8 @@ struct alignas(shared_tile::kAlignment) LogitsStorage {
   float4 weights[4 * plan::kMostHeadTiles][4];
   LogitsRow rows[2 * plan::kMostHeadTiles];
   Ring<C::kDepth> rings[C::kGroups];
-  // These go ahead of all but one page of each ring. Behind full rings they would wait for 5 us.
+  // These go ahead of all but the first pages of each ring. Behind full rings they would wait
+  // for 5 us.
   Ring<1> first_queries;
   uint32_t warp_costs[32];
   uint32_t warp_blocks[32];

@@ -42,8 +42,7 @@ class PageLoader {
 
  private:
   __device__ void let_queries_pass() {
-    if (is_first_) shared_.first_queries.wait_until_full({});
-    is_first_ = false;
+    if (++loaded_ == C::kPages) shared_.first_queries.wait_until_full({});
   }
 
   // TMA gives zeros for what lies outside the keys.
@@ -79,7 +78,7 @@ class PageLoader {
   int group_;
   int turn_;  // pages that other warpgroups take first
   RingPosition<C::kDepth> at_;
-  bool is_first_ = true;
+  int loaded_ = 0;
 };
 
 }  // namespace blockscale::gpu::sm90

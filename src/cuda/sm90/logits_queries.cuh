@@ -42,38 +42,48 @@ class QueryStager {
  private:
   static constexpr int kHalfHeads = plan::kTileHeads / 2;
   static constexpr int kPasses = ceil_div(2 * C::kMostTiles, C::kGroups);
+  static constexpr int kWeightPasses = ceil_div(kPasses, 4);
   static constexpr int kScorersBarrier = 1;
 
   __device__ bool exists(plan::Head head, plan::RowRun rows) const {
     return head.row < rows.count && head.number < params_.problem.heads();
   }
 
-  // All loads are in flight together.
+  // All loads are in flight together. Their instructions delay a small call's first product, so
+  // the weights go apart, with a thread for each.
   template <indexer::KeyFormat kFormat>
   __device__ __forceinline__ void stage_heads(plan::RowRun rows) {
     const indexer::Queries& q = params_.problem.q;
-    const int halves = 2 * params_.plan.tiles_of(rows.count);
+    const int halves = uniform(2 * params_.plan.tiles_of(rows.count));
     const int place = threadIdx.x % 128 / 4;
+    const int warp = threadIdx.x / kWarpThreads;
     Quarter<C::kOperand, kFormat> quarters[kPasses];
-    uint32_t weight_bits[kPasses] = {};
-    BS_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int half = group_ + pass * C::kGroups;
-      if (__any_sync(~0U, half >= halves)) break;
+    uint32_t weight_bits[kWeightPasses] = {};
+    for_each_half<kWeightPasses>(uniform(warp), 4 * C::kGroups, halves, [&](int pass, int half) {
+      const plan::Head head = params_.plan.head_at(half, lane_index());
+      weight_bits[pass] =
+          exists(head, rows) ? load_bits(q.weights, rows.first + head.row, head.number) : 0;
+    });
+    for_each_half<kPasses>(group_, C::kGroups, halves, [&](int pass, int half) {
       const plan::Head head = params_.plan.head_at(half, place);
-      if (!exists(head, rows)) continue;
-      quarters[pass].load(q, rows.first + head.row, head.number);
-      weight_bits[pass] = load_bits(q.weights, rows.first + head.row, head.number);
-    }
+      quarters[pass].load_or_clear(exists(head, rows), q, rows.first + head.row, head.number);
+    });
     if (!is_first_) named_barrier(kScorersBarrier, C::kScorers);  // the last ones are not in use
+    for_each_half<kPasses>(group_, C::kGroups, halves,
+                           [&](int pass, int half) { store_head(half, place, quarters[pass]); });
+    for_each_half<kWeightPasses>(uniform(warp), 4 * C::kGroups, halves, [&](int pass, int half) {
+      const int lane = lane_index();
+      auto* four = reinterpret_cast<float*>(&shared_.weights[2 * half + lane / 16][lane / 2 % 4]);
+      four[lane / 8 % 2 * 2 + lane % 2] = element_to_float(q.weights.dtype, weight_bits[pass]);
+    });
+  }
+
+  template <int kCount, class Visit>
+  static __device__ __forceinline__ void for_each_half(int first, int step, int end, Visit visit) {
     BS_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int half = group_ + pass * C::kGroups;
-      if (__any_sync(~0U, half >= halves)) break;
-      store_head(half, place, quarters[pass]);
-      auto* four = reinterpret_cast<float*>(&shared_.weights[2 * half + place / 16][place / 2 % 4]);
-      if (threadIdx.x % 4 == 0)
-        four[place / 8 % 2 * 2 + place % 2] = element_to_float(q.weights.dtype, weight_bits[pass]);
+    for (int pass = 0; pass < kCount; ++pass) {
+      if (first + pass * step >= end) break;
+      visit(pass, first + pass * step);
     }
   }
 
