@@ -3,14 +3,15 @@
 The operator checks what this does not, before any launch. It is never traced.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from blockscale._checks import FLOAT_TYPES
-from blockscale._native import FP8_NUMBERS, ops
-from blockscale._pack import PackedWeight, packed_operand
+from blockscale._native import FORMAT_NUMBERS, FP8_NUMBERS, ops
+from blockscale._pack import PackedWeight
 from blockscale._qtensor import QTensor, plain
 
 _TENSOR_TYPES = (Tensor, torch.nn.Parameter)
@@ -18,58 +19,66 @@ _TENSOR_TYPES = (Tensor, torch.nn.Parameter)
 # So its result records no gradient. It has no fake, and therefore refuses meta tensors.
 _library = torch.library.Library("blockscale", "IMPL")
 _library.impl("plain_linear", torch.library.fallthrough_kernel, "Autograd")
-_operator = ops.plain_linear.default.op
-
-
-def _is_dense(tensor: Any) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and tensor.is_contiguous()
-
-
-def _is_bare_fp8(q: Any) -> bool:
-    return type(q) is QTensor and q.format == "fp8" and q.global_scale is None
+_operator: Callable[..., Tensor] = ops.plain_linear.default.op
 
 
 def plain_linear(x: Any, w: Any, bias: Any) -> Tensor | None:
     """Contiguous floats or FP8, by a packed weight or an FP8 one.
 
-    It gives None for any other arguments, bad ones too, which the general way then explains.
+    It gives None for any other arguments, bad ones too, which the general way then explains. Each
+    call of a helper would cost a tenth of a microsecond or more.
     """
-    x_scales = w_scales = global_scale = None
-    if type(x) is Tensor:
-        if x.dtype not in FLOAT_TYPES or not _is_dense(x):
-            return None
-    elif _is_bare_fp8(x) and x.block == (1, 128):
-        x, x_scales = x.data, x.scales
-        if x.ndim != 2 or x_scales.dtype is not torch.float32 or not x.is_contiguous():
-            return None
-    else:
-        return None
-    if bias is not None and not (type(bias) in _TENSOR_TYPES and _is_dense(bias)):
-        return None
-
-    if type(w) is PackedWeight:
-        spec = w.spec
-        if spec.gate_up == "halves" or spec.input_format == "nvfp4":
-            return None
-        try:
-            data, w_scales, global_scale, number = packed_operand("linear", w)
-            if x.shape[-1] != spec.columns:  # which padded bytes do not tell
-                return None
-        except (ValueError, IndexError):
-            return None
-        layout = 16 * spec.rows + 2 * number + (spec.input_format == "fp8")
-    elif _is_bare_fp8(w) and len(shape := w.data.shape) == 2:
-        data, w_scales = w.data, plain(w.scales)
-        layout = 16 * shape[0] + 2 * FP8_NUMBERS[w.block] + 1
-    else:
-        return None
-
-    # An argument that is left out costs nothing, unlike one that is None.
-    optional = [w_scales, global_scale, x_scales, bias]
-    while optional and optional[-1] is None:
-        optional.pop()
     try:
-        result: Tensor = _operator(x, data, layout, *optional)
-    except (ValueError, RuntimeError):  # of which the second may be a lack of memory
+        if type(x) is Tensor:
+            x_scales = None
+            if x.dtype not in FLOAT_TYPES:
+                return None
+        elif type(x) is QTensor and x.block == (1, 128) and x.global_scale is None:
+            x, x_scales = x.data, x.scales  # only FP8 has such blocks
+            if x.ndim != 2 or x_scales.dtype is not torch.float32:
+                return None
+        else:
+            return None
+        if not x.is_contiguous():
+            return None
+        if bias is not None and not (type(bias) in _TENSOR_TYPES and bias.is_contiguous()):
+            return None
+
+        w_scales = global_scale = None
+        if type(w) is PackedWeight:
+            spec, tensors = w.spec, w.tensors
+            data, device_type = tensors["bytes"], spec.device_type
+            if (
+                spec.gate_up == "halves"
+                or spec.input_format == "nvfp4"
+                or not (data.is_cuda if device_type == "cuda" else data.is_cpu)
+                or x.shape[-1] != spec.columns  # which padded bytes do not tell
+            ):
+                return None
+            if spec.format == "fp8":
+                w_scales, global_scale = tensors["scales"], tensors["global_scale"]
+                number = FP8_NUMBERS[spec.block]
+            else:
+                number = FORMAT_NUMBERS[spec.format]
+            layout = 16 * spec.rows + 2 * number + (spec.input_format == "fp8")
+        elif type(w) is QTensor and w.format == "fp8" and w.global_scale is None:
+            data, w_scales = w.data, w.scales
+            if w_scales.dtype is not torch.float32:
+                w_scales = plain(w_scales)
+            rows, _ = data.shape
+            layout = 16 * rows + 2 * FP8_NUMBERS[w.block] + 1
+        else:
+            return None
+
+        # An argument that is left out costs nothing, unlike one that is None.
+        if bias is not None:
+            return _operator(x, data, layout, w_scales, global_scale, x_scales, bias)
+        if x_scales is not None:
+            return _operator(x, data, layout, w_scales, global_scale, x_scales)
+        if global_scale is not None:
+            return _operator(x, data, layout, w_scales, global_scale)
+        if w_scales is not None:
+            return _operator(x, data, layout, w_scales)
+        return _operator(x, data, layout)
+    except (ValueError, IndexError, RuntimeError):  # of which the last may be a lack of memory
         return None
-    return result
