@@ -62,8 +62,11 @@ bool wraps_rings(const LinearShape& shape, const LinearPlan& plan) {
          (schedule.split > 1 || rounds >= 3);
 }
 
+// Tiles that end within a block of weight scales need two in a row, since the second differs.
 bool fills_its_tile(const LinearShape& shape, const LinearPlan& plan) {
-  return plan.schedule.tiling.tile_tokens > tiles(shape.pairing)[plan.tile].tokens - 8;
+  const Tile& size = tiles(shape.pairing)[plan.tile];
+  return plan.schedule.tiling.tile_tokens > size.tokens - 8 &&
+         (size.slab_rows % 128 == 0 || shape.rows > 2 * size.rows() - 16);
 }
 
 // So that the calls serve every Hopper GPU. An H20 has the fewest SMs.

@@ -247,10 +247,10 @@ void tune(Tuner& tuner, const std::string& line) {
   for (const plan::LinearPlan& plan : plans) {
     const plan::Tile& tile = plan::tiles(shape.pairing)[plan.tile];
     const int errors = tuner.count_errors(plan);
-    std::printf("%s,%d,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%d,%d,%.2f\n", kind.c_str(), shape.groups,
+    std::printf("%s,%d,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.2f\n", kind.c_str(), shape.groups,
                 shape.tokens, shape.rows, shape.columns, tile.tokens, tile.groups, tile.slabs,
-                tile.stage_k, tile.blocks_per_sm, static_cast<int>(tile.form), plan.schedule.split,
-                errors, tuner.microseconds(plan));
+                tile.stage_k, tile.blocks_per_sm, static_cast<int>(tile.form), tile.slab_rows,
+                plan.schedule.split, errors, tuner.microseconds(plan));
   }
   std::fflush(stdout);
 }
@@ -263,6 +263,7 @@ int main() {
   cudaStream_t stream = nullptr;
   gpu::must(cudaStreamCreate(&stream));
   gpu::Tuner tuner({.device_type = DeviceType::kCuda, .stream = stream});
-  std::puts("kind,g,m,n,k,tokens,groups,slabs,stage_k,blocks_per_sm,form,split,errors,us");
+  std::puts(
+      "kind,g,m,n,k,tokens,groups,slabs,stage_k,blocks_per_sm,form,slab_rows,split,errors,us");
   for (std::string line; std::getline(std::cin, line);) gpu::tune(tuner, line);
 }

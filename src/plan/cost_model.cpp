@@ -11,18 +11,22 @@ double soft_max(double a, double b) {
   return std::sqrt(std::sqrt(sum));
 }
 
-// As fit_cost_model prints them.
+constexpr int kFirstTokenSlabTile = kFp8Tiles.size() - kTokenSlabTiles;
+
+// As fit_cost_model prints them. The last ones are the token slabs' stages.
 constexpr CostModel kBf16 = {1758,  389.2, 358.2,   21.66,     0.2595,    20.61,    0.2069,
                              95.85, 29.09, 0.04071, 0.0001417, 5.383e-05, 0.006326, 458.7,
                              2.34,  2.739, 0.6387,  0.2622,    0.03285,   0.03131};
-constexpr CostModel kMxfp4Fp8 = {1323,   1034,  793.3,  16.79,     0.2064,    0.0001829, 0.09441,
-                                 102,    50.2,  0.1412, 0.0002596, 8.068e-05, 7.329e-07, 582.4,
-                                 2.738,  2.452, 103.8,  1.392e-13, 0.04552,   0.2716,    76.58,
-                                 0.6501, 1,     1,      1,         1};
-constexpr CostModel kFp8 = {1781,  1255,   937.3,  14.73,     0.1528,    10.21,    0.1807,
-                            25.93, 54.85,  0.2399, 0.0003131, 8.245e-05, 0.005277, 1.176,
-                            2.683, 4.393,  100.9,  3.84e-06,  0.04614,   0.001667, 72.39,
-                            1,     0.6888, 0.8537, 1.184,     1.002};
+constexpr CostModel kMxfp4Fp8 = {1323,      1034,   793.3, 16.79,  0.2064,    0.0001829,
+                                 0.09441,   102,    50.2,  0.1412, 0.0002596, 8.068e-05,
+                                 7.329e-07, 582.4,  2.738, 2.452,  103.8,     1.392e-13,
+                                 0.04552,   0.2716, 76.58, 0.6501};
+constexpr std::array<double, kTokenSlabTiles> kStages = {172.3, 187.8, 307.6, 437.8,
+                                                         596.7, 433.6, 563};
+constexpr CostModel kFp8 = {1375,  1198,   1065,    13.27,     0.1747,   3.698,     0.1537,
+                            14.62, 52.73,  0.09995, 0.0003281, 7.93e-05, 0.001457,  13.04,
+                            3.349, 2.782,  243.9,   4.23,      0.05251,  6.485e-07, 119.7,
+                            1,     0.5727, 1.009,   0.2344,    kStages};
 
 }  // namespace
 
@@ -47,15 +51,16 @@ double CostModel::nanoseconds(const LinearShape& shape, const DeviceFacts& devic
   const double steps = size.stage_k / 16.0;  // in a stage
   const int slabs = size.groups * size.slabs;
   const bool has_token_slabs = size.form == Form::kTokenSlabs;
-  const double width = size.width() * (shape.has_coarse_scales ? coarse_scales_step : 1) *
-                       (has_token_slabs ? token_slab_step : 1) *
-                       (has_token_slabs && size.rows() > 128 ? two_row_blocks_step : 1);
+  const double width = size.width() * (shape.has_coarse_scales ? coarse_scales_step : 1);
   const double scales = size.slabs * size.stage_k / (shape.has_coarse_scales ? 512.0 : 128.0);
   const double step = soft_max(decode_step, tensor_step_per_width * width * (1 + crowding * busy));
   const double lone = soft_max(lone_step, lone_step_per_width * width);
-  const double compute =
-      stages * larger(tiles_per_sm * (slabs * step * steps + stage),
-                      rounds * (size.slabs * lone * steps + lone_stage + scales * scale));
+  const double each_stage =
+      has_token_slabs ? rounds * token_slab_stages.at(plan.tile - kFirstTokenSlabTile) *
+                            (1 + token_slab_crowding * busy)
+                      : larger(tiles_per_sm * (slabs * step * steps + stage),
+                               rounds * (size.slabs * lone * steps + lone_stage + scales * scale));
+  const double compute = stages * each_stage;
 
   const double weight_size = shape.pairing == Pairing::kFp8Fp8 ? 1 : 0.55;
   const double x_size = has_fp8_input(shape.pairing) ? 1 : 2;

@@ -32,10 +32,12 @@ struct CostModel {
 
   // Factors, in the cases named.
   double coarse_scales_step = 1;
-  double token_slab_step = 1;
   double token_slab_stores = 1;
-  double two_row_blocks_step = 1;
   double one_line_memory = 1;  // a stage takes 128 bytes from each FP8 row
+
+  // Shared memory bounds token slabs, so each of their tiles has its own time for a stage.
+  double token_slab_crowding = 0;
+  std::array<double, kTokenSlabTiles> token_slab_stages = {};
 
   double nanoseconds(const LinearShape& shape, const DeviceFacts& device,
                      const LinearPlan& plan) const;

@@ -43,15 +43,18 @@ Tiling make_tiling(const LinearShape& shape, const Tile& size) {
           .token_tiles = static_cast<int>(ceil_div(shape.tokens, tokens))};
 }
 
-// What the cost model, which is fitted on batches, cannot see.
+// What the cost model cannot see. It is fitted on batches.
 bool is_wasteful(const LinearShape& shape, const Tile& size) {
+  // Where the weights are the larger operand, too few of them would be on their way at a time.
+  if (size.form == Form::kTokenSlabs && size.tokens == 64 && planned_tokens(shape) <= shape.rows)
+    return true;
   if (shape.grouping == Grouping::kBatched) return false;
   // A run's further tiles would mostly multiply padding.
   if (shape.grouping == Grouping::kIndexed &&
       size.tokens < smaller<int64_t>(shape.tokens, kIndexedRun))
     return true;
-  // Memory bounds such groups, and these tiles end unevenly.
-  return size.form == Form::kTokenSlabs && size.rows() > 128 &&
+  // Memory bounds such groups. Taller tiles end unevenly, and shorter ones load more of x.
+  return size.form == Form::kTokenSlabs && size.rows() != 128 &&
          planned_tokens(shape) <= size.tokens;
 }
 

@@ -1,6 +1,7 @@
 // The tile shapes for which the Hopper kernel is compiled.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <span>
 
@@ -13,8 +14,8 @@ enum class Pairing : uint8_t { kNvfp4Bf16, kMxfp4Bf16, kMxfp4Fp8, kFp8Fp8 };
 
 constexpr bool has_fp8_input(Pairing pairing) { return pairing >= Pairing::kMxfp4Fp8; }
 
-// Which side is wgmma's A operand, and so comes in slabs of 64. A token slab meets 128 weight rows;
-// a warpgroup's second one has either further tokens or further rows.
+// Which side is wgmma's A operand, and so comes in slabs of 64. A warpgroup's second token slab
+// has either further tokens or further rows.
 enum class Form : uint8_t { kWeightSlabs, kTokenSlabs };
 
 struct Tile {
@@ -24,11 +25,13 @@ struct Tile {
   int stage_k;        // columns in one stage of the ring
   int blocks_per_sm;  // 2 lets the next kernel start while this one ends
   Form form = Form::kWeightSlabs;
+  int slab_rows = 0;  // of the weight, that a token slab meets
 
   bool operator==(const Tile&) const = default;
 
   constexpr int rows() const { return groups * slabs * slab::kRows * width() / tokens; }
-  constexpr int width() const { return form == Form::kTokenSlabs ? 128 : tokens; }  // wgmma's N
+  // wgmma's N
+  constexpr int width() const { return form == Form::kTokenSlabs ? slab_rows : tokens; }
   constexpr int warps() const { return groups * 4; }
 
   // Whether results may pass through shared memory. A few are stored sooner without.
@@ -82,11 +85,18 @@ inline constexpr std::array kFp8Tiles = {
     Tile{128, 1, 1, 128, 1},
     Tile{128, 2, 1, 128, 1},
     Tile{160, 2, 1, 128, 1},
-    Tile{128, 2, 1, 128, 1, Form::kTokenSlabs},
-    Tile{128, 2, 2, 128, 1, Form::kTokenSlabs},
-    Tile{192, 3, 1, 128, 1, Form::kTokenSlabs},
-    Tile{256, 2, 2, 128, 1, Form::kTokenSlabs},
+    Tile{64, 1, 1, 128, 1, Form::kTokenSlabs, 128},
+    Tile{128, 2, 1, 128, 1, Form::kTokenSlabs, 64},
+    Tile{128, 2, 1, 128, 1, Form::kTokenSlabs, 128},
+    Tile{128, 2, 1, 128, 1, Form::kTokenSlabs, 192},
+    Tile{128, 2, 2, 128, 1, Form::kTokenSlabs, 128},
+    Tile{192, 3, 1, 128, 1, Form::kTokenSlabs, 128},
+    Tile{256, 2, 2, 128, 1, Form::kTokenSlabs, 128},
 };
+
+// They come last.
+inline constexpr int kTokenSlabTiles =
+    std::ranges::count(kFp8Tiles, Form::kTokenSlabs, &Tile::form);
 
 constexpr std::span<const Tile> tiles(Pairing pairing) {
   if (pairing == Pairing::kFp8Fp8) return kFp8Tiles;

@@ -39,7 +39,8 @@ __device__ __forceinline__ void consume_token_slabs(const GemmParams& params,
   for_each_work(shared, [&](const Work& work) {
     typename C::Sums sums;
     clear<C>(sums);
-    multiply_token_slabs(shared, me, turns, params.schedule.stages, position, scales, sums);
+    multiply_token_slabs(shared, me, turns, work.row, params.schedule.stages, position, scales,
+                         sums);
     epilogue.run(work, scales, sums);
     return true;
   });

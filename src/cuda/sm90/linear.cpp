@@ -174,7 +174,9 @@ void linear(const Stream& stream, const Gemm& gemm, Pairing pairing, const plan:
                     .most_tiles = static_cast<int>(
                         most_token_tiles(gemm.groups, plan.schedule.tiling.tile_tokens) *
                         plan.schedule.tiling.row_tiles)};
-  const Fetch fetch = tile.form == plan::Form::kTokenSlabs ? Fetch::kOneLine : Fetch::kTwoLines;
+  const bool is_memory_bound = gemm.groups.kind != Grouping::kBatched && params.reads_weights_once;
+  const Fetch fetch =
+      tile.form == plan::Form::kTokenSlabs && !is_memory_bound ? Fetch::kOneLine : Fetch::kTwoLines;
   describe_x(gemm, fetch, params);
   describe_weights(gemm, tile, fetch, params);
   if (plan.staged) {

@@ -86,8 +86,8 @@ using TokenSlabTurns = Turns<C::kSlabs == 1 ? C::kGroups : 1>;
 
 template <class C>
 __device__ __forceinline__ void multiply_token_slabs(SharedStorage<C>& shared, Consumer me,
-                                                     const TokenSlabTurns<C>& turns, int stages,
-                                                     RingPosition<C::kStages>& position,
+                                                     const TokenSlabTurns<C>& turns, int first_row,
+                                                     int stages, RingPosition<C::kStages>& position,
                                                      ScaleReader<C>& scales,
                                                      typename C::Sums& sums) {
   static_assert(C::kStageBoxes == 1);
@@ -97,6 +97,9 @@ __device__ __forceinline__ void multiply_token_slabs(SharedStorage<C>& shared, C
   float product[C::kWidth / 2];
   const Pair* pairs = nullptr;
   Pair mine = {};
+  // A slab of 192 rows has parts of two blocks of scales, and its middle third may be in either.
+  const bool has_thirds = C::kWidth == 192;
+  const bool is_middle_second = has_thirds && first_row % 128 != 0;
   run_stages<C::kSlabs>(
       shared, stages, position,
       [&](int slot, int s) {
@@ -112,8 +115,11 @@ __device__ __forceinline__ void multiply_token_slabs(SharedStorage<C>& shared, C
       [&](int s) {
         pin(product);
         BS_UNROLL
-        for (int i = 0; i < C::kWidth / 2; ++i)
-          sums[s][i] = fmaf(product[i], mine.tokens[i / 2 % 2].of[s % C::kRowBlocks], sums[s][i]);
+        for (int i = 0; i < C::kWidth / 2; ++i) {
+          const auto& of = mine.tokens[i / 2 % 2].of;
+          const bool is_second = has_thirds ? i >= 64 || (i >= 32 && is_middle_second) : s == 1;
+          sums[s][i] = fmaf(product[i], is_second ? of[C::kRowBlocks - 1] : of[0], sums[s][i]);
+        }
         pin(sums[s]);
       });
 }
