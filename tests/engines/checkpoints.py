@@ -31,19 +31,25 @@ class Layer:
                     yield expert, shard, name, tensor
 
 
-def random_layer(format, seed):
+def quantize(format, values):
+    if format == "nvfp4":
+        return bs.quantize_nvfp4(
+            values, global_scale=values.float().abs().amax((-2, -1)) / (6 * 448)
+        )
+    return (
+        bs.quantize_mxfp4(values)
+        if format == "mxfp4"
+        else bs.quantize_fp8(values, block=(128, 128))
+    )
+
+
+def random_layer(format, seed, width=WIDTH):
     """Under NVFP4, each expert's gate and up have global scales of their own."""
     torch.manual_seed(seed)
     weights = {}
     for shard, size in zip(SHARDS, (0.1, 0.3, 0.1), strict=True):
-        values = (
-            torch.randn(EXPERTS, *((HIDDEN, WIDTH) if shard == "w2" else (WIDTH, HIDDEN))) * size
-        )
-        weights[shard] = (
-            bs.quantize_mxfp4(values)
-            if format == "mxfp4"
-            else bs.quantize_nvfp4(values, global_scale=values.abs().amax((1, 2)) / (6 * 448))
-        )
+        shape = (HIDDEN, width) if shard == "w2" else (width, HIDDEN)
+        weights[shard] = quantize(format, torch.randn(EXPERTS, *shape) * size)
     return Layer(weights)
 
 
@@ -51,12 +57,20 @@ def deepseek_v4(w):
     return {"weight": w.data.view(torch.int8), "weight_scale": w.scales}
 
 
+def deepseek_v3(w):
+    return {"weight": w.data, "weight_scale_inv": w.scales}
+
+
 def modelopt(w):
+    if w.format == "fp8":
+        return {"weight": w.data, "weight_scale": w.scales[:, None, :, None]}
     scales = {"weight_scale_2": w.global_scale, "input_scale": torch.tensor(0.01)}
     return {"weight": w.data, "weight_scale": w.scales, **scales}
 
 
 def compressed_tensors(w):
+    if w.format == "fp8":
+        return {"weight": w.data, "weight_scale": w.scales}
     if w.format == "mxfp4":
         return {"weight_packed": w.data, "weight_scale": w.scales.view(torch.uint8)}
     scales = {"weight_global_scale": 1 / w.global_scale[None], "input_global_scale": torch.ones(1)}

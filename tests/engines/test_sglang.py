@@ -108,7 +108,7 @@ def test_a_loaded_layer_matches_the_reference(format):
     layer = build(config_of(format))
     plain_bytes = sum(p.nbytes for p in layer.parameters())
     expected = load(layer, format, 0)
-    assert type(layer.quant_method).__module__ == "blockscale.compat._sglang"
+    assert type(layer.quant_method).__module__ == "blockscale.compat.sglang"
     assert sum(p.nbytes for p in layer.parameters()) < 1.1 * plain_bytes
     check(layer, expected)
 

@@ -13,22 +13,31 @@ from helpers import QUANTIZE, assert_equal, capture, randn
 
 
 @pytest.mark.parametrize(
-    ("release", "allowed", "message"),
+    ("engine", "release", "allowed", "message"),
     [
-        ("0.36.0", "", "tested with vllm 0.35, got 0.36.0"),
-        ("0.351", "", "tested with vllm 0.35"),
-        ("0.36.0", "1", "does not fit vllm 0.36.0"),
-        ("0.35.1+cu130", "", "does not fit vllm"),
+        ("sglang", "1.0.1", "", "tested with sglang 0.5.23, got 1.0.1"),
+        ("sglang", "0.5.231", "", "tested with sglang 0.5.23"),
+        ("sglang", "1.0.1", "1", "does not fit sglang 1.0.1"),
+        ("sglang", "0.5.23+cu130", "", "does not fit sglang"),
+        ("vllm", "0.99.0", "", "does not fit vllm 0.99.0: the hook vllm.envs:.* is missing"),
     ],
 )
-def test_an_engine_that_does_not_fit_ends_the_process(monkeypatch, release, allowed, message):
+def test_an_engine_that_does_not_fit_ends_the_process(
+    monkeypatch, engine, release, allowed, message
+):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: release)
-    monkeypatch.setitem(sys.modules, "blockscale.compat._vllm", None)
+    monkeypatch.setitem(sys.modules, engine, None)
     monkeypatch.setenv("BLOCKSCALE_ALLOW_UNTESTED_ENGINE", allowed)
     monkeypatch.setenv("BLOCKSCALE_EXPERTS", "")
-    _plugins.vllm()
+    getattr(_plugins, engine)()
     monkeypatch.setenv("BLOCKSCALE_EXPERTS", "fastest")
     with pytest.raises(SystemExit, match=message):
+        getattr(_plugins, engine)()
+
+
+def test_an_unknown_input_format_is_named(monkeypatch):
+    monkeypatch.setenv("BLOCKSCALE_EXPERTS", "fp4")
+    with pytest.raises(SystemExit, match="must be one of bf16, fp8, fastest, got 'fp4'"):
         _plugins.vllm()
 
 

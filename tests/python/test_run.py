@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from blockscale.cli._run import environment
 from blockscale.compat import deep_gemm
 
 SERVER = """
@@ -72,6 +74,19 @@ def test_an_engine_cannot_quietly_do_without(python):
     )
     assert result.returncode == 1
     assert "cannot import blockscale" in result.stderr
+
+
+@pytest.mark.parametrize(("major", "is_shadowed"), [(8, True), (9, True), (10, False), (12, False)])
+def test_blackwell_keeps_its_own_deep_gemm(monkeypatch, major, is_shadowed):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+    assert ("_shadow" in environment().get("PYTHONPATH", "")) == is_shadowed
+
+
+@pytest.mark.parametrize(("listed", "expected"), [("", "blockscale"), ("a,b", "a,b,blockscale")])
+def test_a_list_of_vllms_plug_ins_gains_ours(monkeypatch, listed, expected):
+    monkeypatch.setenv("VLLM_PLUGINS", listed)
+    assert environment()["VLLM_PLUGINS"] == expected
 
 
 def test_a_missing_program_is_named(python):

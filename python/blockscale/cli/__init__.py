@@ -3,6 +3,7 @@
 import typer
 
 from blockscale.cli._bench import bench
+from blockscale.cli._bench_vllm import bench_vllm
 from blockscale.cli._eval import evaluate
 from blockscale.cli._info import info
 from blockscale.cli._inspect import inspect
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(info)
 app.command()(bench)
+app.command(cls=CommandWithJson)(bench_vllm)
 app.command(cls=CommandWithJson)(inspect)
 app.command(cls=CommandWithJson)(quantize)
 app.command("eval", cls=CommandWithJson)(evaluate)

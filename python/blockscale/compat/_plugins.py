@@ -1,43 +1,46 @@
-"""The entry points of the engines' plug-ins. They do nothing unless BLOCKSCALE_EXPERTS is set."""
+"""The entry points of the engines' plug-ins.
+
+They do nothing outside `blockscale run`, unless BLOCKSCALE_EXPERTS is set. What goes wrong ends the
+process: SGLang would only log an exception, and go on without.
+"""
 
 import importlib
 import importlib.metadata
-import os
 
-_SWITCH = "BLOCKSCALE_EXPERTS"
-_OVERRIDE = "BLOCKSCALE_ALLOW_UNTESTED_ENGINE"
-_INPUT_FORMATS = ("bf16", "fp8", "fastest")
-_RELEASES = {"vllm": "0.35", "sglang": "0.5.23"}
+from blockscale.compat._switches import ALLOW_UNTESTED, EXPERTS, switches
+
+_RELEASES = {"vllm": ("0.35", "0.36"), "sglang": ("0.5.23",)}
 
 
-def _turn_on(engine: str) -> None:
-    """Ends the process if it cannot: SGLang would only log an exception, and go on without."""
-    input_format = os.environ.get(_SWITCH)
-    if not input_format:
-        return
-    if input_format not in _INPUT_FORMATS:
-        choices = ", ".join(_INPUT_FORMATS)
-        raise SystemExit(f"blockscale: {_SWITCH} must be one of {choices}, got {input_format!r}")
+def _untested(engine: str) -> str | None:
+    """Says so, if the tests do not run on the installed release and the user has not allowed it."""
     release, tested = importlib.metadata.version(engine), _RELEASES[engine]
-    if (
-        not f"{release.partition('+')[0]}.".startswith(f"{tested}.")
-        and os.environ.get(_OVERRIDE) != "1"
-    ):
-        raise SystemExit(
-            f"blockscale: the plug-in was tested with {engine} {tested}, got {release}; "
-            f"unset {_SWITCH}, or set {_OVERRIDE}=1 to try it"
-        )
+    is_tested = f"{release.partition('+')[0]}.".startswith(tuple(f"{each}." for each in tested))
+    if is_tested or switches().allows_untested:
+        return None
+    return f"the plug-in was tested with {engine} {' and '.join(tested)}, got {release}"
+
+
+def _install(engine: str, argument: str | None) -> None:
     try:
-        importlib.import_module(f"blockscale.compat._{engine}").install(input_format)
+        importlib.import_module(f"blockscale.compat.{engine}").install(argument)
     except Exception as error:
+        release = importlib.metadata.version(engine)
         raise SystemExit(
-            f"blockscale: the plug-in does not fit {engine} {release}: {error!r}"
+            f"blockscale: the plug-in does not fit {engine} {release}: {error}"
         ) from error
 
 
 def vllm() -> None:
-    _turn_on("vllm")
+    if switches().is_under_run or switches().experts:
+        _install("vllm", _untested("vllm"))
 
 
 def sglang() -> None:
-    _turn_on("sglang")
+    if not switches().experts:
+        return
+    if untested := _untested("sglang"):
+        raise SystemExit(
+            f"blockscale: {untested}; unset {EXPERTS}, or set {ALLOW_UNTESTED}=1 to try it"
+        )
+    _install("sglang", switches().experts)

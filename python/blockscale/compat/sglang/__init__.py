@@ -14,8 +14,8 @@ from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_back
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.utils import set_weight_attrs
 
-from blockscale._activation import SwiGLU
-from blockscale.compat._engine_experts import EngineExperts, Scheme, not_run
+from blockscale import SwiGLU
+from blockscale.compat._engine_experts import EngineExperts, Scheme
 
 _V4_MXFP4 = Scheme("mxfp4", scales="weight_scale_inv")
 _MODELOPT_NVFP4 = Scheme("nvfp4", global_scale="weight_scale_2")
@@ -23,6 +23,12 @@ _MODELOPT_NVFP4 = Scheme("nvfp4", global_scale="weight_scale_2")
 _RUNNERS = ("auto", "marlin", "triton")
 
 _build_layer = FusedMoE.__init__
+
+
+def _not_run(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"blockscale: the plug-in does not run {what}; unset BLOCKSCALE_EXPERTS"
+    )
 
 
 class _Method(FusedMoEMethodBase):
@@ -44,9 +50,9 @@ class _Method(FusedMoEMethodBase):
             (32, torch.float8_e8m0fnu) if scheme.format == "mxfp4" else (16, torch.float8_e4m3fn)
         )
         if attributes.get("with_bias"):
-            raise not_run("SGLang's experts with biases")
+            raise _not_run("SGLang's experts with biases")
         if width % block != 0:
-            raise not_run(f"shards of {width} channels, which split a block of {block}")
+            raise _not_run(f"shards of {width} channels, which split a block of {block}")
 
         def add(name: str, values: torch.Tensor, **own: Any) -> None:
             layer.register_parameter(name, torch.nn.Parameter(values, requires_grad=False))
@@ -80,9 +86,9 @@ class _Method(FusedMoEMethodBase):
         config = moe_runner_config
         is_plain = (config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit) == (None,) * 3
         if config.activation != "silu" or not config.is_gated or not is_plain:
-            raise not_run("activations other than DeepSeek's SwiGLU")
+            raise _not_run("activations other than DeepSeek's SwiGLU")
         if config.apply_router_weight_on_input or config.no_combine:
-            raise not_run("routing weights that scale the input, or slots that are not summed")
+            raise _not_run("routing weights that scale the input, or slots that are not summed")
         self._activation = SwiGLU(config.swiglu_limit or None)
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -94,7 +100,7 @@ class _Method(FusedMoEMethodBase):
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         routing = dispatch_output.topk_output
         if not TopKOutputChecker.format_is_standard(routing):
-            raise not_run(f"routing in the format {routing.format}")
+            raise _not_run(f"routing in the format {routing.format}")
         is_scaled = layer.should_fuse_routed_scaling_factor_in_topk
         scale = None if is_scaled else layer.moe_runner_config.routed_scaling_factor
         y = self._experts.run(
@@ -121,11 +127,11 @@ def _replace_method(layer: Any, stock: Any, input_format: str) -> Any:
     if scheme is None and "fp4" not in name.lower():
         return stock
     if get_moe_runner_backend().value not in _RUNNERS:
-        raise not_run(f"--moe-runner-backend {get_moe_runner_backend().value}, only marlin")
+        raise _not_run(f"--moe-runner-backend {get_moe_runner_backend().value}, only marlin")
     if not get_moe_a2a_backend().is_none():
-        raise not_run(f"--moe-a2a-backend {get_moe_a2a_backend().value}")
+        raise _not_run(f"--moe-a2a-backend {get_moe_a2a_backend().value}")
     if scheme is None:
-        raise not_run(f"the experts of SGLang's {name}")
+        raise _not_run(f"the experts of SGLang's {name}")
     logging.getLogger("sglang.blockscale").info(
         "blockscale runs the experts of layer %s", layer.layer_id
     )

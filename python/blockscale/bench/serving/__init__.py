@@ -1,0 +1,1 @@
+"""Times whole models in vLLM, with and without blockscale."""

@@ -1,0 +1,179 @@
+"""Times single layers, built and called by vLLM's own classes, on each of its backends and on ours.
+
+usage: python -m blockscale.bench.serving._layers FIGURES.json
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import distributed
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.model_loader import utils as loader_utils
+from vllm.model_executor.model_loader.weight_utils import initialize_dummy_weights
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from blockscale.bench import _random_llama, _timing
+from blockscale.bench._case import Call
+from blockscale.bench._random_weights import write
+from blockscale.compat._switches import UNDER_RUN
+
+OURS = "auto"  # the plug-in takes a layer unless a backend is named
+_TOKENS = (1, 8, 64, 512, 2048, 8192)
+_ROUTINGS = 16
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_NVFP4 = {"quant_algo": "NVFP4", "group_size": 16}
+
+_Calls = Iterator[tuple[int, Call]]  # by their tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    title: str
+    backends: tuple[str, ...]
+    calls: Callable[[Any, str], _Calls]  # of vLLM's configuration, and a backend
+
+
+def _load(module: torch.nn.Module, config: Any) -> None:
+    initialize_dummy_weights(module, config.model_config)
+    for name, parameter in module.named_parameters():
+        if "scale" in name:  # its dummy ones may be negative
+            parameter.data.copy_(parameter.data.float().abs())
+    loader_utils.process_weights_after_loading(
+        module, config.model_config, torch.get_default_device()
+    )
+
+
+def _dense(method: str, settings: dict[str, Any], n: int, k: int) -> Callable[[Any, str], _Calls]:
+    def calls(config: Any, backend: str) -> _Calls:
+        config.kernel_config.linear_backend = backend
+        quantization = get_quantization_config(method).from_config(dict(settings))
+        copies = torch.nn.ModuleList(
+            ReplicatedLinear(k, n, bias=False, quant_config=quantization, prefix="dense")
+            for _ in range(_timing.copy_count(n * k / 2))
+        )
+        _load(copies, config)
+        for tokens in _TOKENS:
+            turns = [(layer, x) for x in [torch.randn(tokens, k)] for layer in copies]
+            yield tokens, Call(lambda layer, x: layer(x), turns[0], turns=turns)
+
+    return calls
+
+
+def _experts(method: str, *sizes: int) -> Callable[[Any, str], _Calls]:
+    count, top_k, hidden, _ = sizes
+
+    def calls(config: Any, backend: str) -> _Calls:
+        config.kernel_config.moe_backend = backend
+        layer = FusedMoEFactory(
+            *sizes,
+            quant_config=get_quantization_config(method).from_config(dict(_FP8)),
+            prefix=f"layers.{len(config.compilation_config.static_all_moe_layers)}.experts",
+        ).routed_experts
+        config.compilation_config.static_forward_context.clear()  # which would keep its weights
+        _load(layer, config)
+        layer._ensure_moe_quant_config_init()
+        for tokens in _TOKENS:
+            x, turns = torch.randn(tokens, hidden), []
+            for _ in range(_ROUTINGS if tokens <= 64 else 2):
+                weights, ids = torch.rand(tokens, count, dtype=torch.float32).topk(top_k)
+                turns.append((x, weights, ids.int()))
+            yield tokens, Call(layer.forward_modular, turns[0], turns=turns)
+
+    return calls
+
+
+def _top_k(length: int, width: int, is_prefill: bool = False) -> Callable[[Any, str], _Calls]:
+    def calls(config: Any, backend: str) -> _Calls:
+        select, k = SparseIndexerTopk(backend), 512
+        for rows in (512, 2048, 8192) if is_prefill else (1, 8, 64):
+            ends = torch.full((rows,), length, dtype=torch.int32)
+            logits, out = torch.randn(rows, width).float(), ends.new_empty(rows, k)
+            inputs = (
+                (logits, None, ends, out, k) if is_prefill else (logits, ends, 1, out, k, width)
+            )
+            function = select.forward_prefill if is_prefill else select
+            yield rows, Call(function, inputs, turns=[inputs] * _ROUTINGS)
+
+    return calls
+
+
+_FP4_BACKENDS, _FP8_BACKENDS = (OURS, "humming", "marlin"), (OURS, "triton", "deep_gemm")
+# Experts, slots a token, hidden size and width.
+_V4_SHARDS = {"V4-Flash, TP 8": (256, 6, 4096, 256), "V4-Flash, 32 experts": (32, 6, 4096, 2048)}
+_FP8_SHARDS = _V4_SHARDS | {
+    "V3.2, TP 8": (256, 8, 7168, 256),
+    "V3.2, 32 experts": (32, 8, 7168, 2048),
+    "Qwen3-30B-A3B": (128, 8, 2048, 768),
+}
+LAYERS = [
+    Layer("NVFP4, 7168 x 7168", _FP4_BACKENDS, _dense("modelopt_fp4", _NVFP4, 7168, 7168)),
+    Layer("FP8, 4096 x 8192", (OURS, "deep_gemm"), _dense("fp8", _FP8, 4096, 8192)),
+    *(
+        Layer(f"MXFP4 experts, {name}", _FP4_BACKENDS, _experts("deepseek_v4_fp8", *sizes))
+        for name, sizes in _V4_SHARDS.items()
+    ),
+    *(
+        Layer(f"FP8 experts, {name}", _FP8_BACKENDS, _experts("fp8", *sizes))
+        for name, sizes in _FP8_SHARDS.items()
+    ),
+    *(
+        Layer(f"top-k of {length} in {width}", (OURS, "cooperative"), _top_k(length, width))
+        for length, width in ((1024, 4096), (1024, 262144), (32768, 262144))
+    ),
+    Layer("top-k of 2048 in prefill", (OURS, "per_row"), _top_k(2048, 2048, is_prefill=True)),
+]
+
+
+@contextlib.contextmanager
+def worker(device: torch.device) -> Iterator[Any]:
+    """Gives vLLM's configuration. Its DeepGEMM is its own, not the stand-in."""
+    os.environ[UNDER_RUN] = "1"
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder, "model")
+        write(model, _random_llama.config(_random_llama.Sizes()), [])
+        arguments = EngineArgs(str(model), skip_tokenizer_init=True, max_model_len=_TOKENS[-1])
+        config = arguments.create_engine_config()
+        with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), device:
+            distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+            distributed.initialize_model_parallel()
+            init_workspace_manager(device)
+            with set_forward_context(None, config), torch.inference_mode():
+                yield config
+
+
+def microseconds(layer: Layer, backend: str, config: Any) -> dict[int, float]:
+    device, times = torch.get_default_device(), {}
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for tokens, call in layer.calls(config, backend):
+            timer = _timing.make_timer(call, device, times_the_host=False)
+            (times[tokens],) = _timing.microseconds([timer], device, times_the_host=False)
+    return times
+
+
+if __name__ == "__main__":
+    with worker(torch.device("cuda:0")) as vllm_config:
+        figures = {
+            layer.title: {
+                "blockscale" if backend == OURS else backend: microseconds(
+                    layer, backend, vllm_config
+                )
+                for backend in layer.backends
+            }
+            for layer in LAYERS
+        }
+    Path(sys.argv[1]).write_text(json.dumps(figures))

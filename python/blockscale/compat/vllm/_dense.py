@@ -1,0 +1,185 @@
+"""vLLM's dense layers on `linear`.
+
+The method that vLLM chose creates, loads and prepares a layer. Ours is only the kernel inside it,
+which is swapped in between loading and preparing, when all is known about the layer.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.kernels.linear.base import LinearKernel
+
+import blockscale as bs
+from blockscale.compat._engine_weight import FP8_BLOCK, EngineWeight
+from blockscale.compat.vllm._policy import (
+    SLOW_BLOCKS,
+    input_format_for,
+    why_not_here,
+    why_not_in_this_model,
+)
+from blockscale.compat.vllm._report import Verdict
+from blockscale.compat.vllm._traced import fp4_linear, fp8_linear, fp8_weight, name_layout
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fp4Scheme:
+    """The names of a checkpoint's parameters, as they are loaded."""
+
+    format: str
+    codes: str
+    global_scale: str | None = None  # one for each of the layers that vLLM has joined
+    divides: bool = False
+
+
+# By the class that holds the kernel, and the class of the kernel's configuration.
+_FP4_SCHEMES = {
+    ("CompressedTensorsW4A4Fp4", "NvFp4LinearLayerConfig"): _Fp4Scheme(
+        "nvfp4", "weight_packed", "weight_global_scale", divides=True
+    ),
+    ("CompressedTensorsW4A4Mxfp4", "MxFp4LinearLayerConfig"): _Fp4Scheme("mxfp4", "weight_packed"),
+    ("CompressedTensorsW4A8Mxfp4", "MxFp4LinearLayerConfig"): _Fp4Scheme("mxfp4", "weight_packed"),
+    ("ModelOptLinearMethod", "NvFp4LinearLayerConfig"): _Fp4Scheme(
+        "nvfp4", "weight", "weight_scale_2"
+    ),
+}
+_METHODS = ("CompressedTensorsLinearMethod", "Fp8LinearMethod", "ModelOptLinearMethod")
+_FORMATS = {
+    "Fp8LinearLayerConfig": "FP8",
+    "Mxfp8LinearLayerConfig": "FP8",
+    "MxFp4LinearLayerConfig": "MXFP4",
+    "NvFp4LinearLayerConfig": "NVFP4",
+}
+
+
+class DenseKernel(LinearKernel):
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, None]:
+        return True, None
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    def loaded(self, layer: Any) -> bs.QTensor:
+        """The weight, between loading and preparing."""
+        raise NotImplementedError
+
+
+class BlockscaleFp8Kernel(DenseKernel):
+    @staticmethod
+    def _scales(layer: Any) -> Any:
+        scales = getattr(layer, "weight_scale_inv", None)
+        return layer.weight_scale if scales is None else scales
+
+    def loaded(self, layer: Any) -> bs.QTensor:
+        scales = self._scales(layer).data
+        return fp8_weight(layer.weight, scales[:, 0, :, 0] if scales.dim() == 4 else scales)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """The checkpoint's layout is ours too. Unlike DeepGEMM's, its scales are not rounded."""
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return fp8_linear(x, layer.weight, self._scales(layer), bias)
+
+
+class BlockscaleFp4Kernel(DenseKernel):
+    def __init__(self, config: Any, scheme: _Fp4Scheme, holder: Any) -> None:
+        super().__init__(config)
+        self._scheme = scheme
+        input_format = input_format_for(getattr(config, "activation_quant_key", None))
+        self._weight = EngineWeight(scheme.format, "weight", "weight_scale", input_format)
+        self._row_scales: Tensor | None = None
+        self._prepare = holder.process_weights_after_loading
+        holder.process_weights_after_loading = self._prepare_with_own_scales
+
+    def _global_scale(self, layer: Any) -> Tensor | None:
+        if self._scheme.global_scale is None:
+            return None
+        scale: Tensor = getattr(layer, self._scheme.global_scale).data
+        widths = torch.tensor(layer.logical_widths, device=scale.device)
+        return (scale.reciprocal() if self._scheme.divides else scale).repeat_interleave(widths)
+
+    def _prepare_with_own_scales(self, layer: Any) -> None:
+        """vLLM would keep only the largest of the joined layers' global scales, and warn of it."""
+        self._row_scales = self._global_scale(layer)
+        if self._scheme.global_scale is not None:
+            getattr(layer, self._scheme.global_scale).data.fill_(1)
+        self._prepare(layer)
+
+    def loaded(self, layer: Any) -> bs.QTensor:
+        codes, scales = getattr(layer, self._scheme.codes).data, layer.weight_scale.data
+        return bs.QTensor(self._scheme.format, codes, scales, self._global_scale(layer))
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        try:
+            self._weight.pack(layer, self._row_scales)
+        except ValueError as error:
+            raise ValueError(f"blockscale: {layer.prefix}: {error}") from None
+        self._row_scales = None
+        self._layout = name_layout(self._weight.packed(layer))
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return fp4_linear(x, layer.weight, self._layout, bias)
+
+
+def _place(layer: Any) -> tuple[Any, str]:
+    """The object that holds a layer's kernel, and the attribute that does."""
+    holder = getattr(layer, "scheme", None) or layer.quant_method
+    names = (name for name, value in vars(holder).items() if isinstance(value, LinearKernel))
+    return holder, next(names, "kernel")
+
+
+def kernel_of(layer: Any) -> Any:
+    return getattr(*_place(layer), None)
+
+
+def _why_not_fp8(layer: Any, config: Any) -> str | None:
+    w, x = getattr(config, "weight_quant_key", None), getattr(config, "activation_quant_key", None)
+    if w is None or tuple(w.scale.group_shape) != FP8_BLOCK:
+        return SLOW_BLOCKS
+    if x is None or x.scale.static or tuple(x.scale.group_shape) != (1, 128):
+        return "blockscale would be slower: its fast FP8 kernel needs FP8 activations"
+    return None if layer.weight.shape[-1] % 16 == 0 else "K is no multiple of 16"
+
+
+def _why_not(layer: Any) -> str | None:
+    kernels = get_current_vllm_config().kernel_config
+    if kernels.linear_backend != "auto" or kernels.linear_backend_per_quant:
+        return "--linear-backend was given"
+    if getattr(layer, "is_bmm", False):
+        return "the model multiplies by the weight itself"
+    if getattr(layer, "_input_quant_key", None) is not None:
+        return "the prior layer quantizes the input for vLLM's kernel"
+    if getattr(layer, "_retain_weight_for_gather", False):
+        return "the model also reads rows of the weight"
+    return why_not_in_this_model(layer.params_dtype)
+
+
+def take_dense_layer(layer: Any, has_stand_in: bool) -> Verdict:
+    """Puts our kernel into a loaded layer, unless there is a reason not to."""
+    (holder, attribute), stock = _place(layer), kernel_of(layer)
+    config = getattr(stock, "config", None)
+    format = _FORMATS.get(type(config).__name__)
+    unknown = f"blockscale has no kernel for {type(holder).__name__}"
+    if format is None:
+        is_plain = "Unquantized" in type(holder).__name__
+        return Verdict("dense", False, "not quantized" if is_plain else unknown)
+    what = f"dense {format}"
+    scheme = _FP4_SCHEMES.get((type(holder).__name__, type(config).__name__))
+    why = why_not_here() or (_why_not_fp8(layer, config) if format == "FP8" else None)
+    if why is None and format == "FP8" and getattr(layer, "is_bmm", False) and has_stand_in:
+        return Verdict(f"batched {format}", True, "in place of DeepGEMM")
+    if type(layer.quant_method).__name__ not in _METHODS or (format != "FP8" and scheme is None):
+        why = why or unknown
+    if why := why or _why_not(layer):
+        return Verdict(what, False, why)
+    ours = BlockscaleFp4Kernel(config, scheme, holder) if scheme else BlockscaleFp8Kernel(config)
+    setattr(holder, attribute, ours)
+    return Verdict(what, True, f"in place of {type(stock).__name__}")

@@ -1,0 +1,87 @@
+"""What happens once a model is loaded: taking its dense layers, checking ours, and the table."""
+
+import contextlib
+import importlib.metadata
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.linear import LinearBase
+
+import blockscale as bs
+from blockscale.compat._switches import switches
+from blockscale.compat.vllm._dense import DenseKernel, kernel_of, take_dense_layer
+from blockscale.compat.vllm._policy import ONLY_UNDER_RUN, why_not_here
+from blockscale.compat.vllm._probes import Probe, dense_probe, experts_probe, top_k_probe
+from blockscale.compat.vllm._report import Verdict, table
+from blockscale.compat.vllm._stand_in import has_stand_in
+from blockscale.compat.vllm._top_k import top_k_verdict
+
+_MakeProbe = Callable[[Any], Probe] | None
+
+
+def _logits_verdict() -> Verdict:
+    why = why_not_here() or (None if has_stand_in() else "DeepGEMM is not the stand-in")
+    return Verdict("indexer logits", why is None, why or "in place of DeepGEMM")
+
+
+def _decide(module: Any, device: torch.device) -> Iterator[tuple[Verdict, _MakeProbe]]:
+    """For each part of a module, who runs it, and how to check it if that is our plug-in."""
+    if (verdict := getattr(module, "blockscale_verdict", None)) is not None:
+        yield verdict, experts_probe if verdict.is_ours else None
+    elif isinstance(module, AttentionLayerBase):
+        yield Verdict("attention and caches", False, "blockscale has no kernel for them"), None
+    elif isinstance(module, LinearBase) or hasattr(module, "scheme"):
+        if not switches().is_under_run:
+            yield Verdict("dense", False, ONLY_UNDER_RUN), None
+            return
+        verdict = take_dense_layer(module, has_stand_in())
+        yield verdict, dense_probe if isinstance(kernel_of(module), DenseKernel) else None
+    elif hasattr(module, "topk_backend") and hasattr(module, "topk_tokens"):
+        if not switches().is_under_run:
+            yield Verdict("indexer", False, ONLY_UNDER_RUN), None
+            return
+        yield _logits_verdict(), None
+        verdict = top_k_verdict(module)
+        yield verdict, (lambda _: top_k_probe(device)) if verdict.is_ours else None
+
+
+@contextlib.contextmanager
+def _checking(what: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RuntimeError(
+            f"blockscale: the check of {what} against the reference failed for {name}, in vLLM "
+            f"{importlib.metadata.version('vllm')}: {type(error).__name__}: {error}"
+        ) from error
+
+
+def finish_loading(model: Any, device: torch.device, prepare: Callable[[], None]) -> None:
+    """Around vLLM's `prepare`, which packs the weights. A reload finds everything decided."""
+    if hasattr(model, "blockscale_table"):
+        prepare()
+        return
+    verdicts: list[tuple[str, Verdict]] = []
+    probes: dict[str, tuple[str, Probe]] = {}  # for the first layer of each kind
+    for name, module in model.named_modules():
+        for verdict, make_probe in _decide(module, device):
+            verdicts.append((name, verdict))
+            if make_probe is not None and verdict.what not in probes:
+                with _checking(verdict.what, name):
+                    probes[verdict.what] = name, make_probe(module)
+    prepare()
+    for what, (name, probe) in probes.items():
+        with _checking(what, name):
+            probe()
+    model.blockscale_table = table(verdicts)
+    init_logger("vllm.blockscale").info_once(
+        "blockscale %s in %s%s. Checked against the reference: %s.\n%s",
+        bs.__version__,
+        type(model).__name__,
+        ", batch-invariant" if bs.get_options().batch_invariant else "",
+        ", ".join(probes) or "nothing",
+        model.blockscale_table,
+    )

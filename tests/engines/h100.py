@@ -1,0 +1,87 @@
+"""Makes vLLM believe in an H100 where there is no GPU, so that it chooses what it would there.
+
+Import it before vLLM. Tensors stay on the CPU, where only our kernels and the two of vLLM's that
+are written out below can run. With a real GPU, only the collectives are replaced.
+"""
+
+import ctypes
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+import blockscale as bs
+
+IS_PRETENDED = not torch.cuda.is_available()
+DEVICE = torch.device("cpu" if IS_PRETENDED else "cuda:0")
+
+
+def _load_a_driver():
+    """vLLM's extensions, which define its operators, are linked to these three functions."""
+    names = ("cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")
+    source = "".join(f'extern "C" int {name}() {{ return 34; }}' for name in names)
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "libcuda.so.1")
+        command = ["c++", "-xc++", "-", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o"]
+        subprocess.run([*command, library], input=source, text=True, check=True)
+        ctypes.CDLL(library)
+
+
+def _route_by_hash(weights, ids, _, logits, normalize, scale, bias, tokens, table, *rest):
+    assert len(tokens) == len(logits), "token ids and hidden states are of different batches"
+    ids.copy_(table[tokens])
+    weights.copy_(bs.route(logits, ids.shape[1], "sqrtsoftplus", scale=scale, ids=ids)[0])
+
+
+def _swiglu(out, x, limit, *rest):
+    gate, up = x.float().chunk(2, -1)
+    out.copy_(torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit))
+
+
+def _pretend():
+    _load_a_driver()
+    import humming.utils.device
+    from vllm.third_party import pynvml
+
+    answers = {
+        "nvmlInit": None,
+        "nvmlShutdown": None,
+        "nvmlDeviceGetCount": 2,
+        "nvmlDeviceGetHandleByIndex": None,
+        "nvmlDeviceGetCudaComputeCapability": (9, 0),
+        "nvmlDeviceGetName": "NVIDIA H100 80GB HBM3",
+        "nvmlDeviceGetMemoryInfo": SimpleNamespace(total=80 << 30),
+    }
+    for name, answer in answers.items():
+        setattr(pynvml, name, mock.Mock(return_value=answer))
+
+    from vllm.platforms import current_platform
+
+    assert current_platform.is_cuda()
+    platform = type(current_platform)
+    platform.device_type, platform.dispatch_key, platform.dist_backend = "cpu", "CPU", "gloo"
+    platform.num_compute_units = lambda *_: 132
+    torch.cuda.Event = torch.cuda.Stream = mock.Mock
+    torch.cuda.current_device = lambda: 0
+    facts = SimpleNamespace(sm_major=9, sm_minor=0, sm_version=90, sm_count=132, is_ppu=False)
+    humming.utils.device._extension = SimpleNamespace(_DeviceInfo=lambda _: facts)
+    current_platform.import_kernels()
+    torch.library.impl("_moe_C::topk_softplus_sqrt", "cpu", _route_by_hash)
+    torch.library.impl("_C::silu_and_mul_with_clamp", "cpu", _swiglu)
+
+
+def _share_one_device():
+    from vllm.platforms import current_platform
+
+    platform = type(current_platform)
+    platform.device_count = lambda *_: 2
+    platform.get_device_communicator_cls = lambda *_: "gloo_communicator.GlooCommunicator"
+    platform.use_custom_op_collectives = lambda *_: False
+
+
+if IS_PRETENDED:
+    _pretend()
+_share_one_device()
