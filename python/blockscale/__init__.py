@@ -1,32 +1,38 @@
 """Block-scaled low-precision inference kernels for Hopper GPUs and CPUs."""
 
-from blockscale import distributed, hf, indexer, reference
-from blockscale._activation import SwiGLU
-from blockscale._experts import Experts
-from blockscale._grouped import batched_linear, grouped_linear, indexed_linear, masked_linear
-from blockscale._linear import linear
-from blockscale._module import Linear
-from blockscale._moe import masked_moe, moe, moe_workspace_bytes
-from blockscale._options import BuildInfo, Options, build_info, get_options, options, set_options
-from blockscale._pack import PackedWeight, pack
-from blockscale._qtensor import QTensor
-from blockscale._quantize import (
+from blockscale import _old_paths as _old_paths
+from blockscale import checks, distributed, hf, indexer, reference
+from blockscale._ops.activation import SwiGLU
+from blockscale._ops.experts_module import Experts
+from blockscale._ops.grouped import batched_linear, grouped_linear, indexed_linear, masked_linear
+from blockscale._ops.linear import linear
+from blockscale._ops.linear_module import BatchedLinear, Linear
+from blockscale._ops.moe import masked_moe, moe, moe_workspace_bytes
+from blockscale._ops.prenorm import prenorm_linear
+from blockscale._ops.quantize import (
     quantize_fp8,
     quantize_mxfp4,
     quantize_nvfp4,
     rmsnorm_quantize_fp8,
     rmsnorm_quantize_nvfp4,
 )
-from blockscale._route import route
-from blockscale._swizzle import swizzle_scales, unswizzle_scales
+from blockscale._ops.route import route
+from blockscale._ops.swizzle import swizzle_scales, unswizzle_scales
+from blockscale._options import BuildInfo, Options, build_info, get_options, options, set_options
+from blockscale._tensors.formats import FORMATS, Format
+from blockscale._tensors.pack import PackedWeight, pack
+from blockscale._tensors.qtensor import QTensor
 from blockscale.checkpoint import Checkpoint
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "FORMATS",
+    "BatchedLinear",
     "BuildInfo",
     "Checkpoint",
     "Experts",
+    "Format",
     "Linear",
     "Options",
     "PackedWeight",
@@ -34,6 +40,7 @@ __all__ = [
     "SwiGLU",
     "batched_linear",
     "build_info",
+    "checks",
     "distributed",
     "get_options",
     "grouped_linear",
@@ -47,6 +54,7 @@ __all__ = [
     "moe_workspace_bytes",
     "options",
     "pack",
+    "prenorm_linear",
     "quantize_fp8",
     "quantize_mxfp4",
     "quantize_nvfp4",

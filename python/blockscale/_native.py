@@ -4,6 +4,8 @@ Its operators take matrices and write into tensors that the caller allocates, so
 no shape rules. Codes and one-byte scales travel as uint8: the stable ABI lacks their types.
 """
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -15,32 +17,10 @@ torch.ops.load_library(str(_LIBRARY))
 
 ops = torch.ops.blockscale
 
-FORMAT_NUMBERS = {"nvfp4": 0, "mxfp4": 1}
-FP8_NUMBERS = {(1, 128): 2, (128, 128): 3, (1, 32): 4, (32, 32): 5}  # by block
 
-_TENSOR_OPERATORS = (
-    "check_packable",
-    "dequantize_fp4",
-    "dequantize_fp8",
-    "gather_cache",
-    "grouped_linear",
-    "linear",
-    "moe",
-    "pack",
-    "paged_indexer",
-    "prenorm_linear",
-    "quantize_fp8",
-    "quantize_mxfp4",
-    "quantize_nvfp4",
-    "rmsnorm_quantize_fp8",
-    "rmsnorm_quantize_nvfp4",
-    "route",
-    "swizzle_scales",
-    "top_k",
-    "unpack",
-    "unpaged_indexer",
-    "unswizzle_scales",
-    "write_cache",
-)
-for _name in _TENSOR_OPERATORS:
-    torch.library.register_fake(f"blockscale::{_name}", lambda *_: None)
+@functools.cache
+def operator(name: str) -> Callable[..., None]:
+    """One that writes into its arguments, ready to be traced. Call this at import."""
+    torch.library.register_fake(f"blockscale::{name}", lambda *_: None)
+    overload: Callable[..., None] = getattr(ops, name).default
+    return overload

@@ -14,6 +14,8 @@ _KEEP: Any = object()
 class Options(dict[str, Any]):
     """A copy of the options, by key or by attribute. `set_options(**copy)` restores them."""
 
+    __module__ = "blockscale"  # as pickles name it
+
     @property
     def backend(self) -> str:
         return str(self["backend"])
@@ -79,6 +81,8 @@ def options(
 
 @dataclasses.dataclass(frozen=True)
 class BuildInfo:
+    __module__ = "blockscale"  # as pickles name it
+
     has_cuda: bool
     cpu_instruction_set: str
 

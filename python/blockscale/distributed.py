@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from blockscale._checks import bad, check_count
-from blockscale._experts import Experts
-from blockscale._moe import check_routed_input
-from blockscale._products import with_a_scale_for_each_row
-from blockscale._qtensor import QTensor, expand_prefix
+from blockscale._ops.experts_module import Experts
+from blockscale._ops.moe import check_routed_input
+from blockscale._ops.products import with_a_scale_for_each_row
+from blockscale._tensors.matrices import expand_prefix
+from blockscale._tensors.qtensor import QTensor
 
 __all__ = ["ExpertParallel"]
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 import blockscale as bs
-import kernel_checks as checks
-from helpers import FP8_BLOCKS
+from support import kernel_checks as checks
+from support.common import FP8_BLOCKS
 
 BF16, FP16 = torch.bfloat16, torch.float16
 X_NAMES = {BF16: "bf16", FP16: "fp16", "fp8": "fp8", "nvfp4": "nvfp4"}

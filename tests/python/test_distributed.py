@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 import blockscale as bs
 from blockscale.distributed import ExpertParallel
-from helpers import NAN, assert_equal, capture, randn, random_fp8
-from moe_helpers import random_layer
+from support.common import NAN, assert_equal, capture, randn, random_fp8
+from support.experts import random_layer
 
 HIDDEN = 96
 # For each rank: its experts, and its number of tokens.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import blockscale as bs
-from helpers import NAN, unit_fp4, unit_fp8
+from support.common import NAN, unit_fp4, unit_fp8
 
 W = unit_fp4("nvfp4", 8, 64, "cpu")
 X = torch.ones(2, 64)

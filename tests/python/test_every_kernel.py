@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import blockscale as bs
-from helpers import LIBRARY, runs_hopper_code
 from kernel_calls import CALLS
+from support.common import LIBRARY, runs_hopper_code
 
 
 def section(elf, name):

@@ -1,10 +1,10 @@
 """Dependencies point one way only; docs/design.md draws them."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
-import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -51,36 +51,81 @@ def test_cpp_includes_point_down():
                 assert layer.startswith(("src/cuda", "src/core")), f"{source} includes {name}"
 
 
+PACKAGE = ROOT / "python" / "blockscale"
+# What the modules of each part may import from the package. "public" is any path without a
+# private name in it, outside the parts of ABOVE_THE_CORE.
+BASE = ["_checks", "_native", "_tensors"]
+ABOVE_THE_CORE = ("bench", "cli", "compat")
+MAY_IMPORT = {
+    "__init__": [*BASE, "_ops", "_options", "_old_paths", "public"],
+    "__main__": ["cli"],
+    "_checks": [],
+    "_native": [],
+    "_old_paths": ["_ops", "_tensors"],
+    "_options": ["_checks", "_native"],
+    "_tensors": BASE,
+    "_ops": BASE,
+    "checks": ["_checks"],
+    "distributed": [*BASE, "_ops"],
+    "indexer": [*BASE, "_ops"],
+    "reference": [
+        "_checks",
+        "_ops.activation",
+        "_tensors.formats",
+        "_tensors.matrices",
+        "_tensors.qtensor",
+    ],
+    "checkpoint": ["public"],
+    "hf": ["public", "checkpoint"],
+    "compat": ["public"],
+    "bench": ["public", "compat"],
+    "cli": ["public", "bench", "checkpoint", "compat", "hf"],
+}
+
+
 def imported_names(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize(
-    ("pattern", "forbidden"),
-    [
-        ("_[a-z]*.py", r"blockscale\.(bench|cli|compat)"),
-        ("indexer/*.py", r"blockscale\.(bench|cli|compat)"),
-        ("compat/**/*.py", r"blockscale\.(bench|cli)"),
-        ("reference/*.py", r"blockscale(?!\.(reference|_activation|_checks|_qtensor)\.)"),
-        ("checkpoint/*.py", r"blockscale\.(_[a-z]|bench|cli|compat|hf)|transformers"),
-        ("hf/*.py", r"blockscale\.(bench|cli|compat)"),
-        ("bench/*.py", r"blockscale\.(_[a-z]|cli)"),
-        ("cli/*.py", r"blockscale\._[a-z]"),
-    ],
-)
-def test_python_imports_point_down(pattern, forbidden):
-    paths = list((ROOT / "python" / "blockscale").glob(pattern))
-    assert paths
-    assert not [
-        (path.name, name)
-        for path in paths
-        for name in imported_names(path)
-        if re.match(forbidden, name)
-    ]
+def may_import(part, name):
+    """`name` is a path within the package, and empty for the package itself."""
+    is_public = "._" not in f".{name}" and not name.startswith(ABOVE_THE_CORE)
+    return any(
+        is_public if allowed == "public" else f"{name}.".startswith(f"{allowed}.")
+        for allowed in (part, *MAY_IMPORT[part])
+    )
+
+
+def test_python_imports_point_down():
+    parts = set()
+    for path in PACKAGE.rglob("*.py"):
+        inside = path.relative_to(PACKAGE)
+        parts.add(part := inside.parts[0].removesuffix(".py"))
+        for name in imported_names(path):
+            package, _, rest = name.partition(".")
+            if package == "blockscale":
+                assert may_import(part, rest), f"{inside} imports {name}"
+                assert part != "checkpoint" or not rest.startswith("hf"), f"{inside} imports {name}"
+            elif package == "transformers":
+                assert part in ("hf", "cli"), f"{inside} imports {name}"
+    assert parts == set(MAY_IMPORT)
+
+
+def test_python_modules_form_no_cycle():
+    """Imports inside functions count too. A package's __init__ only gathers names."""
+    paths = [path for path in PACKAGE.rglob("*.py") if path.stem != "__init__"]
+    modules = {".".join(p.relative_to(PACKAGE.parent).with_suffix("").parts): p for p in paths}
+    graph = {
+        module: {m for name in imported_names(path) for m in (name, name.rpartition(".")[0])}
+        & modules.keys()
+        for module, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
 
 
 def test_the_reference_calls_no_native_code():

@@ -11,8 +11,8 @@ import torch
 import blockscale as bs
 from blockscale import indexer
 from blockscale.compat import deep_gemm
-from helpers import FP8, assert_equal, unit_fp4, unit_weight
-from moe_helpers import constant_layer
+from support.common import FP8, assert_equal, unit_fp4, unit_weight
+from support.experts import constant_layer
 
 
 def ones(*shape, device="cpu", dtype=torch.float32):

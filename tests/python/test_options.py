@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import blockscale as bs
-from helpers import assert_equal, randn, random_fp4, runs_hopper_code
+from support.common import assert_equal, randn, random_fp4, runs_hopper_code
 
 DEFAULTS = {"backend": "auto", "batch_invariant": False, "num_sms": None}
 

@@ -9,7 +9,7 @@ import torch
 import blockscale as bs
 from blockscale.compat import _plugins
 from blockscale.compat._engine_experts import EngineExperts, Scheme
-from helpers import QUANTIZE, assert_equal, capture, randn
+from support.common import QUANTIZE, assert_equal, capture, randn
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import blockscale as bs
-from helpers import (
+from support.common import (
     QUANTIZE,
     assert_equal,
     assert_same_bytes,

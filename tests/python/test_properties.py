@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import blockscale as bs
-from helpers import (
+from support.common import (
     FLOAT_TYPES,
     FP8_BLOCKS,
     INF,
@@ -24,8 +24,8 @@ from helpers import (
     random_fp4,
     random_fp8,
 )
-from indexer_helpers import FORMATS, assert_logits, random_keys, random_paged, random_queries
-from moe_helpers import MAIN_PAIRINGS, random_layer
+from support.experts import MAIN_PAIRINGS, random_layer
+from support.indexer import FORMATS, assert_logits, random_keys, random_paged, random_queries
 
 WILD_INDICES = (-1, -2, -(2**31), 2**31 - 1, 2**24)
 

@@ -60,7 +60,7 @@ def test_options_functions_and_an_open_checkpoint(monkeypatch):
     assert (type(stored["options"]), stored["options"].num_sms) == (bs.Options, 3)
     assert stored["build_info"] == bs.BuildInfo(True, "avx2")
     assert stored["swiglu"] == bs.SwiGLU(10.0)
-    assert len(stored["names"]) == 28
+    assert len(stored["names"]) == 29
     assert all(value is getattr(bs, name) for name, value in stored["names"].items())
     got, expected = (
         each.experts("model.layers.0.ffn.experts").state_dict()
@@ -71,7 +71,9 @@ def test_options_functions_and_an_open_checkpoint(monkeypatch):
 
 def test_a_pickle_opens_before_the_package_is_imported():
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).__name__)"
-    name = subprocess.check_output([sys.executable, "-c", code], input=b"cblockscale._pack\nSpec\n.")
+    name = subprocess.check_output(
+        [sys.executable, "-c", code], input=b"cblockscale._pack\nSpec\n."
+    )
     assert name == b"Spec\n"
 
 
@@ -82,8 +84,6 @@ def test_new_pickles_name_no_further_private_path():
     names = {name for code, name, _ in pickletools.genops(pickled) if code.name == "GLOBAL"}
     assert {name for name in names if name.startswith("blockscale.")} <= {
         "blockscale._holder WeightHolder",
-        "blockscale._options BuildInfo",
-        "blockscale._options Options",
         "blockscale._pack Spec",
         "blockscale.checkpoint._files Files",
         "blockscale.checkpoint._tensors Tensors",

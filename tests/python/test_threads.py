@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import blockscale as bs
-from helpers import assert_equal, randn, random_weight
-from indexer_helpers import random_paged
-from moe_helpers import MAIN_PAIRINGS, random_layer
+from support.common import assert_equal, randn, random_weight
+from support.experts import MAIN_PAIRINGS, random_layer
+from support.indexer import random_paged
 
 THREADS = 4
 ROUNDS = 10

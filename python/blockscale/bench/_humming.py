@@ -23,6 +23,7 @@ from blockscale.bench._models import ExpertLayer
 from blockscale.bench._operands import VARIANTS
 
 _Tensors = dict[str, Tensor]
+_SCALE_TYPES = {torch.float8_e4m3fn: "float8e4m3", torch.float8_e8m0fnu: "float8e8m0"}
 _GROUPED_FROM = 4  # rows an expert; below it, scattering the tokens cannot pay
 # It rounds to FP8 with scales of its own, so its errors are independent of the reference's.
 _REQUANTIZED_TOLERANCE = 6e-2
@@ -32,48 +33,48 @@ _EXACT_TOLERANCE = 1e-2
 @dataclasses.dataclass(frozen=True)
 class _Form:
     format: str
-    fp8_group: int | None  # channels an input scale, or 0 for a whole token; None for bfloat16
+    fp8_block: int | None  # channels an input scale, or 0 for a whole token; None for bfloat16
     gemm_type: str = "dense"
 
     @property
     def label(self) -> str:
         scales = {None: "", 0: ", a scale a token", 128: ", scales by 128"}
-        return self.gemm_type + scales[self.fp8_group]
+        return self.gemm_type + scales[self.fp8_block]
 
     @property
     def has_transposed_scales(self) -> bool:
         """Which it can load by TMA."""
-        return self.gemm_type == "dense" and bool(self.fp8_group)
+        return self.gemm_type == "dense" and bool(self.fp8_block)
 
 
 def _module(name: str) -> Any:
     return importlib.import_module(f"humming.{name}")
 
 
-def _config(format: str, fp8_group: int | None, n: int, k: int, experts: int) -> Any:
-    schema, is_nvfp4 = _module("schema"), format == "nvfp4"
+def _config(format: str, fp8_block: int | None, n: int, k: int, experts: int) -> Any:
+    schema, traits = _module("schema"), bs.FORMATS[format]
     weights = schema.HummingWeightSchema(
         b_dtype="float4e2m1",
-        bs_dtype="float8e4m3" if is_nvfp4 else "float8e8m0",
-        weight_scale_group_size=16 if is_nvfp4 else 32,
-        weight_scale_2_type="tensor" if is_nvfp4 else None,
+        bs_dtype=_SCALE_TYPES[traits.scale_dtypes[0]],
+        weight_scale_group_size=traits.blocks[0][1],
+        weight_scale_2_type="tensor" if traits.has_global_scale else None,
     )
     inputs = schema.HummingInputSchema(
-        a_dtype="bfloat16" if fp8_group is None else "float8e4m3",
-        input_scale_group_size=fp8_group or 0,
+        a_dtype="bfloat16" if fp8_block is None else "float8e4m3",
+        input_scale_group_size=fp8_block or 0,
     )
     return _module("transform").prepare_layer_config(
         n, k, weights, inputs, num_experts=experts, torch_dtype=torch.bfloat16
     )
 
 
-def _transform(w: bs.QTensor, fp8_group: int | None) -> _Tensors:
+def _transform(w: bs.QTensor, fp8_block: int | None) -> _Tensors:
     n, k = w.shape[-2:]
     experts = len(w) if len(w.shape) == 3 else 0
     tensors = {"weight": w.data.view(torch.int32), "weight_scale": w.scales}
     if w.global_scale is not None:
         tensors["weight_scale_2"] = w.global_scale.flatten().expand(experts or 1).contiguous()
-    config = _config(w.format, fp8_group, n, k, experts)
+    config = _config(w.format, fp8_block, n, k, experts)
     transformed: _Tensors = _module("transform").transform_humming_tensors(config, tensors)
     return transformed
 
@@ -82,11 +83,11 @@ _dense_weight = kept(_transform)
 
 
 @kept
-def _expert_weights(distinct: bs.QTensor, fp8_group: int | None, experts: int) -> _Tensors:
+def _expert_weights(distinct: bs.QTensor, fp8_block: int | None, experts: int) -> _Tensors:
     copied = torch.arange(experts, device=distinct.device) % len(distinct)
     return {
         name: t.view(torch.uint8)[copied].view(t.dtype) if t.element_size() == 1 else t[copied]
-        for name, t in _transform(distinct, fp8_group).items()
+        for name, t in _transform(distinct, fp8_block).items()
     }
 
 
@@ -96,7 +97,7 @@ class _Product:
     def __init__(
         self, form: _Form, rows: int, n: int, k: int, experts: int, device: torch.device
     ) -> None:
-        self._config = _config(form.format, form.fp8_group, n, k, experts)
+        self._config = _config(form.format, form.fp8_block, n, k, experts)
         compute = {
             "gemm_type": form.gemm_type,
             "use_m_major_input_scale": form.has_transposed_scales,
@@ -114,8 +115,8 @@ class _Product:
 
     def prepare(self, x: Tensor, **steps: Any) -> tuple[Tensor, Tensor | None]:
         """One kernel for the steps and any quantizing, or none if there is nothing to do."""
-        values, by_group, by_token = self._forward.may_process_input(self._config, x, **steps)
-        return values, by_token if by_group is None else by_group
+        values, by_block, by_token = self._forward.may_process_input(self._config, x, **steps)
+        return values, by_token if by_block is None else by_block
 
     def __call__(self, x: Tensor, scales: Tensor | None, w: _Tensors, **routing: Any) -> Tensor:
         result: Tensor = self._forward.humming_forward(
@@ -126,7 +127,7 @@ class _Product:
 
 def _dense(form: _Form, x: Tensor | bs.QTensor, w: bs.QTensor) -> Call:
     product = _Product(form, len(x), w.shape[0], w.shape[1], 0, w.device)
-    weight = _dense_weight(w, form.fp8_group)
+    weight = _dense_weight(w, form.fp8_block)
     if isinstance(x, bs.QTensor):
         scales = torch.nn.functional.pad(x.scales.T, (0, -len(x) % 4)).contiguous()
         return Call(product, (x.data, scales, weight))
@@ -137,13 +138,13 @@ def _warm_dense(variant: str, form: _Form, m: int, n: int, k: int, device: torch
     _Product(form, m, n, k, 0, device).compile()
     chosen = VARIANTS[variant]
     floats = torch.ones(256, k, dtype=torch.bfloat16, device=device)
-    _transform(chosen.quantize_weight(floats), form.fp8_group)
+    _transform(chosen.quantize_weight(floats), form.fp8_block)
     if not chosen.is_x_quantized:
         product = _Product(form, m, n, k, 0, device)
         product.prepare(floats, m_major_scale=form.has_transposed_scales)
 
 
-def _fp8_groups(variant: str) -> list[int | None]:
+def _fp8_blocks(variant: str) -> list[int | None]:
     chosen = VARIANTS[variant]
     if chosen.input_format == "bf16":
         return [None]
@@ -151,7 +152,7 @@ def _fp8_groups(variant: str) -> list[int | None]:
 
 
 def dense(variant: str, m: int, n: int, k: int) -> tuple[Rival, ...]:
-    forms = [_Form(variant.split()[0], group) for group in _fp8_groups(variant)]
+    forms = [_Form(variant.split()[0], block) for block in _fp8_blocks(variant)]
     return tuple(
         Rival(
             "Humming",
@@ -194,7 +195,7 @@ def _layer(
     routings: list[Tensor],
 ) -> Call:
     products = gate_up, down = _products(form, layer, len(x), x.device)
-    first, second = (_expert_weights(w, form.fp8_group, layer.experts) for w in distinct)
+    first, second = (_expert_weights(w, form.fp8_block, layer.experts) for w in distinct)
     activation = _activation(layer.activation)
 
     def run(scatter: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> Tensor:
@@ -234,7 +235,7 @@ def _warm_layer(
     scatter = {} if form.gemm_type == "indexed" else {"layout": "scatter", "scatter_idx": places}
     gate_up.prepare(x, **scatter)
     down.prepare(x.new_ones(1, 2 * layer.width), **_activation(layer.activation))
-    _transform(VARIANTS[variant].quantize_weight(x.new_ones(2, 256, 256)), form.fp8_group)
+    _transform(VARIANTS[variant].quantize_weight(x.new_ones(2, 256, 256)), form.fp8_block)
 
 
 def expert_layer(
@@ -242,9 +243,9 @@ def expert_layer(
 ) -> tuple[Rival, ...]:
     is_long = tokens * layer.top_k >= _GROUPED_FROM * layer.experts
     forms = [
-        _Form(variant.split()[0], group, gemm_type)
+        _Form(variant.split()[0], block, gemm_type)
         for gemm_type in (["indexed", "grouped_contiguous"] if is_long else ["indexed"])
-        for group in _fp8_groups(variant)
+        for block in _fp8_blocks(variant)
     ]
     return tuple(
         Rival(

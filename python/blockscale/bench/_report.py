@@ -16,7 +16,7 @@ _RIDGE = 250  # operations a byte, beyond which arithmetic and not memory sets t
 
 def _by_operation(results: list[Result]) -> list[tuple[str, list[Result]]]:
     return [
-        (name, list(group)) for name, group in itertools.groupby(results, lambda r: r.operation)
+        (name, list(alike)) for name, alike in itertools.groupby(results, lambda r: r.operation)
     ]
 
 
@@ -46,18 +46,18 @@ def _ratio(over: float | None, under: float | None) -> str:
     return f"{over / under:.2f}x" if over and under else "-"
 
 
-def _growth(result: Result, group: list[Result]) -> list[str]:
+def _growth(result: Result, alike: list[Result]) -> list[str]:
     """Its memory; then its time and its memory over those of its variant's first size."""
     memory = "-" if result.extra_bytes is None else f"{result.extra_bytes / 1e6:.2f}"
-    first = next(each for each in group if each.variant == result.variant)
+    first = next(each for each in alike if each.variant == result.variant)
     if first is result:
         return [memory, "", ""]
     return [memory, _ratio(result.us, first.us), _ratio(result.extra_bytes, first.extra_bytes)]
 
 
 def tables(results: list[Result]) -> Iterator[Table]:
-    for operation, group in _by_operation(results):
-        peers = list(dict.fromkeys(peer for result in group for peer in result.peer_us))
+    for operation, alike in _by_operation(results):
+        peers = list(dict.fromkeys(peer for result in alike for peer in result.peer_us))
         growth = ["extra MB", "growth of time", "growth of memory"] * (operation == "scaling")
         table = Table(
             title=operation,
@@ -81,7 +81,7 @@ def tables(results: list[Result]) -> Iterator[Table]:
                 justify="right",
                 no_wrap=not heading.startswith(("speed", "of", "extra", "growth")),
             )
-        for result in group:
+        for result in alike:
             table.add_row(
                 result.variant,
                 _shape(result.shape),
@@ -89,7 +89,7 @@ def tables(results: list[Result]) -> Iterator[Table]:
                 _rate(result),
                 "-" if result.floor_share is None else f"{result.floor_share:.0%}",
                 *(_ratio(result.peer_us.get(peer), result.us) for peer in peers),
-                *(_growth(result, group) if growth else []),
+                *(_growth(result, alike) if growth else []),
                 f"{result.error:.1e}" if result.passed else f"[red]WRONG {result.error:.1e}",
             )
         yield table
@@ -100,12 +100,12 @@ def summaries(results: list[Result]) -> Iterator[str]:
     for weights in dict.fromkeys(peer.weights for peer in PEERS.values()):
         names = [name for name, peer in PEERS.items() if peer.weights == weights]
         contested = [r for r in results if any(name in r.peer_us for name in names)]
-        groups = _by_operation(contested)
-        for operation, group in groups + [("all", contested)] * (len(groups) > 1):
-            ratios = [min(r.peer_us[n] for n in names if n in r.peer_us) / r.us for r in group]
-            least = group[ratios.index(min(ratios))]
+        tables = _by_operation(contested)
+        for operation, alike in tables + [("all", contested)] * (len(tables) > 1):
+            ratios = [min(r.peer_us[n] for n in names if n in r.peer_us) / r.us for r in alike]
+            least = alike[ratios.index(min(ratios))]
             yield (
-                f"Speed over the fastest {weights} peer, {operation} ({len(group)} cases): "
+                f"Speed over the fastest {weights} peer, {operation} ({len(alike)} cases): "
                 f"geometric mean {statistics.geometric_mean(ratios):.2f}x, "
                 f"least {min(ratios):.2f}x ({least.variant}, {_shape(least.shape)})"
             )
@@ -115,13 +115,13 @@ def plot(results: list[Result], heading: str, path: Path) -> None:
     """A panel for each operation: our speed over the fastest peer's, against the tokens."""
     from matplotlib.figure import Figure
 
-    groups = _by_operation([result for result in results if result.peer_us])
-    figure = Figure(figsize=(9, 4 * max(len(groups), 1)), layout="constrained")
+    tables = _by_operation([result for result in results if result.peer_us])
+    figure = Figure(figsize=(9, 4 * max(len(tables), 1)), layout="constrained")
     figure.suptitle(heading)
-    for index, (operation, group) in enumerate(groups):
-        axes = figure.add_subplot(len(groups), 1, index + 1)
+    for index, (operation, alike) in enumerate(tables):
+        axes = figure.add_subplot(len(tables), 1, index + 1)
         for label, members in itertools.groupby(
-            group, lambda r: f"{r.variant}, {_shape(r.shape[1:])}"
+            alike, lambda r: f"{r.variant}, {_shape(r.shape[1:])}"
         ):
             line = list(members)
             axes.plot(

@@ -1,7 +1,7 @@
 """The compressed-tensors format, which is the one that we write."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,14 +9,19 @@ from torch import Tensor
 
 import blockscale as bs
 
-FORMATS = ("nvfp4", "mxfp4", "fp8")
-
 _NVFP4_RANGE = 6 * 448
 _FORMAT_NAMES = {
     "nvfp4": "nvfp4-pack-quantized",
     "mxfp4": "mxfp4-pack-quantized",
     "fp8": "float-quantized",
 }
+# For scales that serve part of one row.
+_ROW_ARGUMENTS = {
+    "nvfp4": {"scale_dtype": "torch.float8_e4m3fn", "strategy": "tensor_group"},
+    "mxfp4": {"scale_dtype": "torch.uint8", "strategy": "group"},
+    "fp8": {"strategy": "group"},
+}
+FORMATS = tuple(_FORMAT_NAMES)
 
 
 class Scheme(NamedTuple):
@@ -30,10 +35,6 @@ def check_format(operation: str, name: str, format: str) -> None:
         raise ValueError(f"{operation}: {name} must be one of {FORMATS}, got {format!r}")
 
 
-def column_multiple(format: str) -> int:
-    return 32 if format == "mxfp4" else 16
-
-
 def largest_magnitude(weight: Tensor) -> float:
     """NaN if there is one."""
     low, high = weight.aminmax()
@@ -43,12 +44,13 @@ def largest_magnitude(weight: Tensor) -> float:
 def quantize_weight(weight: Tensor, format: str, amax: float) -> "bs.QTensor":
     """NVFP4's global scale comes from `amax`, as the reciprocal of a float32 divisor."""
     weight = weight.float() if weight.dtype == torch.float64 else weight
-    if format == "fp8":
-        return bs.quantize_fp8(weight, block=(128, 128))
-    if format == "mxfp4":
-        return bs.quantize_mxfp4(weight)
     divisor = torch.tensor(_NVFP4_RANGE / max(amax, 1e-8), dtype=torch.float32, device="cpu")
-    return bs.quantize_nvfp4(weight, global_scale=float(1 / divisor))
+    quantizers: dict[str, Callable[[], bs.QTensor]] = {
+        "nvfp4": lambda: bs.quantize_nvfp4(weight, global_scale=float(1 / divisor)),
+        "mxfp4": lambda: bs.quantize_mxfp4(weight),
+        "fp8": lambda: bs.quantize_fp8(weight, block=(128, 128)),
+    }
+    return quantizers[format]()
 
 
 def scheme_of(w: "bs.QTensor") -> Scheme:
@@ -115,15 +117,12 @@ def _target(module: str) -> str:
 
 def _weight_arguments(format: str, block: tuple[int, int] | str) -> dict[str, Any]:
     arguments: dict[str, Any] = {"type": "float", "symmetric": True, "dynamic": False}
-    arguments["num_bits"] = 8 if format == "fp8" else 4
+    arguments["num_bits"] = bs.FORMATS[format].bits
     if isinstance(block, str):
         return {**arguments, "strategy": block}
     if block[0] > 1:
         return {**arguments, "strategy": "block", "block_structure": list(block)}
-    if format != "fp8":
-        arguments["scale_dtype"] = str(torch.float8_e4m3fn if format == "nvfp4" else torch.uint8)
-    strategy = "tensor_group" if format == "nvfp4" else "group"
-    return {**arguments, "strategy": strategy, "group_size": block[1]}
+    return {**arguments, **_ROW_ARGUMENTS[format], "group_size": block[1]}
 
 
 def _input_arguments(block: tuple[int, int] | str) -> dict[str, Any]:

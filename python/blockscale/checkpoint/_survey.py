@@ -14,7 +14,7 @@ from blockscale.checkpoint._formats import Stored, describe, modules
 from blockscale.checkpoint._tensors import Tensors
 from blockscale.checkpoint._weights import read_global_scale, read_scales, read_weight
 
-_WIDEST_E4M3_SPAN = 2.0**14
+_LARGEST_E4M3_SPAN = 2.0**14
 _SAFE_FACTORS = (2.0**-100, 2.0**100)
 
 
@@ -108,7 +108,7 @@ def _fits_fp8(tensors: Tensors, stored: Stored, scales: Tensor) -> bool:
         return False
     low, high = torch.aminmax(scales, dim=-1)
     is_safe = _SAFE_FACTORS[0] <= low.min() and high.max() <= _SAFE_FACTORS[1]
-    if is_safe and bool((high <= low * _WIDEST_E4M3_SPAN).all()):
+    if is_safe and bool((high <= low * _LARGEST_E4M3_SPAN).all()):
         return True
     # The scales of blocks of zeros do not count, so the codes decide.
     parts = range(stored.shape[0]) if len(stored.shape) == 3 else [None]

@@ -27,11 +27,11 @@ def read_weight(tensors: Tensors, stored: Stored, index: int | None = None) -> "
 
 
 def read_scales(tensors: Tensors, stored: Stored, index: int | None = None) -> Tensor:
+    assert stored.format is not None
     is_shared = len(tensors.header(stored.scales).shape) == 0
     scales = tensors.read(stored.scales, None if is_shared else index)
     if scales.dtype == torch.uint8:
-        is_nvfp4 = stored.format == "nvfp4"
-        scales = scales.view(torch.float8_e4m3fn if is_nvfp4 else torch.float8_e8m0fnu)
+        scales = scales.view(bs.FORMATS[stored.format].scale_dtypes[0])
     values = scales.float()
     _refuse(tensors, stored.scales, values, ~values.isfinite(), "finite", index)
     if stored.format == "mxfp4":

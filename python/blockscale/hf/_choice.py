@@ -5,8 +5,8 @@ import re
 from torch import nn
 from transformers import PreTrainedModel
 
-from blockscale.checkpoint._compressed import column_multiple
-from blockscale.hf._layers import activation_of, is_experts, is_linear
+import blockscale as bs
+from blockscale.hf._originals import activation_of, is_experts, is_linear
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 # Engines join these siblings into one matrix, and keep only one of their global scales.
@@ -19,7 +19,8 @@ _JOINED = (
 )
 
 
-def scale_group(module: str) -> str:
+def joined_matrix(module: str) -> str:
+    """One name for all the siblings that engines join."""
     parent, _, last = module.rpartition(".")
     return next((f"{parent}.{names[0]}" for names in _JOINED if last in names), module)
 
@@ -40,19 +41,20 @@ def choose_layers(model: PreTrainedModel, format: str, expert_format: str) -> di
             continue
         if is_experts(module):
             if all(
-                size % column_multiple(expert_format) == 0 for size in module.down_proj.shape[1:]
+                size % bs.FORMATS[expert_format].k_multiple == 0
+                for size in module.down_proj.shape[1:]
             ):
                 activation_of(name, module)
                 layers[name] = expert_format
         elif (
             is_linear(module)
             and name.rpartition(".")[2] not in _ROUTERS
-            and module.in_features % column_multiple(format) == 0
+            and module.in_features % bs.FORMATS[format].k_multiple == 0
         ):
             layers[name] = format
     if not layers:
         raise ValueError(
             f"{type(model).__name__} has no expert or torch.nn.Linear layers to quantize, other "
-            f"than its head; their input sizes must be multiples of {column_multiple(format)}"
+            f"than its head; their input sizes must be multiples of {bs.FORMATS[format].k_multiple}"
         )
     return layers

@@ -25,9 +25,9 @@ from blockscale.checkpoint._formats import Stored
 from blockscale.checkpoint._tensors import Tensors
 from blockscale.checkpoint._weights import read_weight
 from blockscale.checkpoint._writer import ShardWriter, copy_side_files, new_folder, write_json
-from blockscale.hf._choice import choose_layers, scale_group
-from blockscale.hf._layers import is_experts, split_gate_and_up
+from blockscale.hf._choice import choose_layers, joined_matrix
 from blockscale.hf._matching import Matching, projection_names, read_config, unquantized_settings
+from blockscale.hf._originals import is_experts, split_gate_and_up
 from blockscale.hf._quantize import check_amax
 from blockscale.hf._quantizer import unquantized_matrices
 
@@ -88,10 +88,10 @@ class _Converter:
         self._matching, self._tensors = matching, matching.tensors
         self._formats, self._device, self._writer = formats, device, writer
         self._dtype = matching.dtype()
-        self._groups = collections.defaultdict(list)
+        self._siblings = collections.defaultdict(list)
         for data, layer in matching.layers.items():
             if layer in formats:
-                self._groups[scale_group(matching.weights[data].module)].append(data)
+                self._siblings[joined_matrix(matching.weights[data].module)].append(data)
         self._amaxes: dict[str, float] = {}
         # Layers go by the model's names, and matrices by the checkpoint's.
         self.layers: set[str] = set()
@@ -109,7 +109,7 @@ class _Converter:
         if stored is None or len(stored.shape) == 3:
             self._split_experts(name, layer)
             return
-        amax = self._group_amax(stored.module) if self._formats[layer] == "nvfp4" else None
+        amax = self._joined_amax(stored.module) if self._formats[layer] == "nvfp4" else None
         self._quantize(name, stored.module, layer, self._read(name), amax)
 
     def _read(self, name: str, index: int | None = None) -> Tensor:
@@ -124,11 +124,11 @@ class _Converter:
         except ValueError as error:
             raise self._tensors.error(name, error) from None
 
-    def _group_amax(self, module: str) -> float:
-        group = scale_group(module)
-        if group not in self._amaxes:
-            self._amaxes[group] = max(self._amax(n, self._read(n)) for n in self._groups[group])
-        return self._amaxes[group]
+    def _joined_amax(self, module: str) -> float:
+        joined = joined_matrix(module)
+        if joined not in self._amaxes:
+            self._amaxes[joined] = max(self._amax(n, self._read(n)) for n in self._siblings[joined])
+        return self._amaxes[joined]
 
     def _quantize(
         self, name: str, module: str, layer: str, weight: Tensor, amax: float | None

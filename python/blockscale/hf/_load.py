@@ -24,15 +24,9 @@ from blockscale.checkpoint._files import Files
 from blockscale.checkpoint._formats import Stored
 from blockscale.checkpoint._tensors import Tensors
 from blockscale.checkpoint._weights import read_weight
-from blockscale.hf._layers import (
-    EXPERT_PARAMETERS,
-    activation_of,
-    install_experts,
-    is_experts,
-    mend_norms,
-    replace_linear,
-)
+from blockscale.hf._layers import install_experts, mend_norms, replace_linear
 from blockscale.hf._matching import Matching, read_config
+from blockscale.hf._originals import EXPERT_PARAMETERS, activation_of, is_experts
 from blockscale.hf._quantizer import Config
 
 _FILE_OPTIONS = (

@@ -16,7 +16,7 @@ from blockscale.checkpoint._experts import SEPARATE, StoredExperts, layer_of
 from blockscale.checkpoint._files import CONFIG
 from blockscale.checkpoint._formats import FLOATS, UNUSED, Stored, describe, modules
 from blockscale.checkpoint._tensors import Tensors
-from blockscale.hf._layers import is_experts, is_linear
+from blockscale.hf._originals import is_experts, is_linear
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 

@@ -11,15 +11,9 @@ from transformers import PreTrainedModel
 from blockscale.checkpoint._checkpoint import check_input_format
 from blockscale.checkpoint._compressed import check_format, largest_magnitude, quantize_weight
 from blockscale.checkpoint._stacking import Expert, join_gate_and_up, stack_experts
-from blockscale.hf._choice import choose_layers, scale_group
-from blockscale.hf._layers import (
-    activation_of,
-    install_experts,
-    is_experts,
-    mend_norms,
-    replace_linear,
-    split_gate_and_up,
-)
+from blockscale.hf._choice import choose_layers, joined_matrix
+from blockscale.hf._layers import install_experts, mend_norms, replace_linear
+from blockscale.hf._originals import activation_of, is_experts, split_gate_and_up
 from blockscale.hf._quantizer import Config, Quantizer
 
 _OPERATION = "hf.quantize"
@@ -40,7 +34,7 @@ def quantize_model(
     layers = choose_layers(model, format, expert_format)
     largest: dict[str, float] = collections.defaultdict(float)
     for name in layers:
-        largest[scale_group(name)] = max(largest[scale_group(name)], _checked_amax(model, name))
+        largest[joined_matrix(name)] = max(largest[joined_matrix(name)], _checked_amax(model, name))
 
     def convert(name: str, *, keep: bool) -> None:
         module: Any = model.get_submodule(name)
@@ -55,7 +49,7 @@ def quantize_model(
             if keep:
                 install_experts(module, experts)
         else:
-            w = quantize_weight(module.weight, layers[name], largest[scale_group(name)])
+            w = quantize_weight(module.weight, layers[name], largest[joined_matrix(name)])
             replace_linear(model, name, w, module.bias, input_format)
             if not keep:
                 model.set_submodule(name, module)

@@ -17,8 +17,9 @@ from blockscale.checkpoint._compressed import (
     scheme_of,
     weight_tensors,
 )
-from blockscale.hf._layers import NAME, is_experts, quantized_layers
+from blockscale.hf._layers import NAME, quantized_layers
 from blockscale.hf._matching import projection_names
+from blockscale.hf._originals import is_experts
 
 
 class Source(Protocol):
@@ -124,7 +125,7 @@ def _matrices(
     if not isinstance(layer, bs.Experts):
         w = layer.weight.unpack()
         if len(w.shape) == 3:
-            w = bs.QTensor.cat(w[group] for group in range(len(w)))
+            w = bs.QTensor.cat(w[part] for part in range(len(w)))
         yield name, 0, w, layer.bias
         return
     width = layer.intermediate_size

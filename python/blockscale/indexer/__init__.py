@@ -3,11 +3,13 @@
 logit[row, p] = sum over heads h of weights[row, h] * max(0, q[row, h] . key[p]) * key_scale[p]
 """
 
-from blockscale.indexer._cache import gather_cache, new_cache, write_cache
+from blockscale.indexer._cache import KEY_SIZE, PAGE_KEYS, gather_cache, new_cache, write_cache
 from blockscale.indexer._logits import logits, paged_logits
 from blockscale.indexer._select import paged_select, select, top_k
 
 __all__ = [
+    "KEY_SIZE",
+    "PAGE_KEYS",
     "gather_cache",
     "logits",
     "new_cache",

@@ -17,9 +17,9 @@ from blockscale._checks import (
     check_tensor,
     describe,
 )
-from blockscale._operands import as_operand, as_output_matrix, with_contiguous_rows
-from blockscale._products import as_index
-from blockscale._qtensor import QTensor, plain
+from blockscale._ops.products import as_index
+from blockscale._tensors.matrices import as_output_matrix, byte_view, with_contiguous_rows
+from blockscale._tensors.qtensor import QTensor, as_operand
 from blockscale.indexer._cache import KEY_SIZE, SCALE_BYTES, as_pages
 
 Arguments = tuple[Tensor | int | bool | None, ...]
@@ -43,7 +43,7 @@ def _queries(
     rows, heads = math.prod(shape[:-2]), shape[-2]
     has_axes = isinstance(weights, Tensor) and weights.dim() == len(shape) - 1
     check_fits(operation, "weights", weights, shape[:-1] if has_axes else (rows, heads), q.device)
-    codes = plain(q.data if isinstance(q, QTensor) else q)
+    codes = byte_view(q.data if isinstance(q, QTensor) else q)
     scales = as_operand(q)[1] if isinstance(q, QTensor) else None
     return (
         with_contiguous_rows(codes.reshape(rows, heads, codes.shape[-1])),

@@ -14,14 +14,17 @@ from blockscale._checks import (
     check_not_negative,
     check_tensor,
 )
-from blockscale._native import ops
-from blockscale._operands import as_matrix
-from blockscale._qtensor import QTensor
+from blockscale._native import operator
+from blockscale._tensors.matrices import as_matrix
+from blockscale._tensors.qtensor import QTensor
 
 KEY_SIZE = 128
 PAGE_KEYS = 64
 SCALE_BYTES = 4
 _KEY_BYTES = {"fp8": KEY_SIZE + SCALE_BYTES, "mxfp4": KEY_SIZE // 2 + SCALE_BYTES}
+
+_gather_cache = operator("gather_cache")
+_write_cache = operator("write_cache")
 
 
 def new_cache(
@@ -66,7 +69,7 @@ def write_cache(
     check_fits("write_cache", "slots", slots, keys.shape[:-1], cache.device, INDEX_TYPES)
     check_choice("write_cache", "pow2_scales", pow2_scales, (False, True))
     check_not_negative("write_cache", "amax_floor", amax_floor)
-    ops.write_cache.default(pages, as_matrix(keys), slots.reshape(-1, 1), pow2_scales, amax_floor)
+    _write_cache(pages, as_matrix(keys), slots.reshape(-1, 1), pow2_scales, amax_floor)
 
 
 def gather_cache(cache: Tensor, slots: Tensor) -> QTensor:
@@ -76,7 +79,7 @@ def gather_cache(cache: Tensor, slots: Tensor) -> QTensor:
     check_device("gather_cache", "slots", slots, cache.device)
     size = cache.shape[-1] - SCALE_BYTES
     codes, scales = (cache.new_empty((slots.numel(), each)) for each in (size, SCALE_BYTES))
-    ops.gather_cache.default(codes, scales, pages, slots.reshape(-1, 1))
+    _gather_cache(codes, scales, pages, slots.reshape(-1, 1))
     if size < KEY_SIZE:
         return QTensor(
             "mxfp4", codes.view(*slots.shape, size), scales.view(*slots.shape, SCALE_BYTES)

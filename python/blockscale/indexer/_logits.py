@@ -4,9 +4,12 @@ import torch
 from torch import Tensor
 
 from blockscale._checks import check_choice, check_count
-from blockscale._native import ops
-from blockscale._qtensor import QTensor
+from blockscale._native import operator
+from blockscale._tensors.qtensor import QTensor
 from blockscale.indexer._arguments import paged, result, unpaged
+
+_paged_indexer = operator("paged_indexer")
+_unpaged_indexer = operator("unpaged_indexer")
 
 
 def paged_logits(
@@ -31,7 +34,7 @@ def paged_logits(
     arguments = paged(name, q, cache, weights, lengths, block_table, max_len, precision)
     check_choice(name, "fill", fill, (True, False))
     out = result(name, "out", out, (q.shape[0] * q.shape[1], max_len), torch.float32, q.device)
-    ops.paged_indexer.default(out, None, *arguments, fill, None)
+    _paged_indexer(out, None, *arguments, fill, None)
     return out
 
 
@@ -58,5 +61,5 @@ def logits(
         check_count("logits", "max_len", max_len, 0)
     shape = (q.shape[0], len(keys) if max_len is None else max_len)
     out = result("logits", "out", out, shape, torch.float32, q.device)
-    ops.unpaged_indexer.default(out, *arguments, max_len is not None, fill, None)
+    _unpaged_indexer(out, *arguments, max_len is not None, fill, None)
     return out

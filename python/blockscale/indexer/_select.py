@@ -4,15 +4,19 @@ import torch
 from torch import Tensor
 
 from blockscale._checks import bad, check_count, check_tensor
-from blockscale._native import ops
-from blockscale._operands import with_contiguous_rows
-from blockscale._products import as_index
-from blockscale._qtensor import QTensor
+from blockscale._native import operator
+from blockscale._ops.products import as_index
+from blockscale._tensors.matrices import with_contiguous_rows
+from blockscale._tensors.qtensor import QTensor
 from blockscale.indexer._arguments import as_table, paged, result, unpaged
 
 _MOST_SELECTED = 4096
 _WORKSPACE_BYTES = 256 << 20
 _MOST_BYTES = 1 << 62
+
+_paged_indexer = operator("paged_indexer")
+_top_k = operator("top_k")
+_unpaged_indexer = operator("unpaged_indexer")
 
 
 def _results(
@@ -55,7 +59,7 @@ def top_k(
         raise ValueError("top_k: block_table and slots_out must be given together, got only one")
     table = None if block_table is None else as_table("top_k", block_table, device)
     out, slots = _results("top_k", rows, k, device, out, slots_out)
-    ops.top_k.default(out, slots, with_contiguous_rows(logits), starts, ends, table)
+    _top_k(out, slots, with_contiguous_rows(logits), starts, ends, table)
     return out
 
 
@@ -78,7 +82,7 @@ def paged_select(
     arguments = paged(name, q, cache, weights, lengths, block_table, max_len, precision)
     check_count(name, "workspace_bytes", workspace_bytes, 1, _MOST_BYTES)
     out, slots = _results(name, q.shape[0] * q.shape[1], k, q.device, out, slots_out)
-    ops.paged_indexer.default(out, slots, *arguments, False, workspace_bytes)
+    _paged_indexer(out, slots, *arguments, False, workspace_bytes)
     return out
 
 
@@ -98,5 +102,5 @@ def select(
     arguments = unpaged("select", q, keys, weights, starts, ends, precision)
     check_count("select", "workspace_bytes", workspace_bytes, 1, _MOST_BYTES)
     out = _results("select", q.shape[0], k, q.device, out, None)[0]
-    ops.unpaged_indexer.default(out, *arguments, False, False, workspace_bytes)
+    _unpaged_indexer(out, *arguments, False, False, workspace_bytes)
     return out

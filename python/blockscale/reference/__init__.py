@@ -10,6 +10,7 @@ from blockscale.reference._linear import (
     indexed_linear,
     linear,
     masked_linear,
+    prenorm_linear,
 )
 from blockscale.reference._moe import masked_moe, moe, route
 from blockscale.reference._quantize import dequantize, quantize_fp8, quantize_mxfp4, quantize_nvfp4
@@ -26,6 +27,7 @@ __all__ = [
     "masked_linear",
     "masked_moe",
     "moe",
+    "prenorm_linear",
     "quantize_fp8",
     "quantize_mxfp4",
     "quantize_nvfp4",

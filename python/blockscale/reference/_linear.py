@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from blockscale._checks import bad, check_choice
-from blockscale._qtensor import QTensor
+from blockscale._tensors.qtensor import QTensor
 from blockscale.reference._quantize import dequantize, quantize_nvfp4, through_fp8
 
 
@@ -96,3 +96,8 @@ def indexed_linear(
         if 0 <= e < len(w):
             result[row_experts == e] = values[row_experts == e] @ dequantize(w[e]).T
     return result.to(out_dtype)
+
+
+def prenorm_linear(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    """x @ w.T, and the sums of x's squares. x is not rounded."""
+    return x.double() @ w.double().T, x.double().square().sum(-1)

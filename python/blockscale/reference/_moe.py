@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blockscale._activation import PLAIN_SWIGLU, SwiGLU
 from blockscale._checks import check_choice
-from blockscale._qtensor import QTensor
+from blockscale._ops.activation import PLAIN_SWIGLU, SwiGLU
+from blockscale._tensors.qtensor import QTensor
 from blockscale.reference._quantize import dequantize, quantize_nvfp4, through_fp8
 
 

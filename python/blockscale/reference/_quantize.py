@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from blockscale._checks import FLOAT32_MAX, bad, check_choice, check_floats
-from blockscale._qtensor import QTensor, checked_block, expand_prefix
+from blockscale._tensors.formats import checked_block
+from blockscale._tensors.matrices import expand_prefix
+from blockscale._tensors.qtensor import QTensor
 from blockscale.reference._numbers import (
     E2M1,
     E4M3,
@@ -17,6 +19,8 @@ from blockscale.reference._numbers import (
     encode,
     floor_log2,
 )
+
+_SCALE_VALUES = {torch.float8_e4m3fn: E4M3, torch.float8_e8m0fnu: E8M0}
 
 
 def _over_blocks(scales: Tensor, block: tuple[int, int], shape: torch.Size) -> Tensor:
@@ -35,7 +39,7 @@ def dequantize(q: QTensor) -> Tensor:
     if q.scales.dtype == torch.float32:
         scales = q.scales.double()
     else:
-        scales = decode(q.scales.view(torch.uint8), E4M3 if q.format == "nvfp4" else E8M0)
+        scales = decode(q.scales.view(torch.uint8), _SCALE_VALUES[q.scales.dtype])
     values *= _over_blocks(scales, q.block, q.shape)
     if q.global_scale is not None:
         values *= expand_prefix(q.global_scale.double(), q.shape)

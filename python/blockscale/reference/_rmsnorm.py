@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from blockscale._qtensor import QTensor
+from blockscale._tensors.qtensor import QTensor
 from blockscale.reference._quantize import quantize_fp8, quantize_nvfp4
 
 

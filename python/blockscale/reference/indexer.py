@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from blockscale._qtensor import QTensor
+from blockscale._tensors.qtensor import QTensor
 from blockscale.reference._moe import best_places
 from blockscale.reference._quantize import dequantize
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from blockscale._checks import INDEX_TYPES, bad, check_device, check_fits, check_tensor
-from blockscale._options import get_options
-from blockscale.compat.deep_gemm._runtime import not_offered, unless_only_compiling
+from blockscale import get_options
+from blockscale.checks import bad, check_fits, check_tensor
+from blockscale.compat.deep_gemm._runtime import INDEX_TYPES, not_offered, unless_only_compiling
 from blockscale.compat.deep_gemm.utils.layout import get_mk_alignment_for_contiguous_layout
 
 _RESULT_TYPES = (torch.bfloat16, torch.float32)
@@ -20,7 +20,7 @@ def _check(operation: str, a: Tensor, b: Tensor, dimensions: tuple[int, int]) ->
         )
     for name, operand, count in zip("ab", (a, b), dimensions, strict=True):
         check_tensor(operation, name, operand, (torch.bfloat16,))
-        check_device(operation, name, operand, a.device)
+        check_fits(operation, name, operand, operand.shape, a.device)
         if operand.dim() != count:
             raise bad(operation, name, f"have {count} dimensions", operand)
 

@@ -9,10 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blockscale._checks import bad
-from blockscale._grouped import batched_linear, indexed_linear, masked_linear
-from blockscale._linear import linear
-from blockscale._qtensor import BLOCKS, QTensor
+from blockscale import FORMATS, QTensor, batched_linear, indexed_linear, linear, masked_linear
+from blockscale.checks import bad
 from blockscale.compat.deep_gemm._runtime import not_offered, unless_only_compiling
 
 Pair = Sequence[Tensor]
@@ -40,7 +38,7 @@ def _operand(operation: str, name: str, pair: Pair, block: tuple[int, ...]) -> Q
         )
     if scales.dtype == torch.int32:
         raise not_offered(operation, f"Blackwell's packed scales for {name}")
-    if block not in BLOCKS["fp8"]:
+    if block not in FORMATS["fp8"].blocks:
         raise not_offered(operation, f"blocks of {block} for {name}")
     try:
         operand = QTensor("fp8", codes, scales, block=block)

@@ -10,12 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blockscale import indexer
-from blockscale._checks import INDEX_TYPES, bad, check_choice, check_count, check_tensor
-from blockscale._qtensor import QTensor
-from blockscale.compat.deep_gemm._runtime import not_offered
+from blockscale import QTensor, indexer
+from blockscale.checks import bad, check_choice, check_count, check_tensor
+from blockscale.compat.deep_gemm._runtime import INDEX_TYPES, not_offered
 from blockscale.compat.deep_gemm.utils.math import align
-from blockscale.indexer._cache import KEY_SIZE, PAGE_KEYS
+from blockscale.indexer import KEY_SIZE, PAGE_KEYS
 
 Pair = Sequence[Tensor | None]
 

@@ -6,10 +6,12 @@ from typing import ParamSpec
 
 import torch
 
-from blockscale._checks import check_count
-from blockscale._options import get_options, set_options
+from blockscale import get_options, set_options
+from blockscale.checks import check_count
 
 _Arguments = ParamSpec("_Arguments")
+
+INDEX_TYPES = (torch.int32, torch.int64)
 
 _compile_mode = 0
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blockscale._checks import bad, check_fits, check_tensor
+from blockscale.checks import bad, check_fits, check_tensor
 from blockscale.compat.deep_gemm._runtime import not_offered
 from blockscale.compat.deep_gemm.utils.math import align, ceil_div
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from blockscale._quantize import quantize_fp8
+from blockscale import quantize_fp8
 from blockscale.compat.deep_gemm._runtime import not_offered
 
 _AMAX_FLOOR = 1e-4

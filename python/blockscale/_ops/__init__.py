@@ -1,0 +1,1 @@
+"""Products, experts, routing, quantizers and swizzles, and the modules that hold their weights."""

@@ -1,0 +1,221 @@
+"""The expert layer: gate and up projections, SwiGLU, and a down projection."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from blockscale._checks import (
+    INDEX_TYPES,
+    bad,
+    check_count,
+    check_device,
+    check_finite,
+    check_fits,
+    check_floats,
+    check_tensor,
+)
+from blockscale._native import operator, ops
+from blockscale._ops.activation import PLAIN_SWIGLU, SwiGLU
+from blockscale._ops.products import as_index, input_operand, make_output, row_hint
+from blockscale._tensors.matrices import (
+    as_matrix,
+    as_output_matrix,
+    check_writable,
+    with_contiguous_rows,
+)
+from blockscale._tensors.pack import PackedWeight, packed_operand
+from blockscale._tensors.qtensor import QTensor
+
+_ACTIVATION_NUMBERS = {"bf16": 0, "fp8": 1, "nvfp4": 2}
+_MOST_BYTES = 1 << 62
+
+_Arguments = tuple[Tensor | int | float | bool | None, ...]
+
+_moe = operator("moe")
+
+
+def moe(
+    x: Tensor | QTensor,
+    gate_up: PackedWeight,
+    down: PackedWeight,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    activation: SwiGLU = PLAIN_SWIGLU,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    first_expert: int = 0,
+    expert_map: Tensor | None = None,
+    scale: float = 1.0,
+    workspace: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """For x [T, H], the sum over each token's slots of scale * weight * expert(x).
+
+    `gate_up` is [E, 2 I, H], packed with `gate_up=`, and `down` is [E, H, I]. `weights` and `ids`
+    are [T, k]. The local expert is expert_map[id], or else id - first_expert; one that does not
+    exist adds nothing. `out` may be `x`.
+    """
+    experts = _expert_arguments("moe", gate_up, down, activation, gate_up_bias, down_bias)
+    check_routed_input("moe", x, down, weights, ids)
+    check_count("moe", "first_expert", first_expert, 0)
+    check_finite("moe", "scale", scale)
+    if expert_map is not None:
+        check_tensor("moe", "expert_map", expert_map, INDEX_TYPES)
+        if expert_map.dim() != 1 or len(expert_map) == 0:
+            raise bad("moe", "expert_map", "be a vector with an entry for each id", expert_map)
+        expert_map = as_index("moe", "expert_map", expert_map, len(expert_map), down.device)
+    out = make_output("moe", x, x.shape[-1], out, out_dtype)
+    _moe(
+        as_output_matrix("moe", "out", out),
+        _workspace_bytes("moe", workspace, down.device),
+        *input_operand(x, is_stacked=False, by_rows=True),
+        *experts,
+        *(None, 0, as_matrix(weights), as_matrix(ids), first_expert, expert_map, scale),
+    )
+    return out
+
+
+def masked_moe(
+    x: Tensor | QTensor,
+    gate_up: PackedWeight,
+    down: PackedWeight,
+    counts: Tensor,
+    *,
+    activation: SwiGLU = PLAIN_SWIGLU,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    expected_rows: int | None = None,
+    workspace: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """For x [E, C, H], each expert's unweighted results on its first counts[e] rows.
+
+    The other rows are not written. `expected_rows`, a typical count, only guides the kernel.
+    """
+    name = "masked_moe"
+    experts = _expert_arguments(name, gate_up, down, activation, gate_up_bias, down_bias)
+    _check_input(name, x, down)
+    count = down.shape[0]
+    if len(x.shape) != 3 or x.shape[0] != count:
+        raise ValueError(f"{name}: x must have shape [{count}, C, H], got shape {list(x.shape)}")
+    counts = as_index(name, "counts", counts, count, down.device)
+    out = make_output(name, x, x.shape[-1], out, out_dtype)
+    check_writable(name, "out", out)
+    _moe(
+        out,
+        _workspace_bytes(name, workspace, down.device),
+        *input_operand(x, is_stacked=True, by_rows=True),
+        *experts,
+        *(counts, row_hint(name, expected_rows), None, None, 0, None, 1.0),
+    )
+    return out
+
+
+def moe_workspace_bytes(gate_up: PackedWeight, down: PackedWeight, rows: int) -> int:
+    """The size of a `workspace` that serves up to `rows`: T * k for `moe`, E * C for `masked_moe`.
+
+    It does not depend on the number of experts, and stops growing near 2 GiB.
+    """
+    _check_weights("moe_workspace_bytes", gate_up, down)
+    check_count("moe_workspace_bytes", "rows", rows, 0, _MOST_BYTES)
+    return int(ops.moe_workspace_bytes(*down.shape[1:], rows))
+
+
+def _check_weights(operation: str, gate_up: PackedWeight, down: PackedWeight) -> None:
+    for name, w in (("gate_up", gate_up), ("down", down)):
+        if not isinstance(w, PackedWeight):
+            raise bad(operation, name, "be a PackedWeight (Experts takes QTensors)", w)
+    if gate_up.spec.gate_up is None:
+        raise ValueError(
+            f"{operation}: gate_up must be packed with gate_up='halves' or 'interleaved', got None"
+        )
+    if down.spec.gate_up is not None:
+        raise bad(operation, "down", "be packed without gate_up=", down.spec.gate_up)
+    check_expert_shapes(operation, gate_up, down)
+
+
+def check_expert_shapes(
+    operation: str, gate_up: PackedWeight | QTensor, down: PackedWeight | QTensor
+) -> None:
+    shape = gate_up.shape
+    if len(shape) != 3 or shape[1] % 32 != 0 or 0 in shape[1:]:
+        raise ValueError(
+            f"{operation}: gate_up must have shape [E, 2 I, H], with H and I positive multiples "
+            f"of 16, got shape {list(shape)}"
+        )
+    expected = (shape[0], shape[2], shape[1] // 2)
+    if down.shape != expected:
+        raise ValueError(
+            f"{operation}: down must have shape {list(expected)} for gate_up of shape "
+            f"{list(shape)}, got shape {list(down.shape)}"
+        )
+    if down.device != gate_up.device:
+        raise ValueError(
+            f"{operation}: down must be on {gate_up.device} like the rest, got {down.device}"
+        )
+
+
+def _projection(operation: str, name: str, w: PackedWeight, bias: Tensor | None) -> _Arguments:
+    if bias is not None:
+        check_fits(operation, f"{name}_bias", bias, w.shape[:2], w.device)
+        bias = with_contiguous_rows(bias)
+    return (*packed_operand(operation, w, name), _ACTIVATION_NUMBERS[w.input_format], bias)
+
+
+def _expert_arguments(
+    operation: str,
+    gate_up: PackedWeight,
+    down: PackedWeight,
+    activation: SwiGLU,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+) -> _Arguments:
+    _check_weights(operation, gate_up, down)
+    if not isinstance(activation, SwiGLU):
+        raise bad(operation, "activation", "be a SwiGLU", activation)
+    return (
+        *_projection(operation, "gate_up", gate_up, gate_up_bias),
+        *_projection(operation, "down", down, down_bias),
+        down.spec.columns,
+        gate_up.spec.gate_up == "halves",
+        math.inf if activation.limit is None else activation.limit,
+        activation.alpha,
+        activation.up_offset,
+    )
+
+
+def _check_input(operation: str, x: Tensor | QTensor, down: PackedWeight) -> None:
+    if not isinstance(x, QTensor):
+        check_floats(operation, "x", x)
+    elif x.format != "fp8":
+        raise bad(operation, "x", "be a float tensor or an FP8 QTensor", x.format)
+    check_device(operation, "x", x.data if isinstance(x, QTensor) else x, down.device)
+    if x.shape[-1] != down.spec.rows:
+        raise ValueError(
+            f"{operation}: x must have H = {down.spec.rows} like the experts, "
+            f"got shape {list(x.shape)}"
+        )
+
+
+def check_routed_input(
+    operation: str, x: Tensor | QTensor, down: PackedWeight, weights: Tensor, ids: Tensor
+) -> None:
+    _check_input(operation, x, down)
+    check_tensor(operation, "ids", ids, INDEX_TYPES)
+    if ids.shape[:-1] != x.shape[:-1] or ids.dim() == 0:
+        raise bad(operation, "ids", f"have shape [T, k] for x of shape {list(x.shape)}", ids)
+    check_device(operation, "ids", ids, down.device)
+    check_fits(operation, "weights", weights, ids.shape, down.device)
+
+
+def _workspace_bytes(operation: str, space: Tensor | None, device: torch.device) -> Tensor | None:
+    if space is None:
+        return None
+    if not isinstance(space, Tensor) or not space.is_contiguous() or space.numel() == 0:
+        raise bad(operation, "workspace", "be a contiguous tensor that is not empty", space)
+    check_device(operation, "workspace", space, device)
+    return space if space.dtype == torch.uint8 else space.unsqueeze(-1).view(torch.uint8).view(-1)

@@ -1,0 +1,1 @@
+"""Formats, quantized tensors and packed weights."""

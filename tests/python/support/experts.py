@@ -1,0 +1,114 @@
+import dataclasses
+
+import torch
+
+import blockscale as bs
+from support.common import random_weight, unit_weight
+
+# A weight format, and what its inputs become.
+PAIRINGS = [
+    ("nvfp4", "bf16"),
+    ("nvfp4", "nvfp4"),
+    ("mxfp4", "bf16"),
+    ("mxfp4", "fp8"),
+    ("mxfp4", "nvfp4"),
+    ("fp8", "bf16"),
+    ("fp8", "fp8"),
+    ("fp8", "nvfp4"),
+]
+MAIN_PAIRINGS = [("nvfp4", "bf16"), ("mxfp4", "bf16"), ("mxfp4", "fp8"), ("fp8", "fp8")]
+
+
+@dataclasses.dataclass
+class Layer:
+    """Experts in the plain layout and packed, with the options that all calls share."""
+
+    gate_up: bs.QTensor
+    down: bs.QTensor
+    input_format: str
+    layout: str = "halves"
+    options: dict = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self):
+        self.packed = (
+            bs.pack(self.gate_up, input_format=self.input_format, gate_up=self.layout),
+            bs.pack(self.down, input_format=self.input_format),
+        )
+
+    def moe(self, x, weights, ids, **options):
+        return bs.moe(x, *self.packed, weights, ids, **self.options, **options)
+
+    def masked(self, x, counts, **options):
+        return bs.masked_moe(x, *self.packed, counts, **self.options, **options)
+
+    def expected(self, x, *routing, **options):
+        function = bs.reference.moe if len(routing) == 2 else bs.reference.masked_moe
+        options = {"layout": self.layout, "input_format": self.input_format, **options}
+        return function(x, self.gate_up, self.down, *routing, **self.options, **options)
+
+    def check(self, x, weights, ids, **options):
+        got = self.moe(x, weights, ids, **options)
+        self.assert_rows(got, self.expected(x, weights, ids, **options))
+
+    def check_masked(self, x, counts, **options):
+        out = torch.full(x.shape, 7.0, dtype=torch.bfloat16, device=counts.device)
+        self.masked(x, counts, out=out, **options)
+        is_used = torch.arange(x.shape[1], device=counts.device) < counts[:, None]
+        assert (out[~is_used] == 7).all()
+        self.assert_rows(out[is_used], self.expected(x, counts)[is_used])
+
+    def assert_rows(self, got, expected):
+        """`expected` rounds x and h as we do, but a value near a tie may go the other way.
+
+        If that is a row's largest, its scale and so all its roundings change. That is rare, so the
+        median row gets a tight bound; but not for FP8 experts, whose sums pass through bfloat16.
+        """
+        assert got.shape == expected.shape
+        errors = (got.double() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+        bounds = {"bf16": (4e-3, 6e-3), "fp8": (1e-2, 0.08), "nvfp4": (4e-3, 0.3)}
+        typical, worst = bounds[self.input_format]
+        assert (errors <= worst).all(), f"{errors.max()} in row {int(errors.argmax())}"
+        if errors.numel() > 8:
+            assert errors.median() <= (
+                0.04 if self.down.format == self.input_format == "fp8" else typical
+            )
+
+
+def _unit_variance(format, *shape, device):
+    w = random_weight(format, *shape, device=device)
+    if shape[0] > 0:
+        w.global_scale /= w[0].dequantize().std() * shape[-1] ** 0.5
+    return w
+
+
+def random_layer(pairing, experts, hidden, width, device, layout="halves", biases=False, **options):
+    format, input_format = pairing
+    if biases:
+        options["gate_up_bias"] = torch.randn(experts, 2 * width, device=device).bfloat16()
+        options["down_bias"] = torch.randn(experts, hidden, device=device)
+    gate_up = _unit_variance(format, experts, 2 * width, hidden, device=device)
+    down = _unit_variance(format, experts, hidden, width, device=device)
+    return Layer(gate_up, down, input_format, layout, options)
+
+
+def constant_layer(pairing, gate, up, device, experts=1, **options):
+    """With an x of 128 ones, the gates and ups have these values, and down is the identity."""
+    format, input_format = pairing
+    gate_up = unit_weight(format, experts, 256, 128, device=device)
+    sums = torch.tensor([gate, up], device=device).repeat_interleave(128)
+    gate_up.global_scale = (sums / 128).expand(experts, 256)
+    down = unit_weight(format, experts, 128, 128, device=device)
+    eye = torch.eye(128, dtype=torch.uint8, device=device)
+    down.data.view(torch.uint8)[:] = (
+        eye * 0x38 if format == "fp8" else eye[:, ::2] * 2 + eye[:, 1::2] * 32
+    )
+    return Layer(gate_up, down, input_format, options=options)
+
+
+def random_routing(tokens, experts, top_k, device):
+    ids = torch.rand(tokens, experts, device=device).topk(top_k).indices.int()
+    return torch.rand(tokens, top_k, device=device) + 0.1, ids
+
+
+def error(got, expected):
+    return float((got.double() - expected).norm() / expected.norm().clamp(min=1e-30))

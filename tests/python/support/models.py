@@ -1,0 +1,142 @@
+"""Small random models. Rounding cannot change which experts or keys they choose."""
+
+import json
+import re
+
+import torch
+import transformers
+from typer.testing import CliRunner
+
+from blockscale.cli import app
+from support.checkpoints import save, stored, stored_stack
+
+IDS = torch.randint(2, 96, (2, 21), generator=torch.Generator().manual_seed(1))
+COMMON = {"vocab_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 128}
+MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 128, "intermediate_size": 160}
+SETTINGS = {
+    "llama": {"intermediate_size": 160, "attention_bias": True, "tie_word_embeddings": True},
+    "qwen3_moe": {**MOE, "num_experts": 2, "num_key_value_heads": 2, "moe_intermediate_size": 96},
+    "mixtral": {"num_local_experts": 2, "intermediate_size": 64, "num_key_value_heads": 2},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
+    | {"head_dim": 32, "num_key_value_heads": 2},
+    "deepseek_v3": {**MOE, "n_routed_experts": 4, "first_k_dense_replace": 1, "n_group": 1}
+    | {"topk_group": 1, "q_lora_rank": 64, "kv_lora_rank": 32, "num_key_value_heads": 4},
+    "deepseek_v4": {"num_hidden_layers": 3, "moe_intermediate_size": 128, "n_routed_experts": 8}
+    | {"num_experts_per_tok": 2, "head_dim": 64, "q_lora_rank": 128, "swiglu_limit": 1.0}
+    | {"o_groups": 2, "o_lora_rank": 128, "index_n_heads": 4, "index_head_dim": 32}
+    | {"compress_ratios": [0, 4, 128], "num_hash_layers": 2},
+}
+
+
+def small_model(kind, **settings):
+    config = transformers.AutoConfig.for_model(
+        kind,
+        **COMMON | SETTINGS[kind] | {"initializer_range": 0.06, "eos_token_id": None} | settings,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    model.config.architectures = [type(model).__name__]
+    for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), config.n_routed_experts).topk(2).indices)
+        elif name.endswith("e_score_correction_bias"):
+            tensor.copy_(torch.randperm(len(tensor)) * 10)
+        elif name.endswith("router.bias"):
+            tensor.copy_(torch.randperm(len(tensor)) // 2 * 16)
+        elif name.endswith("bias"):
+            tensor.normal_(0, 0.2)
+    return model.eval()
+
+
+@torch.no_grad()
+def logits(model):
+    return model(IDS.to(model.device)).logits.float().cpu()
+
+
+def worst_error(got, expected):
+    """The largest relative error of any token's logits."""
+    return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def total_error(got, expected):
+    return float((got - expected).norm() / expected.norm())
+
+
+OFFICIAL_NAMES = [
+    (r"^model\.", ""),
+    (r"^embed_tokens", "embed"),
+    (r"^lm_head", "head"),
+    (r"^hc_head\.hc_", "hc_head_"),
+    (r"(attn|ffn)_hc\.", r"hc_\1_"),
+    (r"self_attn", "attn"),
+    (r"mlp", "ffn"),
+    (r"input_layernorm", "attn_norm"),
+    (r"post_attention_layernorm", "ffn_norm"),
+    (r"compressor\.indexer\.(scorer\.)?(weights_proj|q_b_proj)", r"indexer.\2"),
+    (r"compressor\.indexer", "indexer.compressor"),
+    (r"compressor\.kv_norm", "compressor.norm"),
+    (r"compressor\.gate_proj", "compressor.wgate"),
+    (r"([qo])_([ab])_proj", r"w\1_\2"),
+    (r"kv_proj", "wkv"),
+    (r"q_a_norm", "q_norm"),
+    (r"sinks", "attn_sink"),
+    (r"position_bias", "ape"),
+    (r"e_score_correction_bias", "bias"),
+    (r"gate_proj", "w1"),
+    (r"(?<!gate_)up_proj", "w3"),
+    (r"down_proj", "w2"),
+]
+
+
+def official_name(name):
+    for pattern, replacement in OFFICIAL_NAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _store(tensors, style, module, weight):
+    parts, values = stored(style, module, weight.contiguous())
+    tensors |= parts
+    weight.copy_(values)
+
+
+def _store_experts(tensors, style, layer, names, stack):
+    for expert, weight in enumerate(stack):
+        for name, rows in zip(names, weight.chunk(len(names)), strict=True):
+            _store(tensors, style, f"{layer}.{expert}.{name}", rows)
+
+
+def save_official(folder, model, experts="v4-experts", dense="v4"):
+    """Saves it as its makers do, and gives `model` the dequantized weights."""
+    kind, tensors = model.config.model_type, {}
+    for key, tensor in model.state_dict().items():
+        name = official_name(key) if kind == "deepseek_v4" else key
+        parent, _, last = name.rpartition(".")
+        if kind == "gpt_oss" and last in ("gate_up_proj", "down_proj"):
+            parts, values = stored_stack(name, tensor.mT)
+            tensors |= parts
+            tensor.copy_(values.mT)
+        elif tensor.dim() == 3:
+            halves = ("w1", "w3") if kind == "deepseek_v4" else ("gate_proj", "up_proj")
+            names = halves if last == "gate_up_proj" else (last,)
+            _store_experts(tensors, experts, parent, names, tensor)
+        elif (
+            dense
+            and tensor.dim() == 2
+            and re.search(r"(attn\.wkv|w[qo]_[ab]|\.w[123]|(?<!weights)_proj\w*)$", parent)
+        ):
+            _store(tensors, dense, parent, tensor)
+        else:
+            tensors[name] = tensor
+    if kind == "deepseek_v4":
+        tensors |= stored("v4-experts", "mtp.0.ffn.experts.0.w1", torch.randn(32, 32))[0]
+    config = json.loads(model.config.to_json_string())
+    config["quantization_config"] = (
+        {"quant_method": "mxfp4"}
+        if kind == "gpt_oss"
+        else {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    )
+    return save(folder, tensors, config, shards=3)
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, [str(word) for word in arguments], catch_exceptions=False)
