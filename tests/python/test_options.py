@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import blockscale as bs
-from support.common import assert_equal, randn, random_fp4, runs_hopper_code
+from support.common import assert_equal, randn, random_fp4
 
 DEFAULTS = {"backend": "auto", "batch_invariant": False, "num_sms": None}
 
@@ -44,12 +44,12 @@ def test_compiled_code_sees_them(auto_device):
     x = randn(64, 8192, device=auto_device).float()
     w = bs.pack(random_fp4("nvfp4", 128, 8192, device=auto_device))
     compiled = torch.compile(bs.linear, fullgraph=True, backend="aot_eager")
-    before = compiled(x, w)
-    with bs.options(batch_invariant=True, backend="portable"):
-        assert_equal(compiled(x, w), bs.linear(x, w))
-        # On other GPUs, both settings may run one kernel.
-        if auto_device == "cpu" or runs_hopper_code():
-            assert not torch.equal(compiled(x, w), before)
+    compiled(x, w)
+    for change in ({"batch_invariant": True}, {"backend": "portable"}, {"num_sms": 2}):
+        with bs.options(**change), torch.compiler.set_stance("fail_on_recompile"):
+            assert_equal(compiled(x, w), bs.linear(x, w))
+    with bs.options(batch_invariant=True):
+        assert_equal(compiled(x, w)[:1], bs.linear(x[:1], w))
 
 
 @pytest.mark.parametrize(
