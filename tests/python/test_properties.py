@@ -24,7 +24,7 @@ from support.common import (
     random_fp4,
     random_fp8,
 )
-from support.experts import MAIN_PAIRINGS, random_layer
+from support.experts import MAIN_PAIRINGS, random_layer, reshuffled
 from support.indexer import FORMATS, assert_logits, random_keys, random_paged, random_queries
 
 WILD_INDICES = (-1, -2, -(2**31), 2**31 - 1, 2**24)
@@ -205,20 +205,27 @@ def test_the_expert_layer(for_each_case):
         tokens, slots, first = case.size(70), case.size(6, 1), case.size(3)
         ids = case.indices(tokens * slots, experts + 1).view(tokens, slots)
         weights = torch.rand(tokens, slots, device=case.device) + 0.1
-        x = randn(tokens, hidden, device=case.device)
-        out = case.output(tokens, hidden)
-        layer.moe(*map(case.scatter, (x, weights, ids)), first_expert=first, out=out)
-        layer.assert_rows(out, layer.expected(x, weights, ids, first_expert=first))
+
+        def routed(x):
+            out = case.output(tokens, hidden)
+            layer.moe(*map(case.scatter, (x, weights, ids)), first_expert=first, out=out)
+            return out, layer.expected(x, weights, ids, first_expert=first)
+
+        layer.assert_rows(map(routed, reshuffled(randn(tokens, hidden, device=case.device))))
 
         x, counts = (
             randn(experts, tokens, hidden, device=case.device),
             case.indices(experts, tokens),
         )
         is_used = torch.arange(tokens, device=case.device) < counts[:, None]
-        out = case.output(experts, tokens, hidden)
-        layer.masked(case.scatter(x.where(is_used[..., None], torch.nan)), counts, out=out)
-        layer.assert_rows(out[is_used], layer.expected(x, counts)[is_used])
-        assert out[~is_used].isnan().all()
+
+        def masked(x):
+            out = case.output(experts, tokens, hidden)
+            layer.masked(case.scatter(x.where(is_used[..., None], torch.nan)), counts, out=out)
+            assert out[~is_used].isnan().all()
+            return out[is_used], layer.expected(x, counts)[is_used]
+
+        layer.assert_rows(map(masked, reshuffled(x)))
 
     for_each_case(check)
 

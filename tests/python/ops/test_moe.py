@@ -15,6 +15,7 @@ from support.experts import (
     error,
     random_layer,
     random_routing,
+    reshuffled,
 )
 
 GPT_OSS = bs.SwiGLU(7.0, 1.702, 1.0)
@@ -28,6 +29,20 @@ main_pairings = pytest.mark.parametrize("pairing", MAIN_PAIRINGS, ids="-".join)
 def test_a_layer_matches_the_reference(device, pairing, layout, tokens):
     layer = random_layer(pairing, 5, 320, 96, device, layout, True, activation=GPT_OSS)
     layer.check(randn(tokens, 320, device=device) * 3, *random_routing(tokens, 5, 3, device))
+
+
+@every_pairing
+@pytest.mark.parametrize("tokens", [1, 8, 19])
+@pytest.mark.parametrize("scale", [0.95, 1.05])
+def test_the_bounds_notice_a_wrong_scale(pairing, tokens, scale):
+    layer = random_layer(pairing, 5, 320, 96, "cpu")
+    routing = random_routing(tokens, 5, 3, "cpu")
+    trials = (
+        (layer.moe(x, *routing, scale=scale), layer.expected(x, *routing))
+        for x in reshuffled(randn(tokens, 320, device="cpu"))
+    )
+    with pytest.raises(AssertionError, match=r"in row|the median row"):
+        layer.assert_rows(trials)
 
 
 @main_pairings
@@ -159,9 +174,13 @@ def test_foreign_experts_add_nothing(device, pairing, dtype):
     far = torch.iinfo(dtype).max // 2 + 1
     ids = torch.tensor([[0, -1], [-1, -1], [3, 4], [far, -far]], dtype=dtype, device=device)
     weights = torch.tensor([[0.5, NAN], [NAN, NAN], [2, NAN], [NAN, NAN]], device=device)
-    out = layer.moe(x, weights, ids, out=torch.full_like(x, NAN))
-    assert (out[1::2] == 0).all()
-    layer.assert_rows(out[::2], layer.expected(x[::2], weights[::2, :1], ids[::2, :1]))
+
+    def call(x):
+        out = layer.moe(x, weights, ids, out=torch.full_like(x, NAN))
+        assert (out[1::2] == 0).all()
+        return out[::2], layer.expected(x[::2], weights[::2, :1], ids[::2, :1])
+
+    layer.assert_rows(map(call, reshuffled(x)))
 
 
 @pytest.mark.parametrize("tokens", [9, 300])

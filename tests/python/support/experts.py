@@ -1,4 +1,6 @@
 import dataclasses
+import itertools
+import statistics
 
 import torch
 
@@ -17,6 +19,7 @@ PAIRINGS = [
     ("fp8", "nvfp4"),
 ]
 MAIN_PAIRINGS = [("nvfp4", "bf16"), ("mxfp4", "bf16"), ("mxfp4", "fp8"), ("fp8", "fp8")]
+_FEW_ROWS, _POOLED_ROWS = 8, 32
 
 
 @dataclasses.dataclass
@@ -47,31 +50,59 @@ class Layer:
         return function(x, self.gate_up, self.down, *routing, **self.options, **options)
 
     def check(self, x, weights, ids, **options):
-        got = self.moe(x, weights, ids, **options)
-        self.assert_rows(got, self.expected(x, weights, ids, **options))
+        def call(x):
+            return self.moe(x, weights, ids, **options), self.expected(x, weights, ids, **options)
+
+        self.assert_rows(map(call, reshuffled(x)))
 
     def check_masked(self, x, counts, **options):
-        out = torch.full(x.shape, 7.0, dtype=torch.bfloat16, device=counts.device)
-        self.masked(x, counts, out=out, **options)
         is_used = torch.arange(x.shape[1], device=counts.device) < counts[:, None]
-        assert (out[~is_used] == 7).all()
-        self.assert_rows(out[is_used], self.expected(x, counts)[is_used])
 
-    def assert_rows(self, got, expected):
-        """`expected` rounds x and h as we do, but a value near a tie may go the other way.
+        def call(x):
+            out = torch.full(x.shape, 7.0, dtype=torch.bfloat16, device=counts.device)
+            self.masked(x, counts, out=out, **options)
+            assert (out[~is_used] == 7).all()
+            return out[is_used], self.expected(x, counts)[is_used]
 
-        If that is a row's largest, its scale and so all its roundings change. That is rare, so the
-        median row gets a tight bound; but not for FP8 experts, whose sums pass through bfloat16.
+        self.assert_rows(map(call, reshuffled(x)))
+
+    def assert_rows(self, trials):
+        """`trials` gives results and expected values without end, each time for another x.
+
+        The reference rounds x and h as we do, but a value near a tie may go the other way. If that
+        is a row's largest, its scale and so all its roundings change: one row can be off by the
+        format's whole noise. That is rare, so the median row gets a tight bound, and a call with
+        too few rows for a median is repeated. FP8 experts' sums pass through bfloat16, which makes
+        it common; their median may reach the noise of two E4M3 roundings, 2.7% * sqrt(2).
         """
-        assert got.shape == expected.shape
-        errors = (got.double() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
         bounds = {"bf16": (4e-3, 6e-3), "fp8": (1e-2, 0.08), "nvfp4": (4e-3, 0.3)}
         typical, worst = bounds[self.input_format]
-        assert (errors <= worst).all(), f"{errors.max()} in row {int(errors.argmax())}"
-        if errors.numel() > 8:
-            assert errors.median() <= (
-                0.04 if self.down.format == self.input_format == "fp8" else typical
-            )
+        pool = []
+        for number, (got, expected) in enumerate(trials):
+            assert got.shape == expected.shape
+            sizes = expected.norm(dim=-1)
+            errors = (got.double() - expected).norm(dim=-1) / sizes.clamp(min=1e-30)
+            assert (errors <= worst).all(), f"{errors.max()} in row {int(errors.argmax())}"
+            pool += errors[sizes > 0].tolist()
+            if not pool:
+                return  # all rows are zeros, exactly
+            if len(pool) > (_FEW_ROWS if number == 0 else _POOLED_ROWS):
+                break
+        median = statistics.median_low(pool)
+        is_fp8 = self.down.format == self.input_format == "fp8"
+        assert median <= (0.04 if is_fp8 else typical), f"the median row is off by {median}"
+
+
+def reshuffled(x):
+    """x, and then x with its columns in ever new orders."""
+    yield x
+    for seed in itertools.count():
+        order = torch.randperm(x.shape[-1], generator=torch.Generator().manual_seed(seed))
+        if isinstance(x, bs.QTensor):
+            data = x.data.view(torch.uint8)[..., order].view(x.data.dtype)
+            yield bs.QTensor(x.format, data, x.scales, x.global_scale, x.block)
+        else:
+            yield x[..., order]
 
 
 def _unit_variance(format, *shape, device):

@@ -22,7 +22,7 @@ from support.common import (
     random_weight,
     small_integers,
 )
-from support.experts import random_layer, random_routing
+from support.experts import random_layer, random_routing, reshuffled
 from support.indexer import assert_logits, poisoned_cache, random_keys, random_paged, random_queries
 
 CPU = "cpu"
@@ -160,20 +160,26 @@ def expert_input(x_type, *shape):
 def moe(device, pairing, x_type, tokens, *, top_k=2, all_experts=4, hidden=288, biases=False):
     """Four of the experts are local."""
     layer, on_device = layers(device, pairing, 4, hidden, biases)
-    arguments = (
-        expert_input(x_type, tokens, hidden),
-        *random_routing(tokens, all_experts, top_k, CPU),
-    )
-    got = on_device.moe(*moved(device, *arguments), out_dtype=torch.float32)
-    layer.assert_rows(got.cpu(), layer.expected(*arguments))
+    x = expert_input(x_type, tokens, hidden)
+    routing = random_routing(tokens, all_experts, top_k, CPU)
+
+    def call(x):
+        got = on_device.moe(*moved(device, x, *routing), out_dtype=torch.float32)
+        return got.cpu(), layer.expected(x, *routing)
+
+    layer.assert_rows(map(call, reshuffled(x)))
 
 
 def masked_moe(device, pairing, x_type, counts, *, biases=False):
     layer, on_device = layers(device, pairing, len(counts), 288, biases)
     x, counts = expert_input(x_type, len(counts), max(counts), 288), ints(counts)
-    got = on_device.masked(*moved(device, x, counts), expected_rows=int(counts.median()))
     is_used = torch.arange(x.shape[1]) < counts[:, None]
-    layer.assert_rows(got.cpu()[is_used], layer.expected(x, counts)[is_used])
+
+    def call(x):
+        got = on_device.masked(*moved(device, x, counts), expected_rows=int(counts.median()))
+        return got.cpu()[is_used], layer.expected(x, counts)[is_used]
+
+    layer.assert_rows(map(call, reshuffled(x)))
 
 
 def key_cache(device, format, page_padding):
