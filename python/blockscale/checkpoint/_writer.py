@@ -1,71 +1,22 @@
-"""Writes a checkpoint shard by shard, into a folder that appears whole or not at all."""
+"""Writes a checkpoint shard by shard."""
 
-import contextlib
 import json
-import os
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
-from blockscale.checkpoint._files import CONFIG, INDEX, ONLY_SHARD, Files
+from blockscale.checkpoint._files import INDEX, ONLY_SHARD
 
+# A shard is held in memory until it is written.
+_LEAST_SHARD_BYTES = 512 << 20
 _MOST_SHARD_BYTES = 4 << 30
-_SIDE_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*")
-
-
-@contextlib.contextmanager
-def new_folder(out: Path, source: Path, *, overwrite: bool) -> Iterator[Path]:
-    """A hidden folder beside `out`, which takes its place if the block ends without an error."""
-    out = out.resolve()
-    _check_replaceable(out, source.resolve(), overwrite)
-    hidden = f".{out.name}.{secrets.token_hex(4)}"
-    partial, previous = out.with_name(f"{hidden}.partial"), out.with_name(f"{hidden}.previous")
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        for path in partial.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        _check_replaceable(out, source.resolve(), overwrite)
-        if overwrite and out.exists():
-            out.rename(previous)
-        partial.rename(out)
-    finally:
-        if previous.exists() and not out.exists():
-            previous.rename(out)
-        shutil.rmtree(previous if not partial.exists() else partial, ignore_errors=True)
-
-
-def _check_replaceable(out: Path, source: Path, overwrite: bool) -> None:
-    if source.is_relative_to(out):
-        raise ValueError(f"{out}: holds the model that is being read; write to another folder")
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    if not out.is_dir():
-        raise ValueError(f"{out}: is a file, but a checkpoint is a folder")
-    if not (out / CONFIG).exists() or not any(out.glob("*.safetensors")):
-        raise ValueError(f"{out}: is not empty, and is never replaced since it is no checkpoint")
-    if not overwrite:
-        raise ValueError(f"{out}: already holds a checkpoint; pass --overwrite to replace it")
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
-
-
-def copy_side_files(files: Files, folder: Path) -> None:
-    """The tokenizer, the licence and the like. transformers cannot read a byte-order mark."""
-    files.fetch(*_SIDE_FILES)
-    for path in (path for pattern in _SIDE_FILES for path in files.folder.glob(pattern)):
-        is_outdated = path.name in (CONFIG, "hf_quant_config.json") or ".index." in path.name
-        if path.is_file() and not is_outdated:
-            mark = b"\xef\xbb\xbf" if path.suffix == ".json" else b""
-            (folder / path.name).write_bytes(path.read_bytes().removeprefix(mark))
 
 
 class ShardWriter:
@@ -80,11 +31,15 @@ class ShardWriter:
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         size = sum(tensor.nbytes for tensor in tensors.values())
         if self._pending_bytes + size > _MOST_SHARD_BYTES:
-            self.end_shard()
+            self._end_shard()
         self._pending.update(tensors)
         self._pending_bytes += size
 
-    def end_shard(self) -> None:
+    def end_layer(self) -> None:
+        if self._pending_bytes >= _LEAST_SHARD_BYTES:
+            self._end_shard()
+
+    def _end_shard(self) -> None:
         if not self._pending:
             return
         path = self._folder / str(self.shards)
@@ -100,7 +55,7 @@ class ShardWriter:
 
     def finish(self) -> None:
         """Names the shards, now that their number is known."""
-        self.end_shard()
+        self._end_shard()
         names = [f"model-{n + 1:05}-of-{self.shards:05}.safetensors" for n in range(self.shards)]
         for number, name in enumerate(names if self.shards > 1 else [ONLY_SHARD]):
             (self._folder / str(number)).rename(self._folder / name)

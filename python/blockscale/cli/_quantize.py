@@ -30,11 +30,11 @@ from blockscale.hf import _require_transformers
 
 def quantize(
     model: Annotated[str, typer.Argument(help="A folder, a safetensors file or a Hub id.")],
-    out: Annotated[Path, typer.Argument(help="The folder to create.")],
+    out: Annotated[Path, typer.Argument(help="The folder to write to.")],
     format: Annotated[str, typer.Option(help=f"One of {', '.join(FORMATS)}.")],
     expert_format: Annotated[str | None, typer.Option(help="Another one, for experts.")] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a checkpoint that is at OUT.")
+        bool, typer.Option("--overwrite", help="Replace a checkpoint's own files in OUT.")
     ] = False,
     revision: Revision = None,
     device: Device = None,
@@ -66,7 +66,13 @@ def quantize(
         f"Wrote {out}: {summary.quantized_matrices} quantized matrices, {decimal(summary.bytes)}",
         f"Left unquantized: {', '.join(left[:8]) or 'none'}"
         + (f" and {len(left) - 8} more" if len(left) > 8 else ""),
+        *_line("Not copied", summary.files_not_copied),
+        *_line("Not replaced by the model's file of that name", summary.files_not_replaced),
     )
+
+
+def _line(heading: str, names: list[str]) -> list[str]:
+    return [f"{heading}: {', '.join(names)}"] if names else []
 
 
 @contextlib.contextmanager

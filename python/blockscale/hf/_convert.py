@@ -19,12 +19,14 @@ from blockscale.checkpoint._compressed import (
     scheme_of,
     weight_tensors,
 )
+from blockscale.checkpoint._destination import Destination
 from blockscale.checkpoint._experts import layer_of
 from blockscale.checkpoint._files import CONFIG, Files
 from blockscale.checkpoint._formats import Stored
+from blockscale.checkpoint._side_files import copy_side_files
 from blockscale.checkpoint._tensors import Tensors
 from blockscale.checkpoint._weights import read_weight
-from blockscale.checkpoint._writer import ShardWriter, copy_side_files, new_folder, write_json
+from blockscale.checkpoint._writer import ShardWriter, write_json
 from blockscale.hf._choice import choose_layers, joined_matrix
 from blockscale.hf._matching import Matching, projection_names, read_config, unquantized_settings
 from blockscale.hf._originals import is_experts, split_gate_and_up
@@ -43,6 +45,8 @@ class Summary:
     unquantized_layers: list[str]
     shards: int
     bytes: int
+    files_not_copied: list[str]
+    files_not_replaced: list[str]
 
 
 def convert(
@@ -57,27 +61,36 @@ def convert(
     track: Callable[[list[str]], Iterable[str]],
 ) -> Summary:
     files = Files(source, revision)
-    with new_folder(out, files.folder, overwrite=overwrite) as folder:
+    destination = Destination(out, files, overwrite=overwrite)
+    with destination.staging() as folder:
         tensors = Tensors(files)
         matching = Matching(tensors, read_config(tensors, {}))
         matching.check_complete()
         formats = choose_layers(matching.model, format, expert_format)
+        not_copied = copy_side_files(files, folder)
         writer = ShardWriter(folder)
         converter = _Converter(matching, formats, device, writer)
         previous = None
         for name in track(sorted(matching.names, key=dot_natural_key)):
             layer = re.search(r"\.\d+\.", name)
             if layer and previous not in (None, name[: layer.end()]):
-                writer.end_shard()
+                writer.end_layer()
             previous = name[: layer.end()] if layer else previous
             converter.convert(name)
         writer.finish()
         left = [*unquantized_matrices(matching.model, converter.layers)]
         config = quantization_config(converter.schemes, [*left, *converter.ignored])
         write_json(folder / CONFIG, unquantized_settings(tensors) | {"quantization_config": config})
-        copy_side_files(files, folder)
     return Summary(
-        str(out), format, expert_format, converter.matrices, left, writer.shards, writer.bytes
+        str(out),
+        format,
+        expert_format,
+        converter.matrices,
+        left,
+        writer.shards,
+        writer.bytes,
+        not_copied,
+        destination.kept,
     )
 
 

@@ -1,6 +1,7 @@
 """What transformers knows a blockscale model by, and how such a model is saved."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from typing import Any, Protocol, Self
 
@@ -20,6 +21,14 @@ from blockscale.checkpoint._compressed import (
 from blockscale.hf._layers import NAME, quantized_layers
 from blockscale.hf._matching import projection_names
 from blockscale.hf._originals import is_experts
+
+_MTP_COUNTS = (
+    "num_nextn_predict_layers",
+    "num_mtp_layers",
+    "num_mtp_modules",
+    "mtp_num_hidden_layers",
+    "mtp_num_layers",
+)
 
 
 class Source(Protocol):
@@ -102,8 +111,27 @@ class Quantizer(HfQuantizer):
         self.quantization_config.saved = quantization_config(
             schemes, unquantized_matrices(model, set(layers))
         )
+        _drop_mtp_count(model)
         model.config.quantization_config = self.quantization_config
         return state, {}
+
+
+def _drop_mtp_count(model: PreTrainedModel) -> None:
+    """transformers builds no layers for multi-token prediction, and engines would seek them."""
+    stated = [
+        (config, key)
+        for config in (model.config, model.config.get_text_config())
+        for key in _MTP_COUNTS
+        if vars(config).get(key)
+    ]
+    if stated and not any("mtp" in name for name, _ in model.named_modules()):
+        for config, key in stated:
+            setattr(config, key, 0)
+        warnings.warn(
+            f"the model holds no MTP layers, so it is saved with {stated[0][1]} = 0; "
+            "`blockscale quantize` keeps those of a checkpoint",
+            stacklevel=1,
+        )
 
 
 def unquantized_matrices(model: PreTrainedModel, quantized: set[str]) -> Iterator[str]:

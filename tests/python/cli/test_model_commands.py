@@ -1,41 +1,23 @@
 import json
 import math
-import os
-import signal
 
 import pytest
 import safetensors.torch
-import tokenizers
 import torch
-import transformers
 
 import blockscale as bs
-from blockscale.checkpoint._writer import ShardWriter
+from blockscale.checkpoint import _writer
 from support.checkpoints import read_all, save, stored, stored_experts
-from support.models import SETTINGS, command, logits, save_official, small_model, worst_error
-
-WORDS = [f"w{number}" for number in range(96)]
-
-
-@pytest.fixture
-def source(tmp_path):
-    small_model("llama").save_pretrained(tmp_path / "source")
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel(dict(zip(WORDS, range(96), strict=True)), "w0")
-    )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(
-        tmp_path / "source"
-    )
-    return tmp_path / "source"
-
-
-def quantize(source, out, *options, format="nvfp4", device="cpu"):
-    return command("quantize", source, out, "--format", format, "--device", device, *options)
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+from support.models import (
+    SETTINGS,
+    WORDS,
+    command,
+    logits,
+    quantize,
+    save_official,
+    small_model,
+    worst_error,
+)
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
@@ -76,59 +58,6 @@ def test_matrices_that_engines_join_share_a_global_scale(source, tmp_path):
     for names in (["self_attn.q", "self_attn.k", "self_attn.v"], ["mlp.gate", "mlp.up"]):
         assert len({scales[f"model.layers.1.{n}_proj.weight_global_scale"] for n in names}) == 1
     assert len(set(scales.values())) == 8
-
-
-def test_the_tokenizer_comes_along(source, tmp_path):
-    path = source / "tokenizer_config.json"
-    path.write_text(path.read_text(), "utf-8-sig")
-    (source / "pytorch_model.bin").write_text("stale")
-    quantize(source, tmp_path / "new" / "out")
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "new" / "out")("w5").input_ids == [
-        5
-    ]
-    assert not (tmp_path / "new" / "out" / "pytorch_model.bin").exists()
-
-
-def test_nothing_is_overwritten_unless_asked(source, tmp_path):
-    (tmp_path / "out").mkdir()
-    assert quantize(source, tmp_path / "out").exit_code == 0
-    (tmp_path / "papers").mkdir()
-    (tmp_path / "papers" / "thesis").write_text("mine")
-    before = contents(tmp_path)
-    for out, options, message in [
-        ("out", [], "pass --overwrite"),
-        ("papers", ["--overwrite"], "is no checkpoint"),
-        ("papers/thesis", ["--overwrite"], "is a file"),
-        ("source", ["--overwrite"], "the model that is being read"),
-        (".", ["--overwrite"], "the model that is being read"),
-    ]:
-        result = quantize(source, tmp_path / out, *options, format="fp8")
-        assert (result.exit_code, message in result.stderr) == (1, True)
-    assert contents(tmp_path) == before
-    assert quantize(source, tmp_path / "out", "--overwrite", format="fp8").exit_code == 0
-    assert bs.Checkpoint(tmp_path / "out").weight("model.layers.0.mlp.up_proj").format == "fp8"
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "papers", "source"]
-
-
-def fill_the_disk():
-    raise OSError("No space left on device")
-
-
-@pytest.mark.parametrize("out", ["old", "new"])
-@pytest.mark.parametrize(
-    "mishap",
-    [
-        fill_the_disk,
-        lambda: os.kill(os.getpid(), signal.SIGTERM),
-        lambda: signal.default_int_handler(signal.SIGINT, None),
-    ],
-)
-def test_an_interrupted_run_leaves_no_trace(source, tmp_path, monkeypatch, out, mishap):
-    quantize(source, tmp_path / "old")
-    before = contents(tmp_path)
-    monkeypatch.setattr(ShardWriter, "finish", lambda _: mishap())
-    assert quantize(source, tmp_path / out, "--overwrite", format="fp8").exit_code != 0
-    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize(("value", "cause"), [(math.nan, "must be finite"), (None, "is missing")])
@@ -231,9 +160,12 @@ def test_eval_names_what_is_wrong(source, tmp_path):
         assert (result.exit_code, message in result.stderr) == (1, True)
 
 
-def test_each_layer_is_written_before_the_next_is_read(tmp_path):
+def test_a_shard_ends_with_the_layer_that_makes_it_large_enough(tmp_path, monkeypatch):
     small_model("mixtral", num_hidden_layers=12).save_pretrained(tmp_path / "in")
+    quantize(tmp_path / "in", tmp_path / "small")
+    assert [path.name for path in (tmp_path / "small").glob("model*")] == ["model.safetensors"]
+    monkeypatch.setattr(_writer, "_LEAST_SHARD_BYTES", 180_000)  # a layer has 58 kB
     quantize(tmp_path / "in", tmp_path / "out")
     shards = json.loads((tmp_path / "out" / "model.safetensors.index.json").read_text())
     pairs = {(k.split(".")[2], v) for k, v in shards["weight_map"].items() if "layers" in k}
-    assert len(pairs) == len({shard for _, shard in pairs}) == 12
+    assert (len(pairs), len({shard for _, shard in pairs})) == (12, 4)

@@ -264,3 +264,15 @@ def test_quantize_refuses_what_it_cannot_change():
     config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=1, vocab_size=8)
     with pytest.raises(ValueError, match=r"has no expert or torch\.nn\.Linear layers"):
         bs.hf.quantize(transformers.GPT2LMHeadModel(config), "fp8")
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v4"])
+def test_a_saved_config_promises_no_mtp_layer(tmp_path, kind):
+    save_official(tmp_path / "in", small_model(kind, num_nextn_predict_layers=1))
+    with pytest.warns(UserWarning, match="holds no MTP layers"):
+        bs.hf.load(tmp_path / "in").save_pretrained(tmp_path / "out")
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    counts = [
+        config[key] for key in ("num_nextn_predict_layers", "num_mtp_layers") if key in config
+    ]
+    assert set(counts) == {0}

@@ -3,6 +3,7 @@
 import json
 import re
 
+import tokenizers
 import torch
 import transformers
 from typer.testing import CliRunner
@@ -11,6 +12,7 @@ from blockscale.cli import app
 from support.checkpoints import save, stored, stored_stack
 
 IDS = torch.randint(2, 96, (2, 21), generator=torch.Generator().manual_seed(1))
+WORDS = [f"w{number}" for number in range(96)]
 COMMON = {"vocab_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 128}
 MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 128, "intermediate_size": 160}
 SETTINGS = {
@@ -140,3 +142,17 @@ def save_official(folder, model, experts="v4-experts", dense="v4"):
 
 def command(*arguments):
     return CliRunner().invoke(app, [str(word) for word in arguments], catch_exceptions=False)
+
+
+def quantize(source, out, *options, format="nvfp4", device="cpu"):
+    return command("quantize", source, out, "--format", format, "--device", device, *options)
+
+
+def save_with_tokenizer(folder, model):
+    """Its tokens are WORDS."""
+    model.save_pretrained(folder)
+    words = tokenizers.models.WordLevel(dict(zip(WORDS, range(96), strict=True)), "w0")
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
