@@ -34,34 +34,8 @@ endif()
 target_compile_options(blockscale_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-add_library(
-  blockscale STATIC
-  src/cpu/dequantize.cpp
-  src/cpu/indexer.cpp
-  src/cpu/isa/portable.cpp
-  src/cpu/kernels.cpp
-  src/cpu/linear.cpp
-  src/cpu/moe.cpp
-  src/cpu/pack.cpp
-  src/cpu/prenorm.cpp
-  src/cpu/quantize.cpp
-  src/cpu/route.cpp
-  src/cpu/swizzle.cpp
-  src/cpu/tables.cpp
-  src/ops/checks.cpp
-  src/ops/dequantize.cpp
-  src/ops/indexer.cpp
-  src/ops/indexer_cache.cpp
-  src/ops/linear.cpp
-  src/ops/moe.cpp
-  src/ops/options.cpp
-  src/ops/pack.cpp
-  src/ops/prenorm.cpp
-  src/ops/quantize.cpp
-  src/ops/route.cpp
-  src/ops/swizzle.cpp
-  src/plan/cost_model.cpp
-  src/plan/linear_plan.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/cpu/*.cpp src/ops/*.cpp src/plan/*.cpp)
+add_library(blockscale STATIC ${sources} src/cpu/isa/portable.cpp)
 add_library(blockscale::blockscale ALIAS blockscale)
 target_include_directories(blockscale PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_compile_features(blockscale INTERFACE cxx_std_20)
@@ -85,8 +59,8 @@ if(BLOCKSCALE_CUDA)
   include(cmake/Cuda.cmake)
 else()
   message(STATUS "blockscale: building for the CPU only")
-  target_sources(blockscale PRIVATE src/cuda/unavailable.cpp)
 endif()
+target_compile_definitions(blockscale PRIVATE BS_HAS_CUDA=$<BOOL:${BLOCKSCALE_CUDA}>)
 
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/Install.cmake)

@@ -7,8 +7,8 @@ execute_process(
   OUTPUT_VARIABLE torch_root
   OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-add_library(blockscale_torch MODULE indexer.cpp layouts.cpp linear.cpp moe.cpp options.cpp
-                                    pack.cpp prenorm.cpp quantize.cpp tensors.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(blockscale_torch MODULE ${sources})
 target_compile_definitions(blockscale_torch PRIVATE TORCH_TARGET_VERSION=0x020A000000000000)
 target_include_directories(blockscale_torch SYSTEM PRIVATE "${torch_root}/include")
 target_link_libraries(blockscale_torch PRIVATE blockscale blockscale_settings ${CMAKE_DL_LIBS}

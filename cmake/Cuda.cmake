@@ -15,17 +15,12 @@ function(blockscale_cuda_target target)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
 endfunction()
 
-add_library(
-  blockscale_sm90 OBJECT
-  src/cuda/sm90/experts_mxfp4_bf16.cu
-  src/cuda/sm90/experts_mxfp4_fp8.cu
-  src/cuda/sm90/experts_mxfp4_fp8_blocks.cu
-  src/cuda/sm90/experts_nvfp4_bf16.cu
-  src/cuda/sm90/gemm_fp8_fp8.cu
-  src/cuda/sm90/gemm_mxfp4_bf16.cu
-  src/cuda/sm90/gemm_mxfp4_fp8.cu
-  src/cuda/sm90/gemm_nvfp4_bf16.cu
-  src/cuda/sm90/logits.cu)
+# A kernel in a family's sm90/ folder is compiled for Hopper alone.
+file(GLOB hopper_sources CONFIGURE_DEPENDS src/cuda/*/sm90/*.cu)
+file(GLOB_RECURSE other_sources CONFIGURE_DEPENDS src/cuda/*.cu src/cuda/*.cpp)
+list(REMOVE_ITEM other_sources ${hopper_sources})
+
+add_library(blockscale_sm90 OBJECT ${hopper_sources})
 blockscale_cuda_target(blockscale_sm90 -gencode=arch=compute_90a,code=sm_90a)
 target_include_directories(blockscale_sm90 PRIVATE "${PROJECT_BINARY_DIR}/generated")
 if(BLOCKSCALE_WERROR)
@@ -40,33 +35,7 @@ set(BLOCKSCALE_EVERY_GPU -gencode=arch=compute_80,code=sm_80 -gencode=arch=compu
 if(BLOCKSCALE_PTX_ONLY)
   set(BLOCKSCALE_EVERY_GPU -gencode=arch=compute_80,code=compute_80)
 endif()
-add_library(
-  blockscale_cuda OBJECT
-  src/cuda/common/combine.cu
-  src/cuda/common/dequantize.cu
-  src/cuda/common/gather_rows.cu
-  src/cuda/common/key_cache.cu
-  src/cuda/common/pack.cu
-  src/cuda/common/quantize_fp4.cu
-  src/cuda/common/quantize_fp8.cu
-  src/cuda/common/route.cu
-  src/cuda/common/rows.cu
-  src/cuda/common/stage_hidden.cu
-  src/cuda/common/swizzle.cu
-  src/cuda/common/top_k.cu
-  src/cuda/common/zero_rows.cu
-  src/cuda/indexer.cpp
-  src/cuda/linear.cpp
-  src/cuda/moe.cpp
-  src/cuda/runtime/device.cpp
-  src/cuda/runtime/launch.cpp
-  src/cuda/runtime/tensor_map.cpp
-  src/cuda/sm80/linear.cu
-  src/cuda/sm80/logits.cu
-  src/cuda/sm80/packed.cu
-  src/cuda/sm80/prenorm.cu
-  src/cuda/sm90/experts.cpp
-  src/cuda/sm90/linear.cpp)
+add_library(blockscale_cuda OBJECT ${other_sources})
 blockscale_cuda_target(blockscale_cuda ${BLOCKSCALE_EVERY_GPU})
 target_compile_definitions(blockscale_cuda PRIVATE $<$<BOOL:${BLOCKSCALE_PTX_ONLY}>:BS_PTX_ONLY>)
 

@@ -10,7 +10,8 @@
 
 namespace blockscale::plan {
 
-// What src/cuda/linear.cpp makes of such a call, as far as the tile and the split depend on it.
+// What src/cuda/gemm/linear.cpp makes of such a call, as far as the tile and the split depend on
+// it.
 inline LinearShape read_call(std::istream& fields, std::string& kind) {
   LinearShape shape = read_shape(fields, kind);
   fields >> shape.max_blocks >> shape.batch_invariant;

@@ -13,9 +13,9 @@
 #include <vector>
 
 #include "blockscale/blockscale.h"
-#include "cuda/common/elementwise.cuh"
-#include "cuda/sm80/linear.h"
-#include "cuda/sm90/linear.h"
+#include "cuda/device/elementwise.cuh"
+#include "cuda/gemm/sm80/general.h"
+#include "cuda/gemm/sm90/linear.h"
 #include "plan/cost_model.h"
 #include "timing_kinds.h"
 
@@ -84,7 +84,7 @@ class Tuner {
       must(cudaMemcpyAsync(inputs_, random_, x_bytes_, cudaMemcpyDefault, stream_.handle()));
     }
     repeat(inputs_, x_bytes_, copies_);
-    sm80::linear(stream_, gemm(0, expected_), 0);
+    sm80::general_linear(stream_, gemm(0, expected_), 0);
   }
 
   int count_errors(const plan::LinearPlan& plan) {

@@ -1,6 +1,7 @@
 // Reads and writes single elements of views.
 #pragma once
 
+#include "blockscale/route.h"
 #include "blockscale/views.h"
 #include "core/numbers.h"
 
@@ -30,6 +31,12 @@ BS_INLINE void store(const MutableMatrixView& view, int64_t row, int64_t column,
     static_cast<uint16_t*>(view.data)[index] =
         view.dtype == DType::kBFloat16 ? float_to_bf16(value) : float_to_fp16(value);
   }
+}
+
+BS_INLINE int64_t load_id(const IdView& ids, int64_t token, int64_t slot) {
+  const int64_t index = token * ids.row_stride + slot;
+  if (ids.type == IdType::kInt64) return static_cast<const int64_t*>(ids.data)[index];
+  return static_cast<const std::int32_t*>(ids.data)[index];
 }
 
 // Whether every row starts at a multiple of `bytes`.

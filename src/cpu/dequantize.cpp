@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "core/access.h"
-#include "cpu/backend.h"
+#include "core/quantize/dequantize.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 
@@ -44,10 +44,10 @@ void dequantize_row(const View source, int64_t row, Float* values) {
 
 }  // namespace
 
-void dequantize(const Context& context, const DequantizeProblem& problem) {
-  const FloatKernels& isa = kernels(get_options().backend).floats;
-  const auto run = [&](const auto& source) {
-    for_each_row(context, source.rows, source.columns, [&](int64_t row, float* values) {
+void run(const Target& target, const DequantizeProblem& problem) {
+  const FloatKernels& isa = kernels(target.options.backend).floats;
+  const auto dequantize = [&](const auto& source) {
+    for_each_row(target.context, source.rows, source.columns, [&](int64_t row, float* values) {
       if (problem.doubles != nullptr) {
         dequantize_row(source, row, problem.doubles + row * source.columns);
       } else {
@@ -56,7 +56,7 @@ void dequantize(const Context& context, const DequantizeProblem& problem) {
       }
     });
   };
-  std::visit(run, problem.source);
+  std::visit(dequantize, problem.source);
 }
 
 }  // namespace blockscale::cpu

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "cpu/backend.h"
+#include "core/indexer/problems.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 
@@ -63,42 +63,41 @@ void keep_best(std::span<uint64_t> merits, int64_t k) {
 
 }  // namespace
 
-void write_cache(const Context& context, const MutableCacheView& cache, const MatrixView& keys,
-                 const IdView& slots, const Fp8Rule& rule) {
-  const FloatKernels& isa = kernels(get_options().backend).floats;
-  for_each_row(context, keys.rows, kKeySize, [&](int64_t row, float* values) {
-    const KeyPlace place = place_of(cache, load_id(slots, row, 0));
+void run(const Target& target, const WriteCacheProblem& problem) {
+  const FloatKernels& isa = kernels(target.options.backend).floats;
+  for_each_row(target.context, problem.keys.rows, kKeySize, [&](int64_t row, float* values) {
+    const KeyPlace place = place_of(problem.cache, load_id(problem.slots, row, 0));
     if (place.codes == nullptr) return;
-    isa.load_row(keys, row, false, values);
-    if (cache.format == KeyFormat::kMxfp4) {
-      isa.encode_fp4(values, {keys, mxfp4_key(place)}, 0, 1);
+    isa.load_row(problem.keys, row, false, values);
+    if (problem.cache.format == KeyFormat::kMxfp4) {
+      isa.encode_fp4(values, {problem.keys, mxfp4_key(place)}, 0, 1);
       return;
     }
-    const float scale = fp8_block_scale(rule, isa.amax(values, kKeySize));
+    const float scale = fp8_block_scale(problem.rule, isa.amax(values, kKeySize));
     store_block_scale(fp8_key(place), 0, 0, scale);
     isa.encode_fp8(values, kKeySize, scale, place.codes);
   });
 }
 
-void gather_cache(const Context& context, const CacheView& cache, const IdView& slots,
-                  const MutableKeysView& out) {
-  const auto copy = [](uint8_t* target, const uint8_t* source, int bytes) {
-    source == nullptr ? std::memset(target, 0, bytes) : std::memcpy(target, source, bytes);
+void run(const Target& target, const GatherCacheProblem& problem) {
+  const MutableKeysView& out = problem.out;
+  const auto copy = [](uint8_t* to, const uint8_t* source, int bytes) {
+    source == nullptr ? std::memset(to, 0, bytes) : std::memcpy(to, source, bytes);
   };
-  parallel_for(context, out.count, row_grain(kKeySize), [&](int64_t begin, int64_t end) {
+  parallel_for(target.context, out.count, row_grain(kKeySize), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      const KeyPlace place = place_of(cache, load_id(slots, row, 0));
-      copy(out.codes + row * out.code_stride, place.codes, code_bytes(cache.format));
+      const KeyPlace place = place_of(problem.cache, load_id(problem.slots, row, 0));
+      copy(out.codes + row * out.code_stride, place.codes, code_bytes(problem.cache.format));
       copy(out.scales + row * out.scale_stride, place.scales, kScaleBytes);
     }
   });
 }
 
-void logits(const Context& context, const Options& options, const LogitsProblem& problem) {
-  const FloatKernels& isa = kernels(options.backend).floats;
+void run(const Target& target, const LogitsProblem& problem) {
+  const FloatKernels& isa = kernels(target.options.backend).floats;
   const int64_t runs = ceil_div(problem.columns, kTaskKeys);
   const int64_t floats = problem.heads() * (kKeySize + 1) + kKeySize * kPageKeys;
-  for_each_row(context, problem.rows() * runs, floats, [&](int64_t task, float* buffer) {
+  for_each_row(target.context, problem.rows() * runs, floats, [&](int64_t task, float* buffer) {
     const auto row = static_cast<int>(task / runs);
     const Range range = problem.ranges.of(row);
     const int origin = problem.origin(range);
@@ -112,40 +111,35 @@ void logits(const Context& context, const Options& options, const LogitsProblem&
   });
 }
 
-void top_k(const Context& context, const Options& /*options*/, const TopKProblem& problem) {
+void run(const Target& target, const TopKProblem& problem) {
   // The candidates are cut back to k whenever they fill this room.
   constexpr int64_t kRoom = 2 * kMaxSelected;
   const int64_t k = problem.out.k;
-  std::vector<uint64_t> memory(thread_count(context) * kRoom);
-  parallel_for(
-      context, problem.rows, row_grain(problem.ranges.limit), [&](int64_t begin, int64_t end) {
-        const std::span merits(&memory[thread_index() * kRoom], kRoom);
-        for (int64_t row = begin; row < end; ++row) {
-          const Range range = problem.ranges.of(row);
-          int64_t count = 0;
-          uint64_t bar = 0;
-          for (int p = range.start; p < range.end; ++p) {
-            const uint64_t merit =
-                merit_of(rank_of(problem.logits[row * problem.stride + p]), p - range.start);
-            if (merit > bar) merits[count++] = merit;
-            if (count < kRoom) continue;
-            keep_best(merits, k);
-            bar = merits[k];
-            count = k;
-          }
-          keep_best(merits.first(count), k);
-          count = smaller(count, k);
-          std::ranges::sort(merits.first(count), {},
-                            [](uint64_t merit) { return position_of(merit); });
-          for (int i = 0; i < k; ++i)
-            problem.write(row, i, i < count ? position_of(merits[i]) : -1);
-        }
-      });
-}
-
-void with_scratch(const Context& /*context*/, int64_t bytes,
-                  const std::function<void(void*)>& run) {
-  run(std::make_unique_for_overwrite<uint8_t[]>(bytes).get());
+  std::vector<uint64_t> memory(thread_count(target.context) * kRoom);
+  parallel_for(target.context, problem.rows, row_grain(problem.ranges.limit),
+               [&](int64_t begin, int64_t end) {
+                 const std::span merits(&memory[thread_index() * kRoom], kRoom);
+                 for (int64_t row = begin; row < end; ++row) {
+                   const Range range = problem.ranges.of(row);
+                   int64_t count = 0;
+                   uint64_t bar = 0;
+                   for (int p = range.start; p < range.end; ++p) {
+                     const uint64_t merit = merit_of(
+                         rank_of(problem.logits[row * problem.stride + p]), p - range.start);
+                     if (merit > bar) merits[count++] = merit;
+                     if (count < kRoom) continue;
+                     keep_best(merits, k);
+                     bar = merits[k];
+                     count = k;
+                   }
+                   keep_best(merits.first(count), k);
+                   count = smaller(count, k);
+                   std::ranges::sort(merits.first(count), {},
+                                     [](uint64_t merit) { return position_of(merit); });
+                   for (int i = 0; i < k; ++i)
+                     problem.write(row, i, i < count ? position_of(merits[i]) : -1);
+                 }
+               });
 }
 
 }  // namespace blockscale::cpu

@@ -2,8 +2,6 @@
 
 #include <vector>
 
-#include "cpu/backend.h"
-
 #ifdef __x86_64__
 #include <cpuid.h>
 #include <sys/syscall.h>
@@ -60,6 +58,8 @@ const Kernels& kernels(Backend backend) {
   return backend == Backend::kPortable ? kPortableKernels : *supported_kernels().back();
 }
 
-std::string_view instruction_set(Backend backend) { return kernels(backend).name; }
-
 }  // namespace blockscale::cpu
+
+std::string_view blockscale::cpu_instruction_set() {
+  return cpu::kernels(get_options().backend).name;
+}

@@ -4,8 +4,8 @@
 #include <span>
 
 #include "blockscale/options.h"
-#include "core/epilogue.h"
-#include "core/quantizer.h"
+#include "core/gemm/linear.h"
+#include "core/quantize/quantizer.h"
 #include "cpu/tables.h"
 
 namespace blockscale::cpu {
@@ -96,5 +96,9 @@ extern const Multiplier kAmxPanels;
 std::span<const Kernels* const> supported_kernels();
 
 const Kernels& kernels(Backend backend);
+
+// Two of the run() functions with a chosen instruction set.
+void run_with(const FloatKernels& isa, const Context& context, const QuantizeProblem& problem);
+void run_with(const Kernels& isa, const Target& target, const LinearProblem& problem);
 
 }  // namespace blockscale::cpu

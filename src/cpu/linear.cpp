@@ -6,9 +6,9 @@
 #include <new>
 #include <vector>
 
-#include "cpu/backend.h"
+#include "core/gemm/cpu_layout.h"
+#include "core/gemm/linear.h"
 #include "cpu/kernels.h"
-#include "cpu/layout.h"
 #include "cpu/parallel.h"
 
 namespace blockscale::cpu {
@@ -74,7 +74,7 @@ Floats arrange(const Context& context, const Multiplier& kernel, const View& x, 
   return arranged;
 }
 
-Floats quantize_and_arrange(const Context& context, const Multiplier& kernel, MatrixView x,
+Floats quantize_and_arrange(const Target& target, const Multiplier& kernel, MatrixView x,
                             const Segment& segment, int block_columns) {
   x = matrix_at(x, {x.row_stride}, segment.first_token);
   x.rows = segment.tokens;
@@ -88,8 +88,8 @@ Floats quantize_and_arrange(const Context& context, const Multiplier& kernel, Ma
                                  .scales = scales.data(),
                                  .scale_row_stride = blocks,
                                  .block_columns = block_columns};
-  quantize_fp8(context, {x, quantized, kInputRule});
-  return arrange(context, kernel, read_only(quantized), 0, x.rows);
+  run(target, Fp8Problem{x, quantized, kInputRule});
+  return arrange(target.context, kernel, read_only(quantized), 0, x.rows);
 }
 
 // A segment's x, ready for its kernel.
@@ -111,15 +111,15 @@ const Multiplier& choose_kernel(const Kernels& isa, bool batch_invariant,
   return use_panels ? panels : both.rows;
 }
 
-Floats prepare_x(const Context& context, const Multiplier& kernel, const LinearProblem& problem,
+Floats prepare_x(const Target& target, const Multiplier& kernel, const LinearProblem& problem,
                  const Segment& segment) {
   if (problem.fp8_columns > 0) {
     const MatrixView x = matrix_at(std::get<MatrixView>(problem.x), problem.x_steps, segment.group);
-    return quantize_and_arrange(context, kernel, x, segment, problem.fp8_columns);
+    return quantize_and_arrange(target, kernel, x, segment, problem.fp8_columns);
   }
   return std::visit(
       [&](const auto& first) {
-        return arrange(context, kernel, matrix_at(first, problem.x_steps, segment.group),
+        return arrange(target.context, kernel, matrix_at(first, problem.x_steps, segment.group),
                        segment.first_token, segment.tokens);
       },
       problem.x);
@@ -182,12 +182,11 @@ void zero_unused_rows(const Groups& groups, const MutableMatrixView& out) {
 
 }  // namespace
 
-void linear(const Context& context, const Options& options, const LinearProblem& problem) {
-  linear_with(kernels(options.backend), context, options.batch_invariant, problem);
+void run(const Target& target, const LinearProblem& problem) {
+  run_with(kernels(target.options.backend), target, problem);
 }
 
-void linear_with(const Kernels& isa, const Context& context, bool batch_invariant,
-                 const LinearProblem& problem) {
+void run_with(const Kernels& isa, const Target& target, const LinearProblem& problem) {
   const Groups& groups = problem.groups;
   std::vector<Part> waiting;  // until all of an x that `out` overlaps has been read
   int start = 0;
@@ -195,15 +194,16 @@ void linear_with(const Kernels& isa, const Context& context, bool batch_invarian
     start = larger(start, groups.least_start(number));
     const Segment segment = groups.segment(number, start);
     if (segment.tokens == 0) continue;
-    const Multiplier& kernel = choose_kernel(isa, batch_invariant, problem, segment.tokens);
-    Part part{segment, &kernel, prepare_x(context, kernel, problem, segment)};
+    const Multiplier& kernel =
+        choose_kernel(isa, target.options.batch_invariant, problem, segment.tokens);
+    Part part{segment, &kernel, prepare_x(target, kernel, problem, segment)};
     if (problem.out_overlaps_x) {
       waiting.push_back(std::move(part));
     } else {
-      multiply(isa, context, problem, part);
+      multiply(isa, target.context, problem, part);
     }
   }
-  for (const Part& part : waiting) multiply(isa, context, problem, part);
+  for (const Part& part : waiting) multiply(isa, target.context, problem, part);
   if (groups.kind == Grouping::kOffsets && problem.zeroes_unused_rows)
     zero_unused_rows(groups, problem.epilogue.out);
 }

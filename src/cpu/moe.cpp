@@ -1,11 +1,11 @@
-// The expert layer, in the five steps of core/expert_layer.h.
+// The expert layer, in the five steps of core/moe/layer.h.
 #include <algorithm>
 #include <memory>
 #include <numeric>
 #include <vector>
 
-#include "core/routing.h"
-#include "cpu/backend.h"
+#include "core/moe/layer.h"
+#include "core/moe/routing.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 
@@ -53,11 +53,9 @@ std::vector<Row> sort_rows(const RowSource& source, const RowPlan& plan) {
 
 class Chunk {
  public:
-  Chunk(const Context& context, const Options& options, const MoeProblem& problem,
-        const ExpertWorkspace& memory)
-      : context_(context),
-        options_(options),
-        isa_(kernels(options.backend).floats),
+  Chunk(const Target& target, const MoeProblem& problem, const ExpertWorkspace& memory)
+      : target_(target),
+        isa_(kernels(target.options.backend).floats),
         problem_(problem),
         buffers_(problem, memory, false),
         rows_((problem.source.is_masked ? list_masked_rows : sort_rows)(problem.source,
@@ -79,7 +77,7 @@ class Chunk {
  private:
   template <class Body>
   void for_each_used_row(int64_t floats, const Body& body) const {
-    for_each_row(context_, std::ssize(rows_), floats,
+    for_each_row(target_.context, std::ssize(rows_), floats,
                  [&](int64_t index, float* values) { body(rows_[index], values); });
   }
 
@@ -124,7 +122,7 @@ class Chunk {
   void multiply(const Projection& projection, const StagedRows& input,
                 const MutableMatrixView& out) const {
     if (!rows_.empty())
-      linear(context_, options_, expert_product(problem_, buffers_.plan, projection, input, out));
+      cpu::run(target_, expert_product(problem_, buffers_.plan, projection, input, out));
   }
 
   void activate(const Row& row, float* values) const {
@@ -156,7 +154,7 @@ class Chunk {
   void combine() const {
     const RowSource& source = problem_.source;
     const int64_t hidden = problem_.hidden;
-    for_each_row(context_, source.tokens, 2 * hidden, [&](int64_t token, float* sums) {
+    for_each_row(target_.context, source.tokens, 2 * hidden, [&](int64_t token, float* sums) {
       float* values = sums + hidden;
       std::fill_n(sums, hidden, 0);
       for (int slot = 0; slot < source.top_k(); ++slot) {
@@ -170,8 +168,7 @@ class Chunk {
     });
   }
 
-  const Context& context_;
-  const Options& options_;
+  const Target& target_;
   const FloatKernels& isa_;
   const MoeProblem& problem_;
   ExpertBuffers buffers_;
@@ -180,7 +177,7 @@ class Chunk {
 
 }  // namespace
 
-void moe(const Context& context, const Options& options, const MoeProblem& problem) {
+void run(const Target& target, const MoeProblem& problem) {
   const RowSizes sizes = row_sizes(problem, false);
   const int64_t rows = ExpertWorkspace::chunk_rows(sizes, problem.source.rows());
   const auto own = std::make_unique_for_overwrite<uint8_t[]>(
@@ -188,7 +185,7 @@ void moe(const Context& context, const Options& options, const MoeProblem& probl
   const ExpertWorkspace memory(problem.workspace == nullptr ? own.get() : problem.workspace, sizes,
                                rows);
   for_each_chunk(problem, rows,
-                 [&](const MoeProblem& chunk) { Chunk(context, options, chunk, memory).run(); });
+                 [&](const MoeProblem& chunk) { Chunk(target, chunk, memory).run(); });
 }
 
 }  // namespace blockscale::cpu

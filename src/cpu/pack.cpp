@@ -1,9 +1,8 @@
 #include <algorithm>
 #include <mutex>
 
-#include "core/packable.h"
-#include "cpu/backend.h"
-#include "cpu/layout.h"
+#include "core/gemm/cpu_layout.h"
+#include "core/gemm/pack.h"
 #include "cpu/parallel.h"
 
 namespace blockscale::cpu {
@@ -24,15 +23,15 @@ void copy(const Context& context, const QuantizedView& from, const MutableQuanti
 
 }  // namespace
 
-std::optional<int64_t> find_failed_check(const Context& context, const QuantizedView& weight,
-                                         InputFormat input_format) {
+std::optional<int64_t> run(const Target& target, const PackCheckProblem& problem) {
+  const QuantizedView& weight = problem.weight;
   const int64_t per_row = checks_per_row(weight);
   std::mutex mutex;
   std::optional<int64_t> first;
-  parallel_for(context, weight.rows, row_grain(per_row), [&](int64_t begin, int64_t end) {
+  parallel_for(target.context, weight.rows, row_grain(per_row), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       for (int64_t position = 0; position < per_row; ++position) {
-        if (passes_check(weight, input_format, row, position)) continue;
+        if (passes_check(weight, problem.input_format, row, position)) continue;
         const int64_t found = row * per_row + position;
         const std::lock_guard lock(mutex);
         first = std::min(first.value_or(found), found);
@@ -43,17 +42,18 @@ std::optional<int64_t> find_failed_check(const Context& context, const Quantized
   return first;
 }
 
-void pack(const Context& context, const QuantizedView& weight, const MutablePackedView& out) {
+void run(const Target& target, const PackProblem& problem) {
+  const MutablePackedView& out = problem.out;
   // The gaps are zeroed, so that equal weights pack to equal bytes.
   const Layout layout(out.format, out.rows, out.columns);
   std::fill(
       out.bytes + layout.global_scale_offset - smaller<int64_t>(layout.global_scale_offset, 4),
       out.bytes + layout.bytes, 0);
-  copy(context, weight, plain_view(out));
+  copy(target.context, problem.weight, plain_view(out));
 }
 
-void unpack(const Context& context, const PackedView& weight, const MutableQuantizedView& out) {
-  copy(context, plain_view(weight), out);
+void run(const Target& target, const UnpackProblem& problem) {
+  copy(target.context, plain_view(problem.weight), problem.out);
 }
 
 }  // namespace blockscale::cpu

@@ -1,5 +1,5 @@
+#include "core/gemm/prenorm.h"
 #include "core/access.h"
-#include "cpu/backend.h"
 #include "cpu/parallel.h"
 
 namespace blockscale::cpu {
@@ -14,11 +14,11 @@ float dot(const float* a, const float* b, int64_t count) {
 
 }  // namespace
 
-void prenorm_linear(const Context& context, const PrenormArguments& arguments) {
+void run(const Target& target, const PrenormArguments& arguments) {
   const MatrixView& x = arguments.x;
   const MatrixView& weight = arguments.weight;
   const int64_t part = part_columns(arguments);
-  for_each_row(context, arguments.splits * x.rows, part, [&](int64_t index, float* values) {
+  for_each_row(target.context, arguments.splits * x.rows, part, [&](int64_t index, float* values) {
     const int64_t first = smaller(index / x.rows * part, x.columns);
     const int64_t count = smaller(part, x.columns - first);
     for (int64_t i = 0; i < count; ++i) values[i] = load(x, index % x.rows, first + i);

@@ -3,15 +3,12 @@
 #include <vector>
 
 #include "core/access.h"
-#include "core/rmsnorm.h"
-#include "cpu/backend.h"
+#include "core/quantize/rmsnorm.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 
 namespace blockscale::cpu {
 namespace {
-
-const FloatKernels& current_kernels() { return kernels(get_options().backend).floats; }
 
 uint32_t tensor_amax(const Context& context, const FloatKernels& isa, const MatrixView& x) {
   std::vector<uint32_t> amaxes(thread_count(context));
@@ -77,8 +74,7 @@ void for_each_normalized_row(const Context& context, const FloatKernels& isa, co
 
 }  // namespace
 
-void quantize_with(const FloatKernels& isa, const Context& context,
-                   const QuantizeProblem& problem) {
+void run_with(const FloatKernels& isa, const Context& context, const QuantizeProblem& problem) {
   const MatrixView& x = problem.x;
   if (problem.rule == QuantizerRule::kNvfp4Tensor) {
     *problem.out.global_scale.data =
@@ -90,17 +86,17 @@ void quantize_with(const FloatKernels& isa, const Context& context,
   });
 }
 
-void quantize(const Context& context, const QuantizeProblem& problem) {
-  quantize_with(current_kernels(), context, problem);
+void run(const Target& target, const QuantizeProblem& problem) {
+  run_with(kernels(target.options.backend).floats, target.context, problem);
 }
 
-void quantize_fp8(const Context& context, const Fp8Problem& problem) {
-  const FloatKernels& isa = current_kernels();
+void run(const Target& target, const Fp8Problem& problem) {
+  const FloatKernels& isa = kernels(target.options.backend).floats;
   const MutableFp8View& out = problem.out;
   const int64_t matrix_rows = out.rows / out.matrices;
   const int64_t bands = scale_rows_per_matrix(out);
   const int64_t floats = smaller<int64_t>(out.block_rows, matrix_rows) * out.columns;
-  for_each_row(context, out.matrices * bands, floats, [&](int64_t band, float* values) {
+  for_each_row(target.context, out.matrices * bands, floats, [&](int64_t band, float* values) {
     const int64_t within = band % bands * out.block_rows;
     const int64_t first_row = band / bands * matrix_rows + within;
     const auto height = smaller<int64_t>(out.block_rows, matrix_rows - within);
@@ -110,18 +106,19 @@ void quantize_fp8(const Context& context, const Fp8Problem& problem) {
   });
 }
 
-void rmsnorm_nvfp4(const Context& context, const QuantizeProblem& problem, const RmsNorm& norm) {
-  const FloatKernels& isa = current_kernels();
-  for_each_normalized_row(context, isa, problem.x, norm, [&](int64_t row, const float* values) {
-    quantize_row(isa, problem, row, values);
-  });
+void run(const Target& target, const NormProblem<QuantizeProblem>& problem) {
+  const FloatKernels& isa = kernels(target.options.backend).floats;
+  for_each_normalized_row(
+      target.context, isa, problem.quantizer.x, problem.norm,
+      [&](int64_t row, const float* values) { quantize_row(isa, problem.quantizer, row, values); });
 }
 
-void rmsnorm_fp8(const Context& context, const Fp8Problem& problem, const RmsNorm& norm) {
-  const FloatKernels& isa = current_kernels();
-  for_each_normalized_row(context, isa, problem.x, norm, [&](int64_t row, const float* values) {
-    quantize_band(isa, problem, row, row, 1, values);
-  });
+void run(const Target& target, const NormProblem<Fp8Problem>& problem) {
+  const FloatKernels& isa = kernels(target.options.backend).floats;
+  for_each_normalized_row(target.context, isa, problem.quantizer.x, problem.norm,
+                          [&](int64_t row, const float* values) {
+                            quantize_band(isa, problem.quantizer, row, row, 1, values);
+                          });
 }
 
 }  // namespace blockscale::cpu

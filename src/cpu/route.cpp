@@ -3,8 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "core/routing.h"
-#include "cpu/backend.h"
+#include "core/moe/routing.h"
 #include "cpu/parallel.h"
 
 namespace blockscale::cpu {
@@ -51,12 +50,12 @@ void choose(const RouteArguments& arguments, std::span<const float> scores,
 
 }  // namespace
 
-void route(const Context& context, const RouteArguments& arguments) {
+void run(const Target& target, const RouteArguments& arguments) {
   const int64_t experts = arguments.logits.columns;
   const int64_t top_k = arguments.top_k;
   const int64_t rank_count = experts + arguments.groups;
-  std::vector<uint32_t> ranks(thread_count(context) * rank_count);
-  for_each_row(context, arguments.logits.rows, experts, [&](int64_t token, float* buffer) {
+  std::vector<uint32_t> ranks(thread_count(target.context) * rank_count);
+  for_each_row(target.context, arguments.logits.rows, experts, [&](int64_t token, float* buffer) {
     const std::span scores(buffer, experts);
     const std::span ids(arguments.ids + token * top_k, top_k);
     find_scores(arguments, token, scores);

@@ -1,7 +1,7 @@
 #include <vector>
 
-#include "core/scale_tiles.h"
-#include "cpu/backend.h"
+#include "core/quantize/scale_tiles.h"
+#include "core/quantize/swizzle.h"
 #include "cpu/parallel.h"
 
 namespace blockscale::cpu {
@@ -27,39 +27,42 @@ std::vector<Band> list_bands(int64_t rows, const std::int32_t* offsets, int64_t 
 
 }  // namespace
 
-void swizzle(const Context& context, const ScaleBytes& plain, const std::int32_t* offsets,
-             int64_t experts, uint8_t* out) {
-  const std::vector<Band> bands = list_bands(plain.rows, offsets, experts);
+void run(const Target& target, const SwizzleProblem& problem) {
+  const ScaleBytes& plain = problem.plain;
+  const std::vector<Band> bands = list_bands(plain.rows, problem.offsets, problem.experts);
   const int64_t count = std::ssize(bands);
-  parallel_for(context, plain.batches * count, row_grain(scale_tiles::kRows * plain.columns),
-               [&](int64_t begin, int64_t end) {
-                 for (int64_t index = begin; index < end; ++index) {
-                   for (int64_t column = 0; column < plain.columns;
-                        column += scale_tiles::kColumns) {
-                     for (int line = 0; line < scale_tiles::kLines; ++line) {
-                       const auto bytes = scale_tiles::gather_line(
-                           plain, index / count, bands[index % count], line, column);
-                       std::memcpy(out + scale_tiles::offset(index * scale_tiles::kRows + line,
-                                                             column, plain.columns),
-                                   &bytes, sizeof bytes);
-                     }
-                   }
-                 }
-               });
-}
-
-void unswizzle(const Context& context, const uint8_t* swizzled, const MutableScaleBytes& out) {
   parallel_for(
-      context, out.batches * out.rows, row_grain(out.columns), [&](int64_t begin, int64_t end) {
-        for (int64_t row = begin; row < end; ++row) {
-          const int64_t padded_row = row / out.rows * swizzled_rows(out.rows) + row % out.rows;
-          for (int64_t column = 0; column < out.columns; column += scale_tiles::kColumns) {
-            const uint8_t* source = swizzled + scale_tiles::offset(padded_row, column, out.columns);
-            for (int c = 0; c < scale_tiles::kColumns && column + c < out.columns; ++c)
-              out.data[row * out.columns + column + c] = source[c];
+      target.context, plain.batches * count, row_grain(scale_tiles::kRows * plain.columns),
+      [&](int64_t begin, int64_t end) {
+        for (int64_t index = begin; index < end; ++index) {
+          for (int64_t column = 0; column < plain.columns; column += scale_tiles::kColumns) {
+            for (int line = 0; line < scale_tiles::kLines; ++line) {
+              const auto bytes = scale_tiles::gather_line(plain, index / count,
+                                                          bands[index % count], line, column);
+              std::memcpy(problem.out + scale_tiles::offset(index * scale_tiles::kRows + line,
+                                                            column, plain.columns),
+                          &bytes, sizeof bytes);
+            }
           }
         }
       });
+}
+
+void run(const Target& target, const UnswizzleProblem& problem) {
+  const MutableScaleBytes& out = problem.out;
+  parallel_for(target.context, out.batches * out.rows, row_grain(out.columns),
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t row = begin; row < end; ++row) {
+                   const int64_t padded_row =
+                       row / out.rows * swizzled_rows(out.rows) + row % out.rows;
+                   for (int64_t column = 0; column < out.columns; column += scale_tiles::kColumns) {
+                     const uint8_t* source =
+                         problem.swizzled + scale_tiles::offset(padded_row, column, out.columns);
+                     for (int c = 0; c < scale_tiles::kColumns && column + c < out.columns; ++c)
+                       out.data[row * out.columns + column + c] = source[c];
+                   }
+                 }
+               });
 }
 
 }  // namespace blockscale::cpu

@@ -61,8 +61,6 @@ bool overlaps(const Extent& other, const std::variant<Views...>& operand, Device
       operand);
 }
 
-inline bool on_gpu(const Context& context) { return context.device_type == DeviceType::kCuda; }
-
 class Checks {
  public:
   Checks(const char* operation, const Context& context);

@@ -1,5 +1,6 @@
-#include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "core/scratch.h"
+#include "core/stacks.h"
+#include "ops/dispatch.h"
 #include "ops/indexer_checks.h"
 
 namespace blockscale::indexer {
@@ -78,8 +79,7 @@ LogitsProblem make_problem(const Checks& checks, const Unpaged& unpaged, Inputs&
 }
 
 void run_logits(const Context& context, const Options& options, const LogitsProblem& problem) {
-  if (problem.rows() > 0 && problem.columns > 0)
-    (on_gpu(context) ? gpu::logits : cpu::logits)(context, options, problem);
+  if (problem.rows() > 0 && problem.columns > 0) dispatch(context, problem, options);
 }
 
 void write_logits(const Checks& checks, const Context& context, LogitsProblem problem,
@@ -134,7 +134,7 @@ void run_select(const Checks& checks, const Context& context, const LogitsProble
   const int64_t sequence = whole.keys.table.rows_per_sequence;
   int64_t chunk = smaller(rows, workspace_bytes / row_bytes);
   if (chunk > sequence) chunk -= chunk % sequence;
-  const auto run = [&](void* workspace) {
+  const auto run_chunks = [&](void* workspace) {
     for (int64_t first = 0, count = 0; first < rows; first += count) {
       count = smaller(chunk, chunk < sequence ? sequence - first % sequence : rows - first);
       LogitsProblem part = row_range(whole, first, count);
@@ -144,13 +144,13 @@ void run_select(const Checks& checks, const Context& context, const LogitsProble
       Selection chosen = out;
       chosen.positions += first * out.position_stride;
       if (out.slots != nullptr) chosen.slots += first * out.slot_stride;
-      (on_gpu(context) ? gpu::top_k : cpu::top_k)(
-          context, options,
-          {part.out, part.out_stride, part.rows(), part.ranges, chosen, part.keys.table,
-           part.keys.pages});
+      dispatch(context,
+               TopKProblem{part.out, part.out_stride, part.rows(), part.ranges, chosen,
+                           part.keys.table, part.keys.pages},
+               options);
     }
   };
-  (on_gpu(context) ? gpu::with_scratch : cpu::with_scratch)(context, chunk * row_bytes, run);
+  dispatch(context, ScratchProblem{chunk * row_bytes, run_chunks}, options);
 }
 
 }  // namespace
@@ -185,16 +185,14 @@ void top_k(const Context& context, const TopKArguments& arguments, const Selecti
   if (arguments.starts != nullptr) inputs.add_numbers("starts", arguments.starts, logits.rows);
   if (out.slots != nullptr) check_table(checks, arguments.table, logits.rows, inputs);
   check_selection(checks, out, logits.rows, inputs);
-  const Options options = get_options();
   if (logits.rows == 0 || out.k == 0) return;
-  (on_gpu(context) ? gpu::top_k : cpu::top_k)(
-      context, options,
-      {static_cast<const float*>(logits.data),
-       logits.row_stride,
-       static_cast<int>(logits.rows),
-       {arguments.starts, arguments.ends, static_cast<int>(logits.columns)},
-       out,
-       arguments.table});
+  dispatch(context,
+           TopKProblem{static_cast<const float*>(logits.data),
+                       logits.row_stride,
+                       static_cast<int>(logits.rows),
+                       {arguments.starts, arguments.ends, static_cast<int>(logits.columns)},
+                       out,
+                       arguments.table});
 }
 
 void paged_select(const Context& context, const Paged& arguments, const Selection& out,

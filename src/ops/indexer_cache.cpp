@@ -1,5 +1,4 @@
-#include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "ops/dispatch.h"
 #include "ops/indexer_checks.h"
 
 namespace blockscale::indexer {
@@ -16,8 +15,7 @@ void write_cache(const Context& context, const MutableCacheView& cache, const Ma
   inputs.add("keys", extent(keys));
   inputs.add("slots", extent(slots, {keys.rows, 1}));
   inputs.add_output("cache", check_cache(checks, read_only(cache)));
-  if (keys.rows > 0)
-    (on_gpu(context) ? gpu::write_cache : cpu::write_cache)(context, cache, keys, slots, rule);
+  if (keys.rows > 0) dispatch(context, WriteCacheProblem{cache, keys, slots, rule});
 }
 
 void gather_cache(const Context& context, const CacheView& cache, const IdView& slots,
@@ -35,8 +33,7 @@ void gather_cache(const Context& context, const CacheView& cache, const IdView& 
   inputs.add("slots", extent(slots, {out.count, 1}));
   Inputs(inputs).add_output("out", written.codes);
   inputs.add_output("out", written.scales);
-  if (out.count > 0)
-    (on_gpu(context) ? gpu::gather_cache : cpu::gather_cache)(context, cache, slots, out);
+  if (out.count > 0) dispatch(context, GatherCacheProblem{cache, slots, out});
 }
 
 }  // namespace blockscale::indexer

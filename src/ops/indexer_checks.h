@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "core/indexer.h"
+#include "core/indexer/problems.h"
 #include "ops/checks.h"
 
 namespace blockscale::indexer {

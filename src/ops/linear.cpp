@@ -1,8 +1,8 @@
 #include "blockscale/linear.h"
 
-#include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "core/gemm/linear.h"
 #include "ops/checks.h"
+#include "ops/dispatch.h"
 
 namespace blockscale {
 namespace {
@@ -128,7 +128,7 @@ LinearProblem make_problem(const Product& product, Shape x, Shape weight) {
           extent(*floats, {product.matrices(), product.x_steps}).overlaps(product.out_extent())};
 }
 
-void run(const Context& context, const Product& product) {
+void check_and_dispatch(const Context& context, const Product& product) {
   const Checks checks(product.name, context);
   const LinearArguments& arguments = product.arguments;
   checks.require(product.groups >= 0 && product.groups <= kMaxDimension,
@@ -148,10 +148,9 @@ void run(const Context& context, const Product& product) {
   checks.require(is_aligned(arguments.device_alpha, sizeof(float)),
                  "alpha must be aligned, got address ", arguments.device_alpha);
   if (product.groups > 0) check_overlaps(checks, context, product);
-  const Options options = get_options();
   if (x.rows == 0 || weight.rows == 0) return;
   if (product.groups == 0 && product.kind != Grouping::kOffsets) return;
-  (on_gpu(context) ? gpu::linear : cpu::linear)(context, options, make_problem(product, x, weight));
+  dispatch(context, make_problem(product, x, weight));
 }
 
 Product grouped(const char* name, const GroupedArguments& arguments, Grouping kind,
@@ -173,28 +172,30 @@ Product grouped(const char* name, const GroupedArguments& arguments, Grouping ki
 }  // namespace
 
 void linear(const Context& context, const LinearArguments& arguments) {
-  run(context, {"linear", arguments});
+  check_and_dispatch(context, {"linear", arguments});
 }
 
 void batched_linear(const Context& context, const GroupedArguments& arguments) {
-  run(context, grouped("batched_linear", arguments, Grouping::kBatched));
+  check_and_dispatch(context, grouped("batched_linear", arguments, Grouping::kBatched));
 }
 
 void masked_linear(const Context& context, const GroupedArguments& arguments,
                    const std::int32_t* counts, int64_t expected_rows) {
   Product product = grouped("masked_linear", arguments, Grouping::kMasked, "counts", counts);
   product.expected_tokens = expected_rows;
-  run(context, product);
+  check_and_dispatch(context, product);
 }
 
 void grouped_linear(const Context& context, const GroupedArguments& arguments,
                     const std::int32_t* offsets) {
-  run(context, grouped("grouped_linear", arguments, Grouping::kOffsets, "offsets", offsets));
+  check_and_dispatch(context,
+                     grouped("grouped_linear", arguments, Grouping::kOffsets, "offsets", offsets));
 }
 
 void indexed_linear(const Context& context, const GroupedArguments& arguments,
                     const std::int32_t* row_groups) {
-  run(context, grouped("indexed_linear", arguments, Grouping::kIndexed, "row_experts", row_groups));
+  check_and_dispatch(
+      context, grouped("indexed_linear", arguments, Grouping::kIndexed, "row_experts", row_groups));
 }
 
 }  // namespace blockscale

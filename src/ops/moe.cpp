@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "core/moe/layer.h"
 #include "ops/checks.h"
+#include "ops/dispatch.h"
 
 namespace blockscale {
 namespace {
@@ -93,8 +93,8 @@ void check_overlaps(const Checks& checks, const Context& context, const MoeProbl
         "expert_map");
 }
 
-void run(const Checks& checks, const Context& context, MoeProblem& problem,
-         const Workspace& workspace) {
+void check_and_dispatch(const Checks& checks, const Context& context, MoeProblem& problem,
+                        const Workspace& workspace) {
   const RowSource& source = problem.source;
   const int64_t matrices = source.is_masked ? source.experts : 1;
   const Extent out = extent(read_only(problem.out), {matrices, {problem.out_step}});
@@ -109,9 +109,8 @@ void run(const Checks& checks, const Context& context, MoeProblem& problem,
     checks.require(!scratch.overlaps(out), "workspace must not overlap out");
     problem.workspace = workspace.data;
   }
-  const Options options = get_options();
   if (source.tokens == 0 || matrices == 0) return;
-  (on_gpu(context) ? gpu::moe : cpu::moe)(context, options, problem);
+  dispatch(context, problem);
 }
 
 void check_routing(const Checks& checks, const Routing& routing, int64_t tokens) {
@@ -141,7 +140,7 @@ void moe(const Context& context, const MoeArguments& arguments) {
   check_routing(checks, source.routing, source.tokens);
   const auto sharers = larger<int64_t>(larger(source.experts, 1), source.routing.map_size);
   source.expected_rows = static_cast<int>(smaller(ceil_div(source.rows(), sharers), kMaxDimension));
-  run(checks, context, problem, arguments.workspace);
+  check_and_dispatch(checks, context, problem, arguments.workspace);
 }
 
 void masked_moe(const Context& context, const MaskedMoeArguments& arguments) {
@@ -158,7 +157,7 @@ void masked_moe(const Context& context, const MaskedMoeArguments& arguments) {
   checks.require(hint >= 0, "expected_rows must not be negative, got ", hint);
   problem.source.expected_rows = static_cast<int>(
       smaller<int64_t>(problem.source.tokens, hint > 0 ? hint : kTypicalMaskedRows));
-  run(checks, context, problem, arguments.workspace);
+  check_and_dispatch(checks, context, problem, arguments.workspace);
 }
 
 int64_t moe_workspace_bytes(int64_t hidden, int64_t width, int64_t rows) {

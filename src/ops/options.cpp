@@ -4,9 +4,8 @@
 #include <mutex>
 #include <optional>
 
-#include "cpu/backend.h"
-#include "cuda/backend.h"
 #include "ops/checks.h"
+#include "ops/dispatch.h"
 
 namespace blockscale {
 namespace {
@@ -46,8 +45,6 @@ void set_options(const Options& options) {
   current = options;
 }
 
-bool built_with_cuda() { return gpu::is_built(); }
-
-std::string_view cpu_instruction_set() { return cpu::instruction_set(get_options().backend); }
+bool built_with_cuda() { return kHasCuda; }
 
 }  // namespace blockscale

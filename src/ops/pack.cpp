@@ -1,11 +1,10 @@
 #include "blockscale/pack.h"
 
-#include "core/packable.h"
-#include "core/slab_layout.h"
-#include "cpu/backend.h"
-#include "cpu/layout.h"
-#include "cuda/backend.h"
+#include "core/gemm/cpu_layout.h"
+#include "core/gemm/pack.h"
+#include "core/gemm/slab_layout.h"
 #include "ops/checks.h"
+#include "ops/dispatch.h"
 
 namespace blockscale {
 
@@ -20,9 +19,7 @@ void check_packable(const Context& context, const QuantizedView& weight, InputFo
   checks.view("w", weight);
   checks.packed_for("w", weight.format, input_format);
   if (weight.rows == 0) return;
-  const std::optional<int64_t> found =
-      (on_gpu(context) ? gpu::find_failed_check : cpu::find_failed_check)(context, weight,
-                                                                          input_format);
+  const std::optional<int64_t> found = dispatch(context, PackCheckProblem{weight, input_format});
   if (!found) return;
   const int64_t row = *found / checks_per_row(weight);
   const int64_t position = *found % checks_per_row(weight);
@@ -50,7 +47,7 @@ void pack(const Context& context, const QuantizedView& weight, const MutablePack
   checks.require(!overlaps(extent(read_only(out), context.device_type), weight),
                  "out must not overlap w");
   check_packable(context, weight, out.input_format);
-  if (weight.rows > 0) (on_gpu(context) ? gpu::pack : cpu::pack)(context, weight, out);
+  if (weight.rows > 0) dispatch(context, PackProblem{weight, out});
 }
 
 void unpack(const Context& context, const PackedView& weight, const MutableQuantizedView& out) {
@@ -64,7 +61,7 @@ void unpack(const Context& context, const PackedView& weight, const MutableQuant
                  "out must have room for a global scale a row");
   checks.require(!overlaps(extent(weight, context.device_type), read_only(out)),
                  "out must not overlap w");
-  (on_gpu(context) ? gpu::unpack : cpu::unpack)(context, weight, out);
+  dispatch(context, UnpackProblem{weight, out});
 }
 
 }  // namespace blockscale

@@ -1,6 +1,6 @@
-#include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "core/gemm/prenorm.h"
 #include "ops/checks.h"
+#include "ops/dispatch.h"
 
 namespace blockscale {
 namespace {
@@ -39,7 +39,7 @@ void prenorm_linear(const Context& context, const PrenormArguments& arguments) {
     checks.require(!input.overlaps(first) && !input.overlaps(second) && !first.overlaps(second),
                    "the results must not overlap an input or each other");
   }
-  if (x.rows > 0) (on_gpu(context) ? gpu::prenorm_linear : cpu::prenorm_linear)(context, arguments);
+  if (x.rows > 0) dispatch(context, arguments);
 }
 
 }  // namespace blockscale

@@ -1,9 +1,9 @@
 #include "blockscale/quantize.h"
 
 #include "blockscale/rmsnorm.h"
-#include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "core/quantize/rmsnorm.h"
 #include "ops/checks.h"
+#include "ops/dispatch.h"
 
 namespace blockscale {
 namespace {
@@ -86,11 +86,11 @@ void check_norm(const Checks& checks, const Problem& problem, const RmsNorm& nor
   }
 }
 
-void run(const Checks& checks, const Context& context, Format format,
-         const QuantizeProblem& problem) {
+void check_and_dispatch(const Checks& checks, const Context& context, Format format,
+                        const QuantizeProblem& problem) {
   check_problem(checks, format, problem);
   if (problem.x.rows == 0 && problem.rule != QuantizerRule::kNvfp4Tensor) return;
-  (on_gpu(context) ? gpu::quantize : cpu::quantize)(context, problem);
+  dispatch(context, problem);
 }
 
 }  // namespace
@@ -99,13 +99,13 @@ void quantize_fp8(const Context& context, const MatrixView& x, const MutableFp8V
                   const Fp8Rule& rule) {
   const Fp8Problem problem{x, out, rule};
   check_problem(Checks("quantize_fp8", context), problem);
-  if (x.rows > 0 && x.columns > 0)
-    (on_gpu(context) ? gpu::quantize_fp8 : cpu::quantize_fp8)(context, problem);
+  if (x.rows > 0 && x.columns > 0) dispatch(context, problem);
 }
 
 void quantize_mxfp4(const Context& context, const MatrixView& x, const MutableQuantizedView& out,
                     ScaleRounding rounding) {
-  run(Checks("quantize_mxfp4", context), context, Format::kMxfp4,
+  check_and_dispatch(
+      Checks("quantize_mxfp4", context), context, Format::kMxfp4,
       {x, out,
        rounding == ScaleRounding::kCeil ? QuantizerRule::kMxfp4Ceil : QuantizerRule::kMxfp4Floor});
 }
@@ -115,7 +115,8 @@ void quantize_nvfp4(const Context& context, const MatrixView& x, const MutableQu
   QuantizerRule rule = QuantizerRule::kNvfp4Given;
   if (global_scale == GlobalScale::kTensor) rule = QuantizerRule::kNvfp4Tensor;
   if (global_scale == GlobalScale::kRow) rule = QuantizerRule::kNvfp4Row;
-  run(Checks("quantize_nvfp4", context), context, Format::kNvfp4, {x, out, rule, divisor});
+  check_and_dispatch(Checks("quantize_nvfp4", context), context, Format::kNvfp4,
+                     {x, out, rule, divisor});
 }
 
 void rmsnorm_quantize_nvfp4(const Context& context, const MatrixView& x, const RmsNorm& norm,
@@ -124,8 +125,7 @@ void rmsnorm_quantize_nvfp4(const Context& context, const MatrixView& x, const R
   const QuantizeProblem problem{x, out, QuantizerRule::kNvfp4Row, divisor};
   check_problem(checks, Format::kNvfp4, problem);
   check_norm(checks, problem, norm);
-  if (x.rows > 0)
-    (on_gpu(context) ? gpu::rmsnorm_nvfp4 : cpu::rmsnorm_nvfp4)(context, problem, norm);
+  if (x.rows > 0) dispatch(context, NormProblem<QuantizeProblem>{problem, norm});
 }
 
 void rmsnorm_quantize_fp8(const Context& context, const MatrixView& x, const RmsNorm& norm,
@@ -136,7 +136,7 @@ void rmsnorm_quantize_fp8(const Context& context, const MatrixView& x, const Rms
   checks.require(out.block_rows == 1 && out.block_columns == 128,
                  "out must have blocks of 1 x 128, got ", out.block_rows, " x ", out.block_columns);
   check_norm(checks, problem, norm);
-  if (x.rows > 0) (on_gpu(context) ? gpu::rmsnorm_fp8 : cpu::rmsnorm_fp8)(context, problem, norm);
+  if (x.rows > 0) dispatch(context, NormProblem<Fp8Problem>{problem, norm});
 }
 
 }  // namespace blockscale

@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "core/moe/routing.h"
 #include "ops/checks.h"
+#include "ops/dispatch.h"
 
 namespace blockscale {
 namespace {
@@ -49,7 +49,7 @@ void route(const Context& context, const RouteArguments& arguments) {
     checks.require(!input.overlaps(weights) && !input.overlaps(ids) && !ids.overlaps(weights),
                    "the results must not overlap an input or each other");
   }
-  if (logits.rows > 0) (on_gpu(context) ? gpu::route : cpu::route)(context, arguments);
+  if (logits.rows > 0) dispatch(context, arguments);
 }
 
 }  // namespace blockscale

@@ -1,8 +1,8 @@
 #include "blockscale/swizzle.h"
 
-#include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "core/quantize/swizzle.h"
 #include "ops/checks.h"
+#include "ops/dispatch.h"
 
 namespace blockscale {
 namespace {
@@ -33,22 +33,21 @@ Extent extent_of(const BasicScaleBytes<kAccess>& plain) {
                       {plain.columns, plain.column_stride}});
 }
 
-void run(const Checks& checks, const Context& context, const ScaleBytes& scales,
-         const std::int32_t* offsets, int64_t experts, uint8_t* out) {
+void check_and_dispatch(const Checks& checks, const Context& context, const ScaleBytes& scales,
+                        const std::int32_t* offsets, int64_t experts, uint8_t* out) {
   const int64_t bytes = check_plain(checks, "scales", scales, experts);
   checks.memory("out", out, bytes, 16);
   const Extent written = extent(out, bytes, 1);
   checks.require(!written.overlaps(extent_of(scales)) &&
                      !written.overlaps(extent(offsets, experts + 1, sizeof *offsets)),
                  "out must not overlap scales or offsets");
-  if (bytes > 0)
-    (on_gpu(context) ? gpu::swizzle : cpu::swizzle)(context, scales, offsets, experts, out);
+  if (bytes > 0) dispatch(context, SwizzleProblem{scales, offsets, experts, out});
 }
 
 }  // namespace
 
 void swizzle_scales(const Context& context, const ScaleBytes& scales, uint8_t* out) {
-  run(Checks("swizzle_scales", context), context, scales, nullptr, 1, out);
+  check_and_dispatch(Checks("swizzle_scales", context), context, scales, nullptr, 1, out);
 }
 
 void swizzle_scales(const Context& context, const ScaleBytes& scales, const std::int32_t* offsets,
@@ -57,7 +56,7 @@ void swizzle_scales(const Context& context, const ScaleBytes& scales, const std:
   checks.require(scales.batches == 1, "scales must be one batch if there are offsets, got ",
                  scales.batches);
   checks.memory("offsets", offsets, 1, sizeof *offsets);
-  run(checks, context, scales, offsets, experts, out);
+  check_and_dispatch(checks, context, scales, offsets, experts, out);
 }
 
 void unswizzle_scales(const Context& context, const uint8_t* swizzled,
@@ -73,7 +72,7 @@ void unswizzle_scales(const Context& context, const uint8_t* swizzled,
                  ", ", out.column_stride, "]");
   checks.require(!extent(swizzled, bytes, 1).overlaps(extent_of(out)),
                  "out must not overlap swizzled");
-  (on_gpu(context) ? gpu::unswizzle : cpu::unswizzle)(context, swizzled, out);
+  dispatch(context, UnswizzleProblem{swizzled, out});
 }
 
 }  // namespace blockscale

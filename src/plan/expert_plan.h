@@ -8,7 +8,7 @@
 #include <cmath>
 #include <span>
 
-#include "core/expert_workspace.h"
+#include "core/moe/workspace.h"
 #include "core/shared_tile.h"
 #include "plan/tiles.h"
 

@@ -6,7 +6,7 @@
 // a second start, each entry gets whole blocks instead.
 #pragma once
 
-#include "core/indexer.h"
+#include "core/indexer/problems.h"
 
 namespace blockscale::plan {
 

@@ -3,8 +3,8 @@
 
 #include <array>
 
-#include "core/slab_layout.h"
-#include "core/tiling.h"
+#include "core/gemm/slab_layout.h"
+#include "core/gemm/tiling.h"
 
 namespace blockscale::plan {
 

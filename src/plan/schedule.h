@@ -2,7 +2,7 @@
 // a run of K; cluster c takes tiles c, c + clusters, and so on. Under a split, it takes only one.
 #pragma once
 
-#include "core/tiling.h"
+#include "core/gemm/tiling.h"
 
 namespace blockscale::plan {
 

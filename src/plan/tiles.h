@@ -5,7 +5,7 @@
 #include <array>
 #include <span>
 
-#include "core/slab_layout.h"
+#include "core/gemm/slab_layout.h"
 
 namespace blockscale::plan {
 

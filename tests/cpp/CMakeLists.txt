@@ -12,9 +12,8 @@ if(NOT GTest_FOUND)
   FetchContent_MakeAvailable(googletest)
 endif()
 
-add_executable(blockscale_tests api_test.cpp cpu_kernels_test.cpp expert_plan_test.cpp
-               indexer_test.cpp logits_plan_test.cpp moe_test.cpp numbers_test.cpp plan_test.cpp
-               slab_layout_test.cpp tile_calls_test.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(blockscale_tests ${sources})
 set_source_files_properties(
   tile_calls_test.cpp PROPERTIES INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/tools"
   COMPILE_DEFINITIONS "BS_TILE_CALLS=\"${PROJECT_SOURCE_DIR}/tests/python/data/tile_calls.txt\"")

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "cpu/backend.h"
 #include "cpu/kernels.h"
 #include "matrices.h"
 
@@ -23,7 +22,7 @@ std::vector<float> multiply(const Kernels& isa, bool batch_invariant, Floats& x,
   problem.weight = weight;
   problem.epilogue.out = out.view();
   problem.fp8_columns = fp8_columns;
-  linear_with(isa, {}, batch_invariant, problem);
+  run_with(isa, {Context{}, {.batch_invariant = batch_invariant}}, problem);
   return out.values;
 }
 
@@ -81,7 +80,7 @@ TEST(CpuKernels, AllQuantizeToTheSameBytes) {
     const auto run = [&](const Kernels& isa) {
       Quantized out{rule == QuantizerRule::kNvfp4Row ? Format::kNvfp4 : Format::kMxfp4, x.rows,
                     x.columns};
-      quantize_with(isa.floats, {}, {read_only(x.view()), out.view(), rule, kNvfp4Divisor});
+      run_with(isa.floats, {}, {read_only(x.view()), out.view(), rule, kNvfp4Divisor});
       return std::tuple(out.codes, out.scales, out.global_scales);
     };
     for (const Kernels* isa : supported_kernels())

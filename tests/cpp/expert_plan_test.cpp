@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "core/expert_layer.h"
+#include "core/moe/layer.h"
 
 namespace blockscale::plan {
 namespace {

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "core/key_fragments.h"
+#include "core/indexer/key_fragments.h"
 
 namespace blockscale::plan {
 namespace {

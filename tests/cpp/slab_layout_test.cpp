@@ -2,8 +2,8 @@
 
 #include <set>
 
+#include "core/gemm/slab_e4m3.h"
 #include "core/shared_tile.h"
-#include "core/slab_e4m3.h"
 #include "matrices.h"
 
 namespace blockscale::slab {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/access.h"
-#include "core/indexer.h"
-#include "core/rmsnorm.h"
+#include "core/indexer/problems.h"
+#include "core/quantize/rmsnorm.h"
 #include "cpu/kernels.h"
 
 namespace blockscale::cpu {

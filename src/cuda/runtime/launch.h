@@ -16,6 +16,13 @@ struct Grid {
   bool needs_l1 = false;
 };
 
+// For host code that picks a kernel without seeing its source.
+struct Kernel {
+  const void* function;
+  int threads;
+  std::size_t shared_bytes;
+};
+
 // On Hopper and later the kernel may start before the prior one has ended, so every kernel must
 // call wait_for_prior_kernel() before it touches global memory.
 void launch_untyped(const Stream& stream, const void* kernel, const Grid& grid, void** arguments);

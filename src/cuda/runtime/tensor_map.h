@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "core/slab_layout.h"
+#include "core/gemm/slab_layout.h"
 
 namespace blockscale::gpu {
 

@@ -1,0 +1,35 @@
+// A validated matrix product.
+#pragma once
+
+#include <variant>
+
+#include "blockscale/linear.h"
+#include "core/gemm/epilogue.h"
+#include "core/target.h"
+
+namespace blockscale {
+
+// There is a token, a row and a group, except that kOffsets may have no group.
+struct LinearProblem {
+  Groups groups;
+  int64_t rows;
+  int64_t columns;
+  InputView x;
+  Steps x_steps;
+  WeightView weight;
+  Steps weight_steps;
+  Epilogue epilogue;  // without weight_scales, whose place depends on the backend's layout
+  int fp8_columns;    // that share a scale if a float x is to be quantized, else 0
+  bool out_overlaps_x;
+  bool zeroes_unused_rows = true;  // under Grouping::kOffsets
+};
+
+namespace cpu {
+void run(const Target& target, const LinearProblem& problem);
+}  // namespace cpu
+
+namespace gpu {
+void run(const Target& target, const LinearProblem& problem);
+}  // namespace gpu
+
+}  // namespace blockscale

@@ -1,0 +1,92 @@
+// The arithmetic on single rows around the expert layer's two products.
+#pragma once
+
+#include <cmath>
+
+#include "blockscale/moe.h"
+#include "core/access.h"
+#include "core/quantize/quantizer.h"
+
+namespace blockscale {
+
+// NaN passes through both.
+BS_INLINE float at_most(float value, float limit) {
+#ifdef __CUDA_ARCH__
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+#else
+  return value > limit ? limit : value;
+#endif
+}
+
+BS_INLINE float swiglu(const SwiGlu& rule, float gate, float up) {
+  const float g = at_most(gate, rule.limit);
+  const float u = rule.up_offset - at_most(-at_most(up, rule.limit), rule.limit);
+#ifdef __CUDA_ARCH__
+  float sigmoid = g * (rule.alpha * -1.442695041F);
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+#else
+  const float sigmoid = 1 / (1 + expf(-rule.alpha * g));
+#endif
+  return g * sigmoid * u;
+}
+
+// The place of a channel's gate row (0) or up row (1), among those of `width` channels.
+BS_INLINE int64_t gate_up_row(GateUpOrder order, int64_t width, int64_t channel, int part) {
+  return order == GateUpOrder::kHalves ? part * width + channel : 2 * channel + part;
+}
+
+BS_INLINE float gate_up_bias(const MatrixView& bias, GateUpOrder order, int expert, int64_t channel,
+                             int part) {
+  if (bias.data == nullptr) return 0;
+  return load(bias, expert, gate_up_row(order, bias.columns / 2, channel, part));
+}
+
+// A product's input in the workspace: E4M3 codes or bfloat16, then zeros to the end of the row.
+struct StagedRows {
+  static constexpr int kAlignment = 128;
+
+  Activations format;
+  int columns;
+  uint8_t* data;
+  float* scales;                  // one a row, unless all are 1
+  float* block_scales = nullptr;  // only for an x that came as FP8
+  int block_columns = 128;
+  Fp8Rule rule = kInputRule;
+
+  BS_INLINE int element_bytes() const { return format == Activations::kFp8 ? 1 : 2; }
+  BS_INLINE int64_t row_bytes() const {
+    return round_up(int64_t{columns} * element_bytes(), kAlignment);
+  }
+  BS_INLINE int padded_columns() const {
+    return static_cast<int>(format == Activations::kFp8 ? row_bytes() : row_bytes() / 2);
+  }
+  BS_INLINE int blocks() const {
+    return block_columns == 128 ? ceil_div(columns, 128) : ceil_div(columns, 32);
+  }
+  BS_INLINE bool needs_amax() const {
+    return format != Activations::kBf16 && block_scales == nullptr;
+  }
+
+  // `amax_bits` is the row's largest magnitude_bits(); for NVFP4, of its finite values.
+  BS_INLINE float scale_for(uint32_t amax_bits) const {
+    return format == Activations::kFp8 ? fp8_block_scale(rule, amax_bits)
+                                       : nvfp4_global_scale(amax_bits, kNvfp4Divisor);
+  }
+};
+
+// Replaces one block's values with code * block scale, which bfloat16 holds exactly.
+BS_INLINE void round_to_nvfp4(float* values, float global_scale) {
+  constexpr int kBlock = block_size(Format::kNvfp4);
+  uint32_t amax = 0;
+  BS_UNROLL
+  for (int i = 0; i < kBlock; ++i) amax = larger(amax, magnitude_bits(values[i]));
+  const BlockScale scale = nvfp4_block_scale(amax, global_scale);
+  BS_UNROLL
+  for (int i = 0; i < kBlock; ++i) {
+    values[i] = e2m1_to_float(scale.has_codes ? encode(values[i], scale.multiplier) : 0) *
+                e4m3_to_float(scale.byte);
+  }
+}
+
+}  // namespace blockscale

@@ -1,0 +1,134 @@
+// Prepares x and picks the GEMM kernel.
+#include "cuda/gemm/sm90/linear.h"
+
+#include "core/gemm/slab_layout.h"
+#include "cuda/gemm/inputs.h"
+#include "cuda/gemm/sm80/general.h"
+#include "cuda/gemm/sm80/packed.h"
+#include "cuda/gemm/zero_rows.h"
+#include "cuda/runtime/scratch.h"
+#include "cuda/runtime/tensor_map.h"
+
+namespace blockscale::gpu {
+namespace {
+
+// How the kernels get x.
+enum class Preparation : uint8_t { kNone, kWiden, kQuantize };
+
+Preparation preparation(const LinearProblem& problem) {
+  if (std::holds_alternative<Fp8View>(problem.x)) return Preparation::kNone;
+  if (problem.fp8_columns > 0) return Preparation::kQuantize;
+  const auto* floats = std::get_if<MatrixView>(&problem.x);
+  const bool is_ready =
+      floats != nullptr && floats->dtype == DType::kBFloat16 && !problem.out_overlaps_x &&
+      ByteStack(*floats, problem.groups.matrices(), problem.x_steps.data).suits_tma();
+  return is_ready ? Preparation::kNone : Preparation::kWiden;
+}
+
+// The Hopper kernel loads four scales at once if it can.
+int64_t scale_stride(const LinearProblem& problem) {
+  return round_up(ceil_div(problem.columns, problem.fp8_columns), 4);
+}
+
+int64_t scratch_bytes(const LinearProblem& problem) {
+  const int64_t rows = int64_t{problem.groups.matrices()} * problem.groups.tokens;
+  switch (preparation(problem)) {
+    case Preparation::kWiden:
+      return rows * problem.columns * 2;
+    case Preparation::kQuantize:
+      return rows * (problem.columns + scale_stride(problem) * 4);
+    default:
+      return 0;
+  }
+}
+
+void prepare_x(const Stream& stream, const LinearProblem& problem, const Scratch& memory,
+               Gemm& gemm) {
+  auto* scratch = memory.as<uint8_t>();
+  const int64_t tokens = problem.groups.tokens;
+  const int64_t columns = problem.columns;
+  const int64_t stacked_tokens = problem.groups.is_stacked() ? tokens : 0;
+  if (preparation(problem) == Preparation::kWiden) {
+    const MutableMatrixView x{scratch, DType::kBFloat16, tokens, columns, columns};
+    gemm.x = read_only(x);
+    gemm.x_steps = {stacked_tokens * columns};
+    if (columns > 0) widen(stream, problem, x);
+  } else if (preparation(problem) == Preparation::kQuantize) {
+    const int64_t blocks = scale_stride(problem);
+    const MutableFp8View x{.rows = tokens,
+                           .columns = columns,
+                           .codes = scratch,
+                           .code_row_stride = columns,
+                           .scales = scratch + problem.groups.matrices() * tokens * columns,
+                           .scale_row_stride = blocks,
+                           .block_columns = problem.fp8_columns};
+    gemm.x = read_only(x);
+    gemm.x_steps = {stacked_tokens * columns, stacked_tokens * blocks};
+    if (columns > 0) quantize_input(stream, problem, x);
+  } else if (const auto* fp8 = std::get_if<Fp8View>(&problem.x)) {
+    gemm.x = *fp8;
+  } else {
+    gemm.x = std::get<MatrixView>(problem.x);
+  }
+}
+
+void find_row_factors(const PackedView& weight, const Steps& steps, Epilogue& epilogue) {
+  epilogue.weight_scales = slab::row_factors(weight);
+  epilogue.weight_scale_step = steps.data / int64_t{sizeof(float)};
+}
+
+template <class View>
+void find_row_factors(const View& weight, const Steps& steps, Epilogue& epilogue) {
+  epilogue.weight_scales = weight.global_scale;
+  epilogue.weight_scale_step = steps.global_scale;
+}
+
+void multiply(const Stream& stream, const Options& options, Gemm gemm, bool follows_small_kernel) {
+  std::optional<plan::LinearShape> shape =
+      uses_hopper_kernels(stream, options) ? sm90::tuned_shape(gemm) : std::nullopt;
+  if (!shape) {
+    if (sm80::suits_packed_kernel(gemm)) {
+      sm80::packed_linear(stream, options, gemm);
+    } else {
+      sm80::general_linear(stream, gemm, options.num_sms);
+    }
+    return;
+  }
+  shape->batch_invariant = options.batch_invariant;
+  shape->follows_small_kernel = follows_small_kernel;
+  shape->max_blocks = options.num_sms < stream.info().sms ? options.num_sms : 0;
+  const int64_t columns = shape->columns;
+  const bool is_in_parts =
+      gemm.epilogue.out.dtype == DType::kFloat32 && !plan::has_fp8_input(shape->pairing);
+  const int64_t part = is_in_parts ? plan::float32_part_columns(columns) : columns;
+  for (int64_t first = 0; first < columns; first += part) {
+    shape->columns = smaller(part, columns - first);
+    plan::LinearPlan plan = plan::plan_linear(*shape, sm90::device_facts(stream));
+    plan.schedule.first_column = static_cast<int>(first);
+    sm90::linear(stream, gemm, shape->pairing, plan);
+    gemm.epilogue.bias = {};
+  }
+}
+
+}  // namespace
+
+void run(const Target& target, const LinearProblem& problem) {
+  const Stream stream(target.context);
+  const Scratch scratch(target.context, stream, scratch_bytes(problem));
+  Gemm gemm{
+      {}, problem.x_steps, problem.weight, problem.weight_steps, problem.groups, problem.epilogue};
+  prepare_x(stream, problem, scratch, gemm);
+  if (problem.groups.kind == Grouping::kOffsets && problem.zeroes_unused_rows)
+    zero_unused_rows(stream, problem.groups, problem.epilogue.out);
+  if (problem.groups.count == 0) return;
+  std::visit(
+      [&](const auto& weight) { find_row_factors(weight, problem.weight_steps, gemm.epilogue); },
+      problem.weight);
+  // An FP8 x most likely comes straight from a quantizer.
+  multiply(stream, target.options, gemm,
+           preparation(problem) != Preparation::kNone ||
+               std::holds_alternative<Fp8View>(problem.x) ||
+               problem.groups.kind == Grouping::kOffsets);
+}
+
+}  // namespace blockscale::gpu

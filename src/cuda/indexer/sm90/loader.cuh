@@ -1,0 +1,84 @@
+// A loader warp of the logits kernel. It feeds one warpgroup, and runs ahead of it into the next
+// entry. Codes come by TMA; scales, which may have any stride, come word by word.
+#pragma once
+
+#include "cuda/indexer/sm90/config.cuh"
+
+namespace blockscale::gpu::sm90 {
+
+template <class C>
+class PageLoader {
+ public:
+  static constexpr int kArrivals = 1 + kWarpThreads;
+
+  __device__ PageLoader(const LogitsParams& params, LogitsStorage<C>& shared, int group)
+      : params_(params),
+        shared_(shared),
+        policy_(l2_policy(params.eviction)),
+        group_(group),
+        turn_(group) {}
+
+  __device__ __forceinline__ void load(int family, indexer::Range pages) {
+    const indexer::BlockTable& table = params_.problem.keys.table;
+    const auto lanes_page = [&](int first) {
+      const int index = first + lane_index() * C::kGroups;
+      if (table.pages == nullptr || index >= pages.end) return index;
+      return table.pages[family * table.stride + index];
+    };
+    int index = pages.start + turn_;
+    int coming = lanes_page(index);
+#pragma unroll 1
+    while (index < pages.end) {
+      const int mine = coming;
+      coming = lanes_page(index + kWarpThreads * C::kGroups);
+#pragma unroll 1
+      for (int lane = 0; lane < kWarpThreads && index < pages.end; ++lane, index += C::kGroups) {
+        load_page(__shfl_sync(~0U, mine, lane));
+        let_queries_pass();
+      }
+    }
+    turn_ = index - pages.end;
+  }
+
+ private:
+  __device__ void let_queries_pass() {
+    if (++loaded_ == C::kPages) shared_.first_queries.wait_until_full({});
+  }
+
+  // TMA gives zeros for what lies outside the keys.
+  __device__ __forceinline__ void load_page(int page) {
+    const indexer::KeySource& keys = params_.problem.keys;
+    const bool is_paged = keys.table.pages != nullptr;
+    const bool exists = keys.has(page);
+    const int first_row = is_paged ? 0 : page * indexer::kPageKeys;
+    const int count = is_paged ? indexer::kPageKeys : params_.problem.ranges.limit - first_row;
+    const uint8_t* scales = keys.place(page, lane_index()).scales;
+    auto& ring = shared_.rings[group_];
+    auto& notes = shared_.notes[group_][at_.slot];
+    uint64_t* barrier = &ring.full[at_.slot];
+    ring.wait_until_empty(at_);
+    if (elect_one()) {
+      notes.exists = exists;
+      arrive_expecting(barrier, sizeof shared_.codes[0][0]);
+      load_box(shared_.codes[group_][at_.slot], params_.codes,
+               {0, first_row, is_paged ? (exists ? page : keys.pages) : 0}, barrier, policy_);
+    }
+    BS_UNROLL
+    for (int first = 0; first < indexer::kPageKeys; first += kWarpThreads) {
+      const int key = first + lane_index();
+      if (exists && key < count) copy_word(&notes.scales[key], scales + first * keys.scale_stride);
+    }
+    arrive_after_words(barrier);
+    at_.advance();
+  }
+
+  const LogitsParams& params_;
+  LogitsStorage<C>& shared_;
+  uint64_t policy_;
+  int group_;
+  int turn_;  // pages that other warpgroups take first
+  RingPosition<C::kDepth> at_;
+  int loaded_ = 0;
+};
+
+}  // namespace blockscale::gpu::sm90

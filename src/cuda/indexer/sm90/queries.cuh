@@ -1,0 +1,123 @@
+// How an entry's queries get to the logits kernel's shared memory. The scoring warpgroups take
+// halves of tiles in turn, and four threads take a head. Heads that only pad a tile are zeros.
+#pragma once
+
+#include "cuda/device/chunks.cuh"
+#include "cuda/indexer/sm90/config.cuh"
+
+namespace blockscale::gpu::sm90 {
+
+__device__ __forceinline__ void prefetch_head(const indexer::Queries& q, int row, int number) {
+  prefetch_to_l2(indexer::head_of(q, row, number).codes);
+  if (number % 8 == 0) prefetch_chunk<false>(q.weights, row, number);
+}
+
+template <class C>
+class QueryStager {
+ public:
+  __device__ QueryStager(const LogitsParams& params, LogitsStorage<C>& shared, int group)
+      : params_(params), shared_(shared), group_(group) {}
+
+  __device__ void prefetch(plan::RowRun rows) const {
+    const plan::Head head = params_.plan.head_at(threadIdx.x / kHalfHeads, lane_index());
+    if (exists(head, rows)) prefetch_head(params_.problem.q, rows.first + head.row, head.number);
+  }
+
+  // Lane r of each warp brings the range of the entry's row r.
+  __device__ __forceinline__ void stage(plan::RowRun rows, const indexer::Range& range) {
+    if constexpr (C::kOperand != indexer::Operand::kBf16) {
+      stage_heads<indexer::KeyFormat::kFp8>(rows);
+    } else if (C::Key::kIsFp8 || params_.problem.q.format == indexer::KeyFormat::kMxfp4) {
+      stage_heads<indexer::KeyFormat::kMxfp4>(rows);
+    } else {
+      stage_heads<indexer::KeyFormat::kFp8>(rows);
+    }
+    if (threadIdx.x < params_.plan.most_rows()) stage_row(rows.first + threadIdx.x, range);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+    if (is_first_) shared_.first_queries.mark_full({});
+    named_barrier(kScorersBarrier, C::kScorers);
+    is_first_ = false;
+  }
+
+ private:
+  static constexpr int kHalfHeads = plan::kTileHeads / 2;
+  static constexpr int kPasses = ceil_div(2 * C::kMostTiles, C::kGroups);
+  static constexpr int kWeightPasses = ceil_div(kPasses, 4);
+  static constexpr int kScorersBarrier = 1;
+
+  __device__ bool exists(plan::Head head, plan::RowRun rows) const {
+    return head.row < rows.count && head.number < params_.problem.heads();
+  }
+
+  // All loads are in flight together. Their instructions delay a small call's first product, so
+  // the weights go apart, with a thread for each.
+  template <indexer::KeyFormat kFormat>
+  __device__ __forceinline__ void stage_heads(plan::RowRun rows) {
+    const indexer::Queries& q = params_.problem.q;
+    const int halves = uniform(2 * params_.plan.tiles_of(rows.count));
+    const int place = threadIdx.x % 128 / 4;
+    const int warp = threadIdx.x / kWarpThreads;
+    Quarter<C::kOperand, kFormat> quarters[kPasses];
+    uint32_t weight_bits[kWeightPasses] = {};
+    for_each_half<kWeightPasses>(uniform(warp), 4 * C::kGroups, halves, [&](int pass, int half) {
+      const plan::Head head = params_.plan.head_at(half, lane_index());
+      weight_bits[pass] =
+          exists(head, rows) ? load_bits(q.weights, rows.first + head.row, head.number) : 0;
+    });
+    for_each_half<kPasses>(group_, C::kGroups, halves, [&](int pass, int half) {
+      const plan::Head head = params_.plan.head_at(half, place);
+      quarters[pass].load_or_clear(exists(head, rows), q, rows.first + head.row, head.number);
+    });
+    if (!is_first_) named_barrier(kScorersBarrier, C::kScorers);  // the last ones are not in use
+    for_each_half<kPasses>(group_, C::kGroups, halves,
+                           [&](int pass, int half) { store_head(half, place, quarters[pass]); });
+    for_each_half<kWeightPasses>(uniform(warp), 4 * C::kGroups, halves, [&](int pass, int half) {
+      const int lane = lane_index();
+      auto* four = reinterpret_cast<float*>(&shared_.weights[2 * half + lane / 16][lane / 2 % 4]);
+      four[lane / 8 % 2 * 2 + lane % 2] = element_to_float(q.weights.dtype, weight_bits[pass]);
+    });
+  }
+
+  template <int kCount, class Visit>
+  static __device__ __forceinline__ void for_each_half(int first, int step, int end, Visit visit) {
+    BS_UNROLL
+    for (int pass = 0; pass < kCount; ++pass) {
+      if (first + pass * step >= end) break;
+      visit(pass, first + pass * step);
+    }
+  }
+
+  template <class Quarter>
+  __device__ __forceinline__ void store_head(int half, int place, const Quarter& quarter) {
+    uint32_t operands[Quarter::kRegisters];
+    quarter.widen(operands);
+    BS_UNROLL
+    for (int i = 0; i < Quarter::kRegisters; i += 4) {
+      uint8_t* box = shared_.queries[i / 8] + half * (C::kTileBytes / 2);
+      const uint32_t four[4] = {operands[i], operands[i + 1], operands[i + 2], operands[i + 3]};
+      if constexpr (C::kOperand == indexer::Operand::kE4m3) {
+        const int offset = shared_tile::byte_offset(place, Quarter::run_start(i / 4));
+        *reinterpret_cast<uint4*>(box + offset) = {four[0], four[1], four[2], four[3]};
+      } else {
+        const int head = place / 8 * 8 + threadIdx.x % 8;
+        store_matrices(box + shared_tile::byte_offset(head, (i % 8 + lane_index() / 8) * 16), four);
+      }
+    }
+  }
+
+  __device__ void stage_row(int number, const indexer::Range& range) {
+    const indexer::LogitsProblem& problem = params_.problem;
+    LogitsRow* row = shared_.rows + threadIdx.x * params_.plan.row_tiles;
+#pragma unroll 1
+    for (int part = 1; part < params_.plan.row_tiles; ++part) *row++ = {nullptr, -1, 0};
+    *row = {problem.out + number * problem.out_stride - problem.origin(range), range.start,
+            static_cast<uint32_t>(range.end - range.start)};
+  }
+
+  const LogitsParams& params_;
+  LogitsStorage<C>& shared_;
+  int group_;
+  bool is_first_ = true;
+};
+
+}  // namespace blockscale::gpu::sm90

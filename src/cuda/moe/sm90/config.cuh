@@ -1,0 +1,94 @@
+// The expert kernel's compile-time configuration and shared memory.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/moe/sm90/params.h"
+#include "cuda/sm90/consumer.cuh"
+#include "cuda/sm90/ring.cuh"
+
+namespace blockscale::gpu::sm90 {
+
+inline constexpr int kExpertQueueSlots = 4;
+inline constexpr int kMostStages = plan::kMostExpertBlocks / 2;
+
+template <plan::Pairing kPairing, bool kBlockScales, plan::Breadth kBreadth>
+struct ExpertConfig {
+  static constexpr plan::ExpertKernel kernel() { return {kPairing, kBlockScales, kBreadth}; }
+
+  static constexpr bool kIsFp8 = plan::has_fp8_input(kPairing);
+  static constexpr Format kFormat =
+      kPairing == plan::Pairing::kNvfp4Bf16 ? Format::kNvfp4 : Format::kMxfp4;
+  static constexpr bool kMayBeWide = kFormat == Format::kMxfp4;
+  static constexpr bool kHasBlockScales = kBlockScales;
+  static constexpr bool kHasTokenSlabs = false;
+  static constexpr bool kIsNarrow = kernel().is_narrow();
+
+  static constexpr int kGroups = kernel().groups();
+  static constexpr int kWarps = kGroups * 4;
+  static constexpr int kWidthCount = kernel().widths();
+  static constexpr int kMostRows = kernel().most_rows();
+  static constexpr int kRowStep = kernel().row_step();
+  static constexpr int kBlockRowBytes = kernel().block_row_bytes();
+  static constexpr int kBlockBoxes = kBlockRowBytes / shared_tile::kRowBytes;
+
+  // Broad tiles take registers from the loaders, which therefore have to be a whole warpgroup.
+  static constexpr int kThreads = (kWarps + (kIsNarrow ? 2 : 4)) * kWarpThreads;
+  // Narrow blocks leave room on their SM for the small kernels before and after them.
+  static constexpr int kRegisters = kIsNarrow ? 80 : 168;
+  static constexpr int kConsumerRegisters = kIsNarrow ? kRegisters : 232;
+  static constexpr int kLoaderRegisters = 40;
+
+  using Unit = std::conditional_t<kIsFp8, slab::E4m3Unit, slab::Unit<kFormat>>;
+  using StageWeights = Unit[1][plan::kExpertBlockUnits];  // a warpgroup's
+  using Sums = float[kMostRows / 2];
+
+  // Broad results leave through shared memory, this many rows at a time.
+  static constexpr int kStagedRows = 32;
+};
+
+// What PackedLoop needs to know of the main loop for one of the widths.
+template <class C, int kIndex>
+struct ExpertLoopConfig : C {
+  static constexpr int kWidth = (kIndex + 1) * C::kRowStep;
+  static constexpr int kSlabs = 1;
+  static constexpr int kUnitSteps = C::kIsFp8 ? 1 : 2;
+  static constexpr int kSpareRegisters =
+      C::kConsumerRegisters - (C::kIsFp8 ? kWidth : kWidth / 2) - 44;
+  static constexpr int kBatchUnits = kSpareRegisters >= 16 * kUnitSteps ? 2 : 1;
+  static constexpr int kBatchSteps = kBatchUnits * kUnitSteps;
+  static constexpr int kStageBatches = plan::kExpertBlockUnits / kBatchUnits;
+
+  using Sums = float[1][kWidth / 2];
+  using Box = uint8_t[shared_tile::kAlignment];  // the boxes of each 8 rows lie together
+};
+
+// A piece of work. There is none if the tile has no rows.
+struct alignas(16) ExpertWork {
+  RowTile tile;
+  int first_slab;
+};
+
+// It is announced with all that its epilogue needs, so that nothing there waits for global memory.
+template <class C>
+struct alignas(16) ExpertSlot {
+  ExpertWork work;
+  uint16_t* out;  // the tile's first row
+  slab::Footer footer;
+  float factors[C::kGroups * slab::kRows];
+  float row_scales[C::kMostRows];
+};
+
+template <class C>
+struct alignas(shared_tile::kAlignment) ExpertStorage {
+  uint8_t ring[plan::kExpertRingBytes];
+  uint8_t staging[C::kGroups][2][C::kIsNarrow ? 16 : C::kStagedRows * shared_tile::kRowBytes];
+  ExpertSlot<C> slots[kExpertQueueSlots];
+  plan::ExpertSchedule schedule;  // written before the first announcement
+  Ring<kMostStages> stage_ring;
+  Ring<kExpertQueueSlots> queue;
+};
+
+using StagePosition = RingPosition<kMostStages>;
+
+}  // namespace blockscale::gpu::sm90

@@ -1,0 +1,123 @@
+#include "cuda/moe/sm90/experts.h"
+
+#include <mutex>
+
+#include "cuda/moe/sm90/params.h"
+#include "cuda/runtime/launch.h"
+#include "cuda/runtime/tensor_map.h"
+
+namespace blockscale::gpu::sm90 {
+namespace {
+
+using plan::Pairing;
+
+std::optional<Pairing> find_pairing(const Projection& projection) {
+  const auto* packed = std::get_if<PackedView>(&projection.weight);
+  const bool is_fp8 = projection.activations == Activations::kFp8;
+  if (packed == nullptr || is_fp8 != (packed->input_format == InputFormat::kFp8))
+    return std::nullopt;
+  if (is_fp8) return Pairing::kMxfp4Fp8;
+  return packed->format == Format::kNvfp4 ? Pairing::kNvfp4Bf16 : Pairing::kMxfp4Bf16;
+}
+
+// A kernel is loaded, and allowed its shared memory, at its first use on a device.
+Kernel prepared_kernel(const Stream& stream, const plan::ExpertKernel& choice) {
+  static constexpr std::array kMakers = {
+      expert_kernel<Pairing::kNvfp4Bf16, false>, expert_kernel<Pairing::kMxfp4Bf16, false>,
+      expert_kernel<Pairing::kMxfp4Fp8, false>, expert_kernel<Pairing::kMxfp4Fp8, true>};
+  static std::array<std::array<std::array<std::once_flag, 2>, kMakers.size()>, kMaxDevices>
+      prepared;
+  const int number = static_cast<int>(choice.pairing) + (choice.has_block_scales ? 1 : 0);
+  const Kernel kernel = kMakers.at(number)(choice.breadth);
+  std::call_once(prepared.at(stream.device()).at(number).at(static_cast<int>(choice.breadth)),
+                 allow_shared_bytes, kernel.function, kernel.shared_bytes);
+  return kernel;
+}
+
+ExpertWeights describe_weights(const Projection& projection) {
+  const auto& weight = std::get<PackedView>(projection.weight);
+  const slab::Layout layout(weight);
+  return {.units = weight.bytes,
+          .factors = reinterpret_cast<const char*>(slab::row_factors(weight).data),
+          .footer = reinterpret_cast<const char*>(slab::footer(weight)),
+          .step = projection.steps.data,
+          .slabs = static_cast<int>(layout.slabs),
+          .slab_bytes = static_cast<int>(layout.units * layout.unit_bytes)};
+}
+
+// `weight_rows` are those that cover the columns of `out`.
+ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& kernel,
+                         const Projection& projection, const StagedRows& x,
+                         const MutableMatrixView& out, int64_t weight_rows) {
+  const int64_t rows = launch.problem.source.rows();
+  const auto map = [&](int box_rows, int blocks) {
+    return row_group_map(x.data, rows + ExpertWorkspace::kSpareRows, x.row_bytes(), box_rows,
+                         blocks * kernel.block_row_bytes());
+  };
+  ExpertParams params{};
+  for (int shift = 0; shift < kernel.splits(); ++shift)
+    params.boxes[shift] = map(kernel.row_step(), 1 << shift);
+  if (!kernel.is_narrow()) params.boxes[1] = map(kLongBoxRows, 1);
+  params.summary = launch.buffers.plan.summary;
+  params.tiles = launch.buffers.plan.tiles;
+  params.last_tile = static_cast<int>(rows) - 1;
+  params.weights = describe_weights(projection);
+  params.shape = {.slabs = static_cast<int>(ceil_div(weight_rows, slab::kRows)),
+                  .units = ceil_div(x.columns, slab::kUnitK),
+                  .blocks = usable_sms(launch.stream, launch.options),
+                  .may_split = !launch.options.batch_invariant};
+  params.row_scales = x.scales;
+  params.block_scales = x.block_scales;
+  params.scale_blocks = x.blocks();
+  params.out = static_cast<uint16_t*>(out.data);
+  params.out_stride = out.row_stride;
+  params.out_columns = static_cast<int>(out.columns);
+  return params;
+}
+
+void run(const Stream& stream, const plan::ExpertKernel& choice, ExpertParams& params) {
+  const Kernel kernel = prepared_kernel(stream, choice);
+  void* argument = &params;
+  launch_untyped(stream, kernel.function,
+                 {dim3(params.shape.blocks), kernel.threads, kernel.shared_bytes}, &argument);
+}
+
+}  // namespace
+
+std::optional<ExpertKernels> choose_kernels(const MoeProblem& problem) {
+  const Experts& experts = problem.experts;
+  const std::optional<Pairing> gate_up = find_pairing(experts.gate_up);
+  const std::optional<Pairing> down = find_pairing(experts.down);
+  if (!gate_up || !down || experts.weight_order != GateUpOrder::kInterleaved) return std::nullopt;
+  const auto* x = std::get_if<Fp8View>(&problem.x);
+  const bool has_block_scales = x != nullptr && gate_up == Pairing::kMxfp4Fp8;
+  if (has_block_scales && x->block_columns != plan::kExpertBlockK) return std::nullopt;
+  const plan::Breadth breadth = plan::choose_breadth(problem.source.expected_rows);
+  return ExpertKernels{{*gate_up, has_block_scales, breadth}, {*down, false, breadth}};
+}
+
+void ExpertLaunch::gate_up(const plan::ExpertKernel& kernel) const {
+  MutableMatrixView out = buffers.sums;
+  out.columns = out.row_stride;
+  const Experts& experts = problem.experts;
+  ExpertParams params =
+      make_params(*this, kernel, experts.gate_up, buffers.x, out, 2 * out.columns);
+  params.activates = true;
+  params.channels = problem.width;
+  params.activation = experts.activation;
+  params.bias = experts.gate_up.bias;
+  params.bias_order = experts.bias_order;
+  run(stream, kernel, params);
+}
+
+void ExpertLaunch::down(const plan::ExpertKernel& kernel, const MutableMatrixView& out,
+                        int64_t step) const {
+  ExpertParams params =
+      make_params(*this, kernel, problem.experts.down, buffers.h, out, out.columns);
+  params.out_step = step;
+  // The first product lets later kernels start only once all before it have ended.
+  params.is_sorted_early = true;
+  run(stream, kernel, params);
+}
+
+}  // namespace blockscale::gpu::sm90

@@ -1,0 +1,54 @@
+// What the expert kernel's host side and device side share. Each pairing has a source file, so that
+// they compile side by side.
+#pragma once
+
+#include "cuda/runtime/launch.h"
+#include "plan/expert_plan.h"
+
+namespace blockscale::gpu::sm90 {
+
+inline constexpr int kLongBoxRows = 64;
+inline constexpr int kSlabFactorBytes = slab::kRows * sizeof(float);
+
+// The first expert's, and the step to the next.
+struct ExpertWeights {
+  const uint8_t* units;
+  const char* factors;
+  const char* footer;
+  int64_t step;
+  int slabs;
+  int slab_bytes;
+};
+
+struct ExpertParams {
+  // Of x, by row_group_map(): one for each split; or if broad, one of short and one of long boxes.
+  CUtensorMap boxes[3];
+  const RowSummary* summary;
+  const RowTile* tiles;
+  int last_tile;         // that there is room for
+  bool is_sorted_early;  // whether those and the weights are final when the kernel starts
+  ExpertWeights weights;
+  plan::ExpertShape shape;
+
+  const float* row_scales;  // or null
+  const float* block_scales;
+  int scale_blocks;
+
+  // Row r of expert e starts at out + r * out_stride + e * out_step.
+  uint16_t* out;
+  int64_t out_stride;
+  int64_t out_step;
+  int out_columns;
+
+  bool activates;
+  int channels;  // the columns beyond them are set to zero
+  SwiGlu activation;
+  MatrixView bias;
+  GateUpOrder bias_order;
+};
+
+// Its function takes an ExpertParams.
+template <plan::Pairing kPairing, bool kHasBlockScales>
+Kernel expert_kernel(plan::Breadth breadth);
+
+}  // namespace blockscale::gpu::sm90

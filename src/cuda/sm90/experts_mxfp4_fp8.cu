@@ -1,7 +1,0 @@
-#include "cuda/sm90/experts.cuh"
-
-namespace blockscale::gpu::sm90 {
-
-template Kernel expert_kernel<plan::Pairing::kMxfp4Fp8, false>(plan::Breadth);
-
-}  // namespace blockscale::gpu::sm90

@@ -1,7 +1,0 @@
-#include "cuda/sm90/gemm.cuh"
-
-namespace blockscale::gpu::sm90 {
-
-template std::span<const Kernel> kernels<plan::Pairing::kMxfp4Fp8>();
-
-}  // namespace blockscale::gpu::sm90
