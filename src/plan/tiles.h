@@ -104,7 +104,6 @@ constexpr std::span<const Tile> tiles(Pairing pairing) {
   return kBf16Tiles;
 }
 
-inline constexpr int kMostTiles = 40;       // of one pairing
 inline constexpr int kLargestStageK = 256;  // a multiple of all those for bfloat16
 
 // The largest cluster that every Hopper GPU supports.

@@ -6,8 +6,6 @@
 // Most rows are read twice.
 #include <cooperative_groups.h>
 
-#include <mutex>
-
 #include "core/indexer/problems.h"
 #include "cuda/device/block_scan.cuh"
 #include "cuda/device/elementwise.cuh"
@@ -301,9 +299,6 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
 
 template <int kThreads>
 void launch_top_k(const Stream& stream, const TopKProblem& problem, int cluster_shift) {
-  static std::array<std::once_flag, kMaxDevices> prepared;
-  std::call_once(prepared.at(stream.device()), allow_shared_bytes,
-                 reinterpret_cast<const void*>(top_k_kernel<kThreads>), sizeof(Storage));
   launch(stream, top_k_kernel<kThreads>,
          {dim3(problem.rows << cluster_shift), kThreads, sizeof(Storage), 1 << cluster_shift},
          problem, cluster_shift);

@@ -1,7 +1,29 @@
 #include "cuda/runtime/launch.h"
 
+#include <mutex>
+#include <unordered_map>
+
 namespace blockscale::gpu {
 namespace {
+
+// A kernel's allowance only grows, so no launch of another thread can lose its own.
+void allow_shared_bytes(const Stream& stream, const void* kernel, std::size_t bytes) {
+  constexpr std::size_t kAlwaysAllowed = std::size_t{48} << 10;
+  if (bytes <= kAlwaysAllowed) return;
+  struct Allowances {
+    std::mutex mutex;
+    std::unordered_map<const void*, std::size_t> of_kernel;
+  };
+  static std::array<Allowances, kMaxDevices> devices;
+  Allowances& device = devices.at(stream.device());
+  const std::lock_guard lock(device.mutex);
+  std::size_t& allowed = device.of_kernel[kernel];
+  if (bytes <= allowed) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(bytes)),
+        "reserving shared memory");
+  allowed = bytes;
+}
 
 cudaLaunchAttribute cluster_attribute(const Grid& grid) {
   cudaLaunchAttribute attribute{};
@@ -22,6 +44,7 @@ cudaLaunchConfig_t launch_config(const Grid& grid, cudaLaunchAttribute* attribut
 }  // namespace
 
 void launch_untyped(const Stream& stream, const void* kernel, const Grid& grid, void** arguments) {
+  allow_shared_bytes(stream, kernel, grid.shared_bytes);
   std::array<cudaLaunchAttribute, 3> attributes{};
   cudaLaunchConfig_t config = launch_config(grid, attributes.data());
   config.stream = stream.handle();
@@ -42,13 +65,8 @@ void launch_untyped(const Stream& stream, const void* kernel, const Grid& grid, 
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 
-void allow_shared_bytes(const void* kernel, std::size_t bytes) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             static_cast<int>(bytes)),
-        "reserving shared memory");
-}
-
-int resident_clusters(const void* kernel, const Grid& grid) {
+int resident_clusters(const Stream& stream, const void* kernel, const Grid& grid) {
+  allow_shared_bytes(stream, kernel, grid.shared_bytes);
   cudaLaunchAttribute attribute = cluster_attribute(grid);
   cudaLaunchConfig_t config = launch_config(grid, &attribute);
   config.numAttrs = 1;

@@ -25,6 +25,9 @@ struct Kernel {
 
 // On Hopper and later the kernel may start before the prior one has ended, so every kernel must
 // call wait_for_prior_kernel() before it touches global memory.
+//
+// A grid that asks for over 48 KiB of shared memory gets CUDA's opt-in here. A kernel with a
+// smaller one has to keep its static shared memory within those 48 KiB too.
 void launch_untyped(const Stream& stream, const void* kernel, const Grid& grid, void** arguments);
 
 template <class... Parameters>
@@ -34,10 +37,7 @@ void launch(const Stream& stream, void (*kernel)(Parameters...), const Grid& gri
   launch_untyped(stream, reinterpret_cast<const void*>(kernel), grid, pointers.data());
 }
 
-// A kernel needs this once on each device, if it takes more than 48 KiB.
-void allow_shared_bytes(const void* kernel, std::size_t bytes);
-
-// How many of the grid's clusters the current device can hold at once.
-int resident_clusters(const void* kernel, const Grid& grid);
+// How many of the grid's clusters the device can hold at once.
+int resident_clusters(const Stream& stream, const void* kernel, const Grid& grid);
 
 }  // namespace blockscale::gpu

@@ -3,7 +3,6 @@
 // Tile: one of plan::kPortableTiles. With few tokens, a block's warps divide K, and add up their
 // sums through shared memory in a fixed order. Weight bytes bound the kernel up to about 16 tokens,
 // and tensor cores from 128.
-#include <mutex>
 #include <utility>
 
 #include "cuda/gemm/sm80/packed.h"
@@ -161,12 +160,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   }
 }
 
-// A kernel is loaded, and allowed its shared memory, at its first use on a device.
 template <class C>
 void launch_tile(const Stream& stream, const PackedParams& params, int blocks) {
-  static std::array<std::once_flag, kMaxDevices> prepared;
-  std::call_once(prepared.at(stream.device()), allow_shared_bytes,
-                 reinterpret_cast<const void*>(packed_gemm_kernel<C>), sizeof(PackedStorage<C>));
   launch(stream, packed_gemm_kernel<C>, {dim3(blocks), C::kThreads, sizeof(PackedStorage<C>)},
          params);
 }

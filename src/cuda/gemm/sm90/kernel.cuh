@@ -141,7 +141,6 @@ Kernel make_kernel() {
 
 template <plan::Pairing kPairing, int... kTileIndices>
 auto make_kernels(std::integer_sequence<int, kTileIndices...>) {
-  static_assert(sizeof...(kTileIndices) <= plan::kMostTiles);
   return std::array{make_kernel<Config<kPairing, kTileIndices>>()...};
 }
 

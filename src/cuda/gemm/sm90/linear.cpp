@@ -17,18 +17,10 @@ std::size_t lone_shared_bytes(const Kernel& kernel) {
   return std::max(kernel.shared_bytes, kOverHalfAnSm);
 }
 
-// A kernel is loaded, and allowed its shared memory, at its first use on a device.
-const Kernel& prepared_kernel(const Stream& stream, Pairing pairing, int tile) {
+const Kernel& kernel_of(Pairing pairing, int tile) {
   static constexpr std::array kTables = {kernels<Pairing::kNvfp4Bf16>, kernels<Pairing::kMxfp4Bf16>,
                                          kernels<Pairing::kMxfp4Fp8>, kernels<Pairing::kFp8Fp8>};
-  static std::array<std::array<std::array<std::once_flag, plan::kMostTiles>, kTables.size()>,
-                    kMaxDevices>
-      prepared;
-  const auto number = static_cast<int>(pairing);
-  const Kernel& kernel = kTables.at(number)()[tile];
-  std::call_once(prepared.at(stream.device()).at(number).at(tile), allow_shared_bytes,
-                 kernel.function, lone_shared_bytes(kernel));
-  return kernel;
+  return kTables.at(static_cast<int>(pairing))()[tile];
 }
 
 Grid make_grid(const Kernel& kernel, int split, int clusters) {
@@ -39,11 +31,11 @@ plan::DeviceFacts query_facts(const Stream& stream) {
   plan::DeviceFacts facts{};
   for (int blocks = 1; blocks <= 2; ++blocks) {
     const auto* tile = std::ranges::find(plan::kBf16Tiles, blocks, &plan::Tile::blocks_per_sm);
-    const Kernel& kernel = prepared_kernel(stream, Pairing::kNvfp4Bf16,
-                                           static_cast<int>(tile - plan::kBf16Tiles.begin()));
+    const Kernel& kernel =
+        kernel_of(Pairing::kNvfp4Bf16, static_cast<int>(tile - plan::kBf16Tiles.begin()));
     for (int split = 1; split <= plan::kMaxSplit; ++split) {
       facts.clusters.at(blocks - 1).at(split - 1) =
-          resident_clusters(kernel.function, make_grid(kernel, split, 1));
+          resident_clusters(stream, kernel.function, make_grid(kernel, split, 1));
     }
   }
   return facts;
@@ -184,7 +176,7 @@ void linear(const Stream& stream, const Gemm& gemm, Pairing pairing, const plan:
     params.out = matrix_map(out_stack(gemm), by_warps ? 16 : plan.schedule.tiling.tile_tokens);
     params.out_stacked = gemm.groups.is_stacked() ? 1 : 0;
   }
-  const Kernel& kernel = prepared_kernel(stream, pairing, plan.tile);
+  const Kernel& kernel = kernel_of(pairing, plan.tile);
   Grid grid = make_grid(kernel, plan.schedule.split, plan.schedule.clusters);
   if (plan.keeps_blocks_apart) grid.shared_bytes = lone_shared_bytes(kernel);
   void* argument = &params;

@@ -6,8 +6,6 @@
 // With one tile, memory bounds the kernel; with more than two in 16 bits, the tensor cores do.
 #include "cuda/indexer/sm90/logits.h"
 
-#include <mutex>
-
 #include "cuda/indexer/fill_logits.cuh"
 #include "cuda/indexer/sm90/loader.cuh"
 #include "cuda/indexer/sm90/scorer.cuh"
@@ -83,9 +81,6 @@ template <class C>
 void launch_as(const Stream& stream, int blocks, LogitsParams params) {
   static_assert(sizeof(LogitsStorage<C>) <= 227 * 1024);
   params.thread_entries = ceil_div(params.plan.entries, C::kThreads);
-  static std::array<std::once_flag, kMaxDevices> prepared;
-  std::call_once(prepared.at(stream.device()), allow_shared_bytes,
-                 reinterpret_cast<const void*>(logits_kernel<C>), sizeof(LogitsStorage<C>));
   launch(stream, logits_kernel<C>, {dim3(blocks), C::kThreads, sizeof(LogitsStorage<C>)}, params);
 }
 

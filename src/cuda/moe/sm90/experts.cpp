@@ -1,7 +1,5 @@
 #include "cuda/moe/sm90/experts.h"
 
-#include <mutex>
-
 #include "cuda/moe/sm90/params.h"
 #include "cuda/runtime/launch.h"
 #include "cuda/runtime/tensor_map.h"
@@ -20,18 +18,12 @@ std::optional<Pairing> find_pairing(const Projection& projection) {
   return packed->format == Format::kNvfp4 ? Pairing::kNvfp4Bf16 : Pairing::kMxfp4Bf16;
 }
 
-// A kernel is loaded, and allowed its shared memory, at its first use on a device.
-Kernel prepared_kernel(const Stream& stream, const plan::ExpertKernel& choice) {
+Kernel kernel_of(const plan::ExpertKernel& choice) {
   static constexpr std::array kMakers = {
       expert_kernel<Pairing::kNvfp4Bf16, false>, expert_kernel<Pairing::kMxfp4Bf16, false>,
       expert_kernel<Pairing::kMxfp4Fp8, false>, expert_kernel<Pairing::kMxfp4Fp8, true>};
-  static std::array<std::array<std::array<std::once_flag, 2>, kMakers.size()>, kMaxDevices>
-      prepared;
   const int number = static_cast<int>(choice.pairing) + (choice.has_block_scales ? 1 : 0);
-  const Kernel kernel = kMakers.at(number)(choice.breadth);
-  std::call_once(prepared.at(stream.device()).at(number).at(static_cast<int>(choice.breadth)),
-                 allow_shared_bytes, kernel.function, kernel.shared_bytes);
-  return kernel;
+  return kMakers.at(number)(choice.breadth);
 }
 
 ExpertWeights describe_weights(const Projection& projection) {
@@ -76,7 +68,7 @@ ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& k
 }
 
 void run(const Stream& stream, const plan::ExpertKernel& choice, ExpertParams& params) {
-  const Kernel kernel = prepared_kernel(stream, choice);
+  const Kernel kernel = kernel_of(choice);
   void* argument = &params;
   launch_untyped(stream, kernel.function,
                  {dim3(params.shape.blocks), kernel.threads, kernel.shared_bytes}, &argument);
