@@ -7,76 +7,89 @@
 namespace blockscale {
 namespace {
 
-// What all five products share.
-struct Product {
-  const char* name;
-  LinearArguments arguments;
-  Grouping kind = Grouping::kBatched;
-  int64_t groups = 1;
-  Steps x_steps = {};
-  Steps weight_steps = {};
-  int64_t out_step = 0;
-  const char* index_name = "";
-  const std::int32_t* index = nullptr;
-  int64_t expected_tokens = 0;
-
-  bool is_stacked() const { return Groups{kind}.is_stacked(); }
-  int64_t matrices() const { return is_stacked() ? groups : 1; }
-  Extent out_extent() const { return extent(read_only(arguments.out), {matrices(), {out_step}}); }
-
-  int64_t index_size() const {
-    if (kind == Grouping::kIndexed) return arguments.out.rows;
-    return kind == Grouping::kBatched ? 0 : groups + (kind == Grouping::kOffsets ? 1 : 0);
-  }
-};
-
-void check_out(const Checks& checks, const Product& product, Shape x, Shape weight) {
-  const int64_t tokens = x.rows;
-  const int64_t rows = weight.rows;
-  const MutableMatrixView& out = product.arguments.out;
-  const int64_t matrices = product.matrices();
-  checks.output_stack("out", out, matrices, product.out_step);
-  checks.has_shape("out", out, x.rows, weight.rows);
-  // Kernels number their tiles in 32 bits. No device holds an output of this size.
-  constexpr int64_t kLimit = int64_t{1} << 39;
-  checks.require(tokens * rows < kLimit / larger<int64_t>(matrices, 1),
-                 "out must have under 2^39 elements, got ", matrices, " of shape [", tokens, ", ",
-                 rows, "]");
+const char* index_name(const Groups& groups) {
+  if (groups.kind == Grouping::kMasked) return "counts";
+  return groups.kind == Grouping::kOffsets ? "offsets" : "row_experts";
 }
 
-void check_groups(const Checks& checks, const Product& product, Shape x, Shape weight) {
-  const Steps& steps = product.x_steps;
-  checks.require(product.is_stacked() ||
-                     (steps.data | steps.scales | steps.global_scale | product.out_step) == 0,
+int64_t index_size(const LinearProblem& problem) {
+  const Groups& groups = problem.groups;
+  if (groups.kind == Grouping::kIndexed) return problem.epilogue.out.rows;
+  if (groups.kind == Grouping::kBatched) return 0;
+  return int64_t{groups.count} + (groups.kind == Grouping::kOffsets ? 1 : 0);
+}
+
+Extent out_extent(const LinearProblem& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  return extent(read_only(epilogue.out), {problem.groups.matrices(), {epilogue.out_step}});
+}
+
+// Fills in the problem's dimensions.
+void check_operands(const Checks& checks, LinearProblem& problem) {
+  Groups& groups = problem.groups;
+  const Shape x = checks.stack("x", problem.x, {groups.matrices(), problem.x_steps});
+  const Shape weight = checks.stack("w", problem.weight, {groups.count, problem.weight_steps});
+  checks.require(x.columns == weight.columns, "x must have K = ", weight.columns,
+                 " like w, got shape [", x.rows, ", ", x.columns, "]");
+  checks.require(weight.columns % 16 == 0, "w must have K a multiple of 16, got shape [",
+                 weight.rows, ", ", weight.columns, "]");
+  groups.tokens = static_cast<int>(x.rows);
+  problem.rows = weight.rows;
+  problem.columns = weight.columns;
+}
+
+void check_groups(const Checks& checks, const LinearProblem& problem) {
+  const Groups& groups = problem.groups;
+  const Steps& steps = problem.x_steps;
+  checks.require(groups.is_stacked() || (steps.data | steps.scales | steps.global_scale |
+                                         problem.epilogue.out_step) == 0,
                  "x and out must be single matrices, got a step other than 0");
-  checks.memory(product.index_name, product.index, product.index_size(), sizeof(std::int32_t));
-  checks.require(product.expected_tokens >= 0, "expected_rows must not be negative, got ",
-                 product.expected_tokens);
-  const int64_t tokens = x.rows * product.matrices();
-  const int64_t rows = weight.rows * product.groups;
+  checks.memory(index_name(groups), groups.index, index_size(problem), sizeof(std::int32_t));
+  const int64_t tokens = int64_t{groups.tokens} * groups.matrices();
+  const int64_t rows = problem.rows * groups.count;
   checks.require(tokens <= kMaxDimension && rows <= kMaxDimension, "x and w must have at most ",
                  kMaxDimension, " rows in all, got ", tokens, " and ", rows);
 }
 
-// A float x is copied if it has to be; everything else is read while `out` is written.
-void check_overlaps(const Checks& checks, const Context& context, const Product& product) {
-  const LinearArguments& arguments = product.arguments;
-  const Extent out = product.out_extent();
-  const Stacking weights{product.groups, product.weight_steps};
-  const Stacking inputs{product.matrices(), product.x_steps};
-  checks.require(!overlaps(out, arguments.weight, context.device_type, weights),
-                 "out must not overlap w");
-  checks.require(std::holds_alternative<MatrixView>(arguments.x) ||
-                     !overlaps(out, arguments.x, context.device_type, inputs),
-                 "out must not overlap a quantized x");
-  checks.require(!out.overlaps(extent(arguments.bias)), "out must not overlap bias");
-  checks.require(!out.overlaps(extent(arguments.device_alpha, 1, sizeof(float))),
-                 "out must not overlap alpha");
-  checks.require(!out.overlaps(extent(product.index, product.index_size(), sizeof(std::int32_t))),
-                 "out must not overlap ", product.index_name);
+void check_epilogue(const Checks& checks, const LinearProblem& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  const int64_t tokens = problem.groups.tokens;
+  const int64_t matrices = problem.groups.matrices();
+  checks.output_stack("out", epilogue.out, matrices, epilogue.out_step);
+  checks.has_shape("out", epilogue.out, tokens, problem.rows);
+  // Kernels number their tiles in 32 bits. No device holds an output of this size.
+  constexpr int64_t kLimit = int64_t{1} << 39;
+  checks.require(tokens * problem.rows < kLimit / larger<int64_t>(matrices, 1),
+                 "out must have under 2^39 elements, got ", matrices, " of shape [", tokens, ", ",
+                 problem.rows, "]");
+  if (epilogue.bias.data != nullptr) {
+    checks.view("bias", epilogue.bias);
+    checks.has_shape("bias", epilogue.bias, 1, problem.rows);
+  }
+  checks.require(is_aligned(epilogue.device_alpha, sizeof(float)),
+                 "alpha must be aligned, got address ", epilogue.device_alpha);
 }
 
-int fp8_columns(const LinearArguments& arguments) {
+// A float x is copied if it has to be; everything else is read while `out` is written.
+void check_overlaps(const Checks& checks, const Context& context, LinearProblem& problem) {
+  const Groups& groups = problem.groups;
+  const Extent out = out_extent(problem);
+  checks.require(
+      !overlaps(out, problem.weight, context.device_type, {groups.count, problem.weight_steps}),
+      "out must not overlap w");
+  problem.out_overlaps_x =
+      overlaps(out, problem.x, context.device_type, {groups.matrices(), problem.x_steps});
+  checks.require(std::holds_alternative<MatrixView>(problem.x) || !problem.out_overlaps_x,
+                 "out must not overlap a quantized x");
+  checks.require(!out.overlaps(extent(problem.epilogue.bias)), "out must not overlap bias");
+  checks.require(!out.overlaps(extent(problem.epilogue.device_alpha, 1, sizeof(float))),
+                 "out must not overlap alpha");
+  checks.require(!out.overlaps(extent(groups.index, index_size(problem), sizeof(std::int32_t))),
+                 "out must not overlap ", index_name(groups));
+}
+
+template <class Arguments>
+int fp8_columns(const Arguments& arguments) {
   const auto* packed = std::get_if<PackedView>(&arguments.weight);
   const bool is_fp8 = std::holds_alternative<Fp8View>(arguments.weight);
   const InputFormat plain = is_fp8 ? InputFormat::kFp8 : InputFormat::kBf16;
@@ -86,14 +99,14 @@ int fp8_columns(const LinearArguments& arguments) {
   return is_fp8 ? 128 : kCoarseColumns;
 }
 
-int64_t expected_tokens(const Product& product, int64_t tokens) {
-  if (product.kind == Grouping::kBatched) return tokens;
-  const int64_t share = ceil_div(tokens, larger<int64_t>(product.groups, 1));
-  if (product.kind == Grouping::kOffsets) return share;
+int64_t expected_tokens(const Groups& groups, int64_t hint) {
+  if (groups.kind == Grouping::kBatched) return groups.tokens;
+  const int64_t share = ceil_div(int64_t{groups.tokens}, larger(groups.count, 1));
+  if (groups.kind == Grouping::kOffsets) return share;
   // Engines leave up to a run of padding for each group.
-  if (product.kind == Grouping::kIndexed && share > kIndexedRun) return share - share % kIndexedRun;
+  if (groups.kind == Grouping::kIndexed && share > kIndexedRun) return share - share % kIndexedRun;
   // Tiles of 128 tokens are not far from the best for any number.
-  return smaller<int64_t>(tokens, product.expected_tokens > 0 ? product.expected_tokens : 128);
+  return smaller<int64_t>(groups.tokens, hint > 0 ? hint : 128);
 }
 
 RowScales global_scale(const InputView& x) {
@@ -102,100 +115,70 @@ RowScales global_scale(const InputView& x) {
   return {};
 }
 
-LinearProblem make_problem(const Product& product, Shape x, Shape weight) {
-  const LinearArguments& arguments = product.arguments;
-  const auto* floats = std::get_if<MatrixView>(&arguments.x);
-  return {
-      .groups = {product.kind, static_cast<int>(product.groups), static_cast<int>(x.rows),
-                 product.index, static_cast<int>(expected_tokens(product, x.rows))},
-      .rows = weight.rows,
-      .columns = x.columns,
-      .x = arguments.x,
-      .x_steps = product.x_steps,
-      .weight = arguments.weight,
-      .weight_steps = product.weight_steps,
-      .epilogue = {.out = arguments.out,
-                   .bias = arguments.bias,
-                   .weight_scales = {},
-                   .token_scales = global_scale(arguments.x),
-                   .alpha = arguments.alpha,
-                   .device_alpha = arguments.device_alpha,
-                   .out_step = product.out_step,
-                   .token_scale_step = product.x_steps.global_scale},
-      .fp8_columns = fp8_columns(arguments),
-      .out_overlaps_x =
-          floats != nullptr &&
-          extent(*floats, {product.matrices(), product.x_steps}).overlaps(product.out_extent())};
+// `problem` holds the arguments, and this fills in what follows from them.
+void check_and_dispatch(const Checks& checks, const Context& context, LinearProblem problem,
+                        int64_t expected_rows = 0) {
+  Groups& groups = problem.groups;
+  check_operands(checks, problem);
+  check_groups(checks, problem);
+  check_epilogue(checks, problem);
+  if (groups.count > 0) check_overlaps(checks, context, problem);
+  if (groups.tokens == 0 || problem.rows == 0) return;
+  if (groups.count == 0 && groups.kind != Grouping::kOffsets) return;
+  groups.expected_tokens = static_cast<int>(expected_tokens(groups, expected_rows));
+  problem.epilogue.token_scales = global_scale(problem.x);
+  problem.epilogue.token_scale_step = problem.x_steps.global_scale;
+  dispatch(context, problem);
 }
 
-void check_and_dispatch(const Context& context, const Product& product) {
-  const Checks checks(product.name, context);
-  const LinearArguments& arguments = product.arguments;
-  checks.require(product.groups >= 0 && product.groups <= kMaxDimension,
-                 "groups must be from 0 to ", kMaxDimension, ", got ", product.groups);
-  const Shape x = checks.stack("x", arguments.x, {product.matrices(), product.x_steps});
-  const Shape weight = checks.stack("w", arguments.weight, {product.groups, product.weight_steps});
-  checks.require(x.columns == weight.columns, "x must have K = ", weight.columns,
-                 " like w, got shape [", x.rows, ", ", x.columns, "]");
-  checks.require(weight.columns % 16 == 0, "w must have K a multiple of 16, got shape [",
-                 weight.rows, ", ", weight.columns, "]");
-  check_groups(checks, product, x, weight);
-  check_out(checks, product, x, weight);
-  if (arguments.bias.data != nullptr) {
-    checks.view("bias", arguments.bias);
-    checks.has_shape("bias", arguments.bias, 1, weight.rows);
-  }
-  checks.require(is_aligned(arguments.device_alpha, sizeof(float)),
-                 "alpha must be aligned, got address ", arguments.device_alpha);
-  if (product.groups > 0) check_overlaps(checks, context, product);
-  if (x.rows == 0 || weight.rows == 0) return;
-  if (product.groups == 0 && product.kind != Grouping::kOffsets) return;
-  dispatch(context, make_problem(product, x, weight));
-}
-
-Product grouped(const char* name, const GroupedArguments& arguments, Grouping kind,
-                const char* index_name = "", const std::int32_t* index = nullptr) {
-  return {name,
-          {.x = arguments.x,
-           .weight = arguments.weight,
-           .out = arguments.out,
-           .input_format = arguments.input_format},
-          kind,
-          arguments.groups,
-          arguments.x_steps,
-          arguments.weight_steps,
-          arguments.out_step,
-          index_name,
-          index};
+void multiply_groups(const char* name, const Context& context, const GroupedArguments& arguments,
+                     Grouping kind, const std::int32_t* index, int64_t expected_rows = 0) {
+  const Checks checks(name, context);
+  checks.require(arguments.groups >= 0 && arguments.groups <= kMaxDimension,
+                 "groups must be from 0 to ", kMaxDimension, ", got ", arguments.groups);
+  checks.require(expected_rows >= 0, "expected_rows must not be negative, got ", expected_rows);
+  check_and_dispatch(
+      checks, context,
+      {.groups = {.kind = kind, .count = static_cast<int>(arguments.groups), .index = index},
+       .x = arguments.x,
+       .x_steps = arguments.x_steps,
+       .weight = arguments.weight,
+       .weight_steps = arguments.weight_steps,
+       .epilogue = {.out = arguments.out, .out_step = arguments.out_step},
+       .fp8_columns = fp8_columns(arguments)},
+      expected_rows);
 }
 
 }  // namespace
 
 void linear(const Context& context, const LinearArguments& arguments) {
-  check_and_dispatch(context, {"linear", arguments});
+  check_and_dispatch(Checks("linear", context), context,
+                     {.x = arguments.x,
+                      .weight = arguments.weight,
+                      .epilogue = {.out = arguments.out,
+                                   .bias = arguments.bias,
+                                   .alpha = arguments.alpha,
+                                   .device_alpha = arguments.device_alpha},
+                      .fp8_columns = fp8_columns(arguments)});
 }
 
 void batched_linear(const Context& context, const GroupedArguments& arguments) {
-  check_and_dispatch(context, grouped("batched_linear", arguments, Grouping::kBatched));
+  multiply_groups("batched_linear", context, arguments, Grouping::kBatched, nullptr);
 }
 
 void masked_linear(const Context& context, const GroupedArguments& arguments,
                    const std::int32_t* counts, int64_t expected_rows) {
-  Product product = grouped("masked_linear", arguments, Grouping::kMasked, "counts", counts);
-  product.expected_tokens = expected_rows;
-  check_and_dispatch(context, product);
+  multiply_groups("masked_linear", context, arguments, Grouping::kMasked, counts, expected_rows);
 }
 
 void grouped_linear(const Context& context, const GroupedArguments& arguments,
                     const std::int32_t* offsets) {
-  check_and_dispatch(context,
-                     grouped("grouped_linear", arguments, Grouping::kOffsets, "offsets", offsets));
+  multiply_groups("grouped_linear", context, arguments, Grouping::kOffsets, offsets);
 }
 
 void indexed_linear(const Context& context, const GroupedArguments& arguments,
                     const std::int32_t* row_groups) {
-  check_and_dispatch(
-      context, grouped("indexed_linear", arguments, Grouping::kIndexed, "row_experts", row_groups));
+  multiply_groups("indexed_linear", context, arguments, Grouping::kIndexed, row_groups);
 }
 
 }  // namespace blockscale

@@ -11,9 +11,9 @@ namespace blockscale {
 
 struct Epilogue {
   MutableMatrixView out;
-  MatrixView bias;
-  RowScales weight_scales;
-  RowScales token_scales;
+  MatrixView bias = {};
+  RowScales weight_scales = {};
+  RowScales token_scales = {};
   float alpha = 1;
   const float* device_alpha = nullptr;
   // From one group to the next.

@@ -11,16 +11,16 @@ namespace blockscale {
 
 // There is a token, a row and a group, except that kOffsets may have no group.
 struct LinearProblem {
-  Groups groups;
-  int64_t rows;
-  int64_t columns;
+  Groups groups = {};
+  int64_t rows = 0;
+  int64_t columns = 0;
   InputView x;
-  Steps x_steps;
+  Steps x_steps = {};
   WeightView weight;
-  Steps weight_steps;
-  Epilogue epilogue;  // without weight_scales, whose place depends on the backend's layout
-  int fp8_columns;    // that share a scale if a float x is to be quantized, else 0
-  bool out_overlaps_x;
+  Steps weight_steps = {};
+  Epilogue epilogue;    // without weight_scales, whose place depends on the backend's layout
+  int fp8_columns = 0;  // that share a scale if a float x is to be quantized, else 0
+  bool out_overlaps_x = false;
   bool zeroes_unused_rows = true;  // under Grouping::kOffsets
 };
 

@@ -165,13 +165,9 @@ inline LinearProblem expert_product(const MoeProblem& problem, const RowPlan& pl
       .weight = projection.weight,
       .weight_steps = projection.steps,
       .epilogue = {.out = out,
-                   .bias = {},
-                   .weight_scales = {},
                    .token_scales = {input.scales, 1},
                    .out_step = step * out.row_stride,
                    .token_scale_step = step},
-      .fp8_columns = 0,
-      .out_overlaps_x = false,
       .zeroes_unused_rows = false};
   if (input.format != Activations::kFp8) return product;
   Fp8View x{rows, input.columns, input.data, input.row_bytes(), input.block_scales, input.blocks()};
