@@ -41,7 +41,8 @@ void linear_op(const Tensor& out, const Tensor& x, const OptionalTensor& x_scale
 Tensor plain_linear_op(const Tensor& x, const Tensor& w, int64_t layout,
                        const OptionalTensor& w_scales, const OptionalTensor& w_global_scale,
                        const OptionalTensor& x_scales, const OptionalTensor& bias) {
-  constexpr int64_t kFp8ByRows = 2;
+  constexpr int64_t kFp8ByRows = kFormatCount;
+  static_assert(kFormatCount + kFp8Blocks.size() <= 8, "a layout has three bits for the format");
   const Call call("linear", x);
   call.require(x.is_cuda() || x.is_cpu(), "x", "be on a CPU or a GPU", x);
   call.require(layout >= 0, "w", "have a layout that is not negative", w);

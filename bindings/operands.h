@@ -16,13 +16,16 @@ struct Operand {
   std::int64_t format;
 };
 
-inline bool is_fp8(const Operand& operand) { return operand.format >= 2 && operand.format < 6; }
+inline constexpr std::array<Blocking, 4> kFp8Blocks = {
+    {{1, 128, 1}, {128, 128, 1}, {1, 32, 1}, {32, 32, 1}}};
+
+inline bool is_fp8(const Operand& operand) {
+  return operand.format >= kFormatCount && operand.format < kFormatCount + std::ssize(kFp8Blocks);
+}
 
 inline Fp8View fp8_view(const Call& call, const Operand& operand) {
-  constexpr std::array<Blocking, 4> kBlocks = {
-      {{1, 128, 1}, {128, 128, 1}, {1, 32, 1}, {32, 32, 1}}};
-  MutableFp8View view =
-      call.fp8(operand.name, operand.data, operand.scales, kBlocks.at(operand.format - 2));
+  MutableFp8View view = call.fp8(operand.name, operand.data, operand.scales,
+                                 kFp8Blocks.at(operand.format - kFormatCount));
   view.global_scale = call.row_scales(operand.name, operand.global_scale, view.rows);
   return read_only(view);
 }

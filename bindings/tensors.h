@@ -27,7 +27,9 @@ Choice to_choice(const std::string& name, std::int64_t number, Choice last) {
   return static_cast<Choice>(number);
 }
 
-inline Format to_format(std::int64_t number) { return to_choice("format", number, Format::kMxfp4); }
+inline Format to_format(std::int64_t number) {
+  return to_choice("format", number, Format{kFormatCount - 1});
+}
 
 struct Blocking {
   std::int64_t rows;

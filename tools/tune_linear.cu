@@ -130,9 +130,7 @@ class Tuner {
  private:
   static constexpr int64_t kArena = int64_t{2} << 30;
 
-  Format format() const {
-    return shape_.pairing == plan::Pairing::kNvfp4Bf16 ? Format::kNvfp4 : Format::kMxfp4;
-  }
+  Format format() const { return plan::packed_format(shape_.pairing); }
   MatrixView floats(int64_t rows) const {
     return {random_, DType::kBFloat16, rows, shape_.columns, shape_.columns};
   }
@@ -170,10 +168,13 @@ class Tuner {
                                      columns / 2,
                                      codes + rows * columns / 2,
                                      block_of(format(), columns)};
-    if (format() == Format::kNvfp4) {
-      quantize_nvfp4(context_, floats(rows), plain, GlobalScale::kGiven);
-    } else {
-      quantize_mxfp4(context_, floats(rows), plain);
+    switch (format()) {
+      case Format::kNvfp4:
+        quantize_nvfp4(context_, floats(rows), plain, GlobalScale::kGiven);
+        break;
+      case Format::kMxfp4:
+        quantize_mxfp4(context_, floats(rows), plain);
+        break;
     }
     pack(context_, read_only(plain), packed(weights_));
   }

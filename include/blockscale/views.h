@@ -13,11 +13,21 @@ enum class Format : std::uint8_t {
   kNvfp4,  // E2M1 codes, an E4M3 scale for each 16
   kMxfp4,  // E2M1 codes, an E8M0 scale for each 32
 };
+inline constexpr int kFormatCount = 2;
 
 constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
 // How many consecutive values of a row share one scale.
-constexpr int block_size(Format format) { return format == Format::kNvfp4 ? 16 : 32; }
+constexpr int block_size(Format format) {
+  switch (format) {
+    case Format::kNvfp4:
+      return 16;
+    case Format::kMxfp4:
+      return 32;
+  }
+  return 0;
+}
+static_assert(block_size(Format{kFormatCount}) == 0, "kFormatCount must count every format");
 
 // No dimension of any view may be larger.
 inline constexpr std::int64_t kMaxDimension = std::int64_t{1} << 30;

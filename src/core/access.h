@@ -3,7 +3,7 @@
 
 #include "blockscale/route.h"
 #include "blockscale/views.h"
-#include "core/numbers.h"
+#include "core/formats.h"
 
 namespace blockscale {
 
@@ -64,16 +64,10 @@ BS_INLINE auto& code_byte(const BasicQuantizedView<kAccess>& view, int64_t row, 
 
 // Whether the block holds a code other than zero.
 BS_INLINE bool has_codes(const QuantizedView& view, int64_t row, int64_t block) {
-  const int pairs = block_size(view.format) / 2;
+  const int pairs = with_format(view.format, []<class F>(F) { return F::kBlock / 2; });
   uint32_t codes = 0;
   for (int pair = 0; pair < pairs; ++pair) codes |= code_byte(view, row, block * pairs + pair);
   return (codes & 0x77) != 0;
-}
-
-// Divides by constants, which is far cheaper than by block_size(format).
-BS_INLINE int64_t block_of(Format format, int64_t column) {
-  return format == Format::kNvfp4 ? column / block_size(Format::kNvfp4)
-                                  : column / block_size(Format::kMxfp4);
 }
 
 BS_INLINE float load_block_scale(const QuantizedView& view, int64_t row, int64_t column) {

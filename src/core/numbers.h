@@ -2,7 +2,6 @@
 // point contraction off, so host and device give the same bits.
 #pragma once
 
-#include "blockscale/views.h"
 #include "core/base.h"
 
 #ifdef __CUDACC__
@@ -144,10 +143,6 @@ BS_INLINE uint32_t unsaturated_e2m1(float magnitude) {
 // Saturates at 6.
 BS_INLINE uint32_t magnitude_to_e2m1(float magnitude) {
   return smaller(unsaturated_e2m1(magnitude) - kE2m1Offset, 7U);
-}
-
-BS_INLINE float block_scale_to_float(Format format, uint8_t byte) {
-  return format == Format::kNvfp4 ? e4m3_to_float(byte) : e8m0_to_float(byte);
 }
 
 }  // namespace blockscale

@@ -1,6 +1,6 @@
 #include "cpu/tables.h"
 
-#include "core/numbers.h"
+#include "core/formats.h"
 
 namespace blockscale::cpu {
 namespace {
@@ -23,9 +23,10 @@ ValueTables make_tables(Format format) {
 }  // namespace
 
 const ValueTables& value_tables(Format format) {
-  static const ValueTables nvfp4 = make_tables(Format::kNvfp4);
-  static const ValueTables mxfp4 = make_tables(Format::kMxfp4);
-  return format == Format::kNvfp4 ? nvfp4 : mxfp4;
+  return with_format(format, []<class F>(F) -> const ValueTables& {
+    static const ValueTables tables = make_tables(F::kFormat);
+    return tables;
+  });
 }
 
 }  // namespace blockscale::cpu

@@ -6,8 +6,6 @@
 namespace blockscale {
 namespace {
 
-const char* format_name(Format format) { return format == Format::kNvfp4 ? "nvfp4" : "mxfp4"; }
-
 template <class View>
 bool parts_overlap(const Extent& extent, const View& view, const Stacking& stacking,
                    int64_t row_bytes, Shape scales, int scale_size) {
@@ -88,6 +86,8 @@ void Checks::dimensions(const char* name, int64_t rows, int64_t columns) const {
 }
 
 void Checks::shape(const char* name, Format format, int64_t rows, int64_t columns) const {
+  require(block_size(format) > 0, name, " must have a format that exists, got number ",
+          static_cast<int>(format));
   dimensions(name, rows, columns);
   require(columns % block_size(format) == 0, name, " must have K a multiple of ",
           block_size(format), " for ", format_name(format), ", got shape [", rows, ", ", columns,
@@ -99,9 +99,11 @@ void Checks::has_format(const char* name, Format got, Format format) const {
 }
 
 void Checks::packed_for(const char* name, Format format, InputFormat input_format) const {
-  require(input_format != InputFormat::kFp8 || format == Format::kMxfp4, name,
-          " must be mxfp4 for input_format 'fp8', since E4M3 cannot hold the products of NVFP4's "
-          "codes and scales, got nvfp4");
+  const bool packs_for_fp8 = with_format(format, []<class F>(F) { return F::kPacksForFp8; });
+  require(input_format != InputFormat::kFp8 || packs_for_fp8, name,
+          " must be mxfp4 for input_format 'fp8', since E4M3 cannot hold the products of another "
+          "format's codes and scales, got ",
+          format_name(format));
 }
 
 void Checks::view(const char* name, const MatrixView& view) const {

@@ -31,10 +31,7 @@ void check_packable(const Context& context, const QuantizedView& weight, InputFo
       kLargestE4m3Span, ", or times the global scale leave float32, in row ", row);
   checks.require(position < blocks, "global scales must be finite, got NaN or infinity in row ",
                  row);
-  checks.require(false,
-                 weight.format == Format::kNvfp4
-                     ? "scales must be finite, got NaN"
-                     : "MXFP4 scale bytes must be at most 252, got a larger one or NaN",
+  checks.require(false, with_format(weight.format, []<class F>(F) { return F::kScaleFault; }),
                  " in row ", row, ", block ", position);
 }
 

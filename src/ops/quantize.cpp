@@ -1,6 +1,7 @@
 #include "blockscale/quantize.h"
 
 #include "blockscale/rmsnorm.h"
+#include "core/formats.h"
 #include "core/quantize/rmsnorm.h"
 #include "ops/checks.h"
 #include "ops/dispatch.h"
@@ -24,7 +25,7 @@ void check_problem(const Checks& checks, Format format, const QuantizeProblem& p
   checks.require(is_finite(problem.divisor) && problem.divisor > 0,
                  "divisor must be positive and finite, got ", problem.divisor);
   const auto& scales = problem.out.global_scale;
-  if (format == Format::kMxfp4) {
+  if (!with_format(format, []<class F>(F) { return F::kHasGlobalScale; })) {
     checks.require(scales.data == nullptr, "out must have no global scale");
   } else if (problem.rule == QuantizerRule::kNvfp4Tensor) {
     checks.require(scales.data != nullptr && scales.stride == 0,

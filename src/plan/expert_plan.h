@@ -52,8 +52,7 @@ struct ExpertKernel {
 
   constexpr int unit_bytes() const {
     if (has_fp8_input(pairing)) return sizeof(slab::E4m3Unit);
-    return pairing == Pairing::kNvfp4Bf16 ? sizeof(slab::Unit<Format::kNvfp4>)
-                                          : sizeof(slab::Unit<Format::kMxfp4>);
+    return static_cast<int>(slab::unit_bytes_of(packed_format(pairing)));
   }
 };
 

@@ -3,16 +3,55 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <span>
 
 #include "core/gemm/slab_layout.h"
 
 namespace blockscale::plan {
 
-// The weight's format, then that of x.
+// The weight's format, then that of x. Those with FP4 weights come first.
 enum class Pairing : uint8_t { kNvfp4Bf16, kMxfp4Bf16, kMxfp4Fp8, kFp8Fp8 };
 
 constexpr bool has_fp8_input(Pairing pairing) { return pairing >= Pairing::kMxfp4Fp8; }
+
+// Only of a pairing with FP4 weights.
+constexpr Format packed_format(Pairing pairing) {
+  switch (pairing) {
+    case Pairing::kNvfp4Bf16:
+      return Format::kNvfp4;
+    case Pairing::kMxfp4Bf16:
+    case Pairing::kMxfp4Fp8:
+      return Format::kMxfp4;
+    case Pairing::kFp8Fp8:
+      break;
+  }
+  return Format{kFormatCount};
+}
+
+// None if no Hopper kernel takes the weight.
+constexpr std::optional<Pairing> pairing_of(const PackedView& weight) {
+  for (int number = 0; number < static_cast<int>(Pairing::kFp8Fp8); ++number) {
+    const auto pairing = static_cast<Pairing>(number);
+    if (packed_format(pairing) == weight.format &&
+        has_fp8_input(pairing) == (weight.input_format == InputFormat::kFp8))
+      return pairing;
+  }
+  return std::nullopt;
+}
+
+template <Pairing kPairing>
+constexpr auto make_unit() {
+  if constexpr (has_fp8_input(kPairing)) {
+    return slab::E4m3Unit{};
+  } else {
+    return slab::Unit<packed_format(kPairing)>{};
+  }
+}
+
+// What a packed weight consists of under this pairing.
+template <Pairing kPairing>
+using UnitOf = decltype(make_unit<kPairing>());
 
 // Which side is wgmma's A operand, and so comes in slabs of 64. A warpgroup's second token slab
 // has either further tokens or further rows.

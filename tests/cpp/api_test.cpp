@@ -26,6 +26,10 @@ TEST(Api, QuantizePackAndMultiply) {
   for (int i = 0; i < 25; ++i) EXPECT_FLOAT_EQ(out.values[i], 32 + i % 5);
 }
 
+TEST(Api, AFormatThatDoesNotExistIsRefused) {
+  EXPECT_THROW(packed_bytes(DeviceType::kCpu, Format{kFormatCount}, 64, 64), std::invalid_argument);
+}
+
 // Three groups of two tokens, or six tokens in all. Weight g is FP8 and holds only g + 1.
 struct Stacks {
   static constexpr int64_t kRows = 5;

@@ -192,5 +192,16 @@ TEST(Plan, TheLargestShapesHaveAPlan) {
             0);
 }
 
+TEST(Plan, APackedWeightFindsItsPairing) {
+  const auto find = [](Format format, InputFormat input_format) {
+    return pairing_of({.format = format, .input_format = input_format});
+  };
+  EXPECT_EQ(find(Format::kNvfp4, InputFormat::kBf16), Pairing::kNvfp4Bf16);
+  EXPECT_EQ(find(Format::kMxfp4, InputFormat::kBf16), Pairing::kMxfp4Bf16);
+  EXPECT_EQ(find(Format::kMxfp4, InputFormat::kFp8), Pairing::kMxfp4Fp8);
+  EXPECT_EQ(find(Format::kNvfp4, InputFormat::kFp8), std::nullopt);
+  EXPECT_EQ(find(Format{kFormatCount}, InputFormat::kFp8), std::nullopt);
+}
+
 }  // namespace
 }  // namespace blockscale::plan

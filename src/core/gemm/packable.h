@@ -5,9 +5,6 @@
 
 namespace blockscale {
 
-// Beyond this, 6 times the scale overflows bfloat16.
-inline constexpr uint8_t kLargestMxfp4Scale = 252;
-
 // E4M3 holds every E2M1 code times 2^-8 to 2^6.
 inline constexpr int kLargestE4m3Span = 14;
 
@@ -49,7 +46,7 @@ BS_INLINE bool passes_check(const QuantizedView& weight, InputFormat input_forma
   if (position > blocks) return input_format != InputFormat::kFp8 || fits_e4m3(weight, row);
   if (position == blocks) return is_finite(load(weight.global_scale, row));
   const uint8_t byte = scale_byte(weight, row, position);
-  return weight.format == Format::kNvfp4 ? (byte & 0x7F) != kE4m3Nan : byte <= kLargestMxfp4Scale;
+  return with_format(weight.format, [&]<class F>(F) { return F::is_packable(byte); });
 }
 
 }  // namespace blockscale

@@ -26,6 +26,8 @@ struct Codec;
 
 template <Format kFormat>
 struct alignas(16) Unit {
+  using Traits = FormatTraits<kFormat>;
+
   uint32_t codes[kThreads][2];
   typename Codec<kFormat>::ScaleWord scales[kRowPairs];
 };
@@ -73,7 +75,7 @@ BS_INLINE constexpr float decode_factor(bool is_wide) { return is_wide ? 1 : 128
 
 // Whether this block makes its weight wide.
 BS_INLINE bool is_wide_block(const QuantizedView& weight, int64_t row, int64_t block) {
-  if (weight.format != Format::kMxfp4) return false;
+  if (!with_format(weight.format, []<class F>(F) { return F::kMayBeExtreme; })) return false;
   const uint8_t byte = scale_byte(weight, row, block);
   return byte >= 9 ? byte > 135 : has_codes(weight, row, block);
 }
@@ -136,6 +138,8 @@ struct Codec<Format::kMxfp4> {
 };
 
 struct alignas(16) E4m3Unit {
+  using Traits = FormatTraits<Format::kMxfp4>;
+
   uint32_t codes[kThreads][2];
   uint8_t scales[kRowPairs];
 };
@@ -145,11 +149,14 @@ template <class Visit>
 void with_unit_type(const PackedView& weight, Visit visit) {
   if (weight.input_format == InputFormat::kFp8) {
     visit.template operator()<E4m3Unit>();
-  } else if (weight.format == Format::kNvfp4) {
-    visit.template operator()<Unit<Format::kNvfp4>>();
   } else {
-    visit.template operator()<Unit<Format::kMxfp4>>();
+    with_format(weight.format, [&]<class F>(F) { visit.template operator()<Unit<F::kFormat>>(); });
   }
+}
+
+// Of the units that decode to bfloat16.
+BS_INLINE constexpr int64_t unit_bytes_of(Format format) {
+  return with_format(format, []<class F>(F) { return int64_t{sizeof(Unit<F::kFormat>)}; });
 }
 
 struct Layout {
@@ -162,8 +169,7 @@ struct Layout {
   BS_INLINE constexpr explicit Layout(const BasicPackedView<kAccess>& weight)
       : slabs(ceil_div(weight.rows, kRows)),
         units(ceil_div(weight.columns, kUnitK)),
-        unit_bytes(weight.format == Format::kNvfp4 ? sizeof(Unit<Format::kNvfp4>)
-                                                   : sizeof(Unit<Format::kMxfp4>)),
+        unit_bytes(unit_bytes_of(weight.format)),
         bytes(slabs * larger(units * unit_bytes, units * int64_t{sizeof(E4m3Unit)} + kRows) +
               slabs * kRows * 4 + int64_t{sizeof(Footer)}) {
     if (weight.input_format == InputFormat::kFp8) unit_bytes = sizeof(E4m3Unit);

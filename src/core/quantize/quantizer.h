@@ -81,6 +81,16 @@ BS_INLINE BlockScale mxfp4_block_scale(uint32_t amax_bits, bool round_up) {
   return {static_cast<uint8_t>(byte), true, bits_float((254 - byte) << 23)};
 }
 
+template <Format kFormat>
+BS_INLINE BlockScale block_scale(uint32_t amax_bits, QuantizerRule rule, float global_scale) {
+  if constexpr (kFormat == Format::kNvfp4) {
+    return nvfp4_block_scale(amax_bits, global_scale);
+  } else {
+    static_assert(kFormat == Format::kMxfp4, "each format needs a rule");
+    return mxfp4_block_scale(amax_bits, rule == QuantizerRule::kMxfp4Ceil);
+  }
+}
+
 BS_INLINE uint32_t encode(float value, float multiplier) {
   const float magnitude = bits_float(magnitude_bits(value)) * multiplier;
   return magnitude_to_e2m1(magnitude) | (float_bits(value) >> 28 & 8);

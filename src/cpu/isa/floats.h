@@ -72,11 +72,9 @@ struct FloatLoops {
     for (int b = 0; b < blocks; ++b) amaxes[b] = amax(values + b * kBlock, kBlock);
     float multipliers[kPieceBlocks];
     uint32_t masks[kPieceBlocks];
-    const bool round_up = problem.rule == QuantizerRule::kMxfp4Ceil;
+    const QuantizerRule rule = problem.rule;
     for (int b = 0; b < blocks; ++b) {
-      const BlockScale scale = kFormat == Format::kNvfp4
-                                   ? nvfp4_block_scale(amaxes[b], global_scale)
-                                   : mxfp4_block_scale(amaxes[b], round_up);
+      const BlockScale scale = block_scale<kFormat>(amaxes[b], rule, global_scale);
       scales[b] = scale.byte;
       multipliers[b] = scale.multiplier;
       masks[b] = scale.has_codes ? 15 : 0;
@@ -95,7 +93,7 @@ struct FloatLoops {
                          float global_scale) {
     const MutableQuantizedView& out = problem.out;
     const auto encode_as =
-        out.format == Format::kNvfp4 ? encode_piece<Format::kNvfp4> : encode_piece<Format::kMxfp4>;
+        with_format(out.format, []<class F>(F) { return &encode_piece<F::kFormat>; });
     const int64_t all_blocks = block_of(out.format, out.columns);
     for (int64_t first = 0; first < all_blocks; first += kPieceBlocks) {
       const auto blocks = static_cast<int>(smaller<int64_t>(kPieceBlocks, all_blocks - first));

@@ -38,7 +38,6 @@ struct Multiply {
   }
 
   using Nvfp4Row = Fp4Row<Isa, Format::kNvfp4>;
-  using Mxfp4Row = Fp4Row<Isa, Format::kMxfp4>;
 
   template <int kTokens>
   BS_INLINE static void add_run(const Vector (&weights)[kRunVectors], const float* x,
@@ -145,7 +144,7 @@ struct Multiply {
   }
 
   static void fp4_rows(const Task& task) {
-    task.weight.format == Format::kNvfp4 ? rows_of<Nvfp4Row>(task) : rows_of<Mxfp4Row>(task);
+    with_format(task.weight.format, [&]<class F>(F) { rows_of<Fp4Row<Isa, F::kFormat>>(task); });
   }
 
   using PanelRow = float[kPanelColumns + 16];  // the 16 spread the rows over the cache's sets
@@ -201,7 +200,7 @@ struct Multiply {
   }
 
   static void fp4_panels(const Task& task) {
-    task.weight.format == Format::kNvfp4 ? panels_of<Nvfp4Row>(task) : panels_of<Mxfp4Row>(task);
+    with_format(task.weight.format, [&]<class F>(F) { panels_of<Fp4Row<Isa, F::kFormat>>(task); });
   }
 
   static void panels(const Task& task, void (*decode)(const Task&, int64_t, int, PanelRow*)) {

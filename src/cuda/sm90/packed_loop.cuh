@@ -50,7 +50,8 @@ __device__ __forceinline__ void decode_batch(const PackedBatch<C>& packed, bool 
         slab::e4m3::decode(codes.x, codes.y, scales, is_wide, a[step][s]);
       } else {
         decode_word(step % 2 == 0 ? codes.x : codes.y,
-                    slab::Codec<C::kFormat>::multipliers(scales, step % 2), is_wide, a[step][s]);
+                    slab::Codec<C::Unit::Traits::kFormat>::multipliers(scales, step % 2), is_wide,
+                    a[step][s]);
       }
       pin(a[step][s]);
     }

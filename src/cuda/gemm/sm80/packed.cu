@@ -117,7 +117,7 @@ __device__ __forceinline__ void run_tile(const PackedParams& params, PackedStora
                                          const Work& work) {
   StageLoader<C> loader(params, work);
   const bool is_wide =
-      C::kFormat == Format::kMxfp4 &&
+      C::Unit::Traits::kMayBeExtreme &&
       reinterpret_cast<const slab::Footer*>(params.footer + work.group * params.weight_step)
               ->is_wide != 0;
   start_stages(shared, loader);
@@ -181,7 +181,6 @@ bool suits_packed_kernel(const Gemm& gemm) {
 }
 
 void packed_linear(const Stream& stream, const Options& options, const Gemm& gemm) {
-  constexpr auto kIndices = std::make_integer_sequence<int, plan::kPortableTiles.size()>();
   const auto& weight = std::get<PackedView>(gemm.weight);
   const auto& x = std::get<MatrixView>(gemm.x);
   const slab::Layout layout(weight);
@@ -205,9 +204,10 @@ void packed_linear(const Stream& stream, const Options& options, const Gemm& gem
   const int64_t blocks = smaller<int64_t>(
       most_token_tiles(gemm.groups, params.tiling.tile_tokens) * params.tiling.row_tiles,
       sms < stream.info().sms ? sms : sms * 32);
-  const auto launcher = weight.format == Format::kNvfp4
-                            ? launchers<Format::kNvfp4>(kIndices).at(tile)
-                            : launchers<Format::kMxfp4>(kIndices).at(tile);
+  const auto launcher = with_format(weight.format, [&]<class F>(F) {
+    return launchers<F::kFormat>(std::make_integer_sequence<int, plan::kPortableTiles.size()>())
+        .at(tile);
+  });
   for (int64_t first = 0; first < weight.columns; first += part) {
     params.x = static_cast<const char*>(x.data) + first * 2;
     params.units =

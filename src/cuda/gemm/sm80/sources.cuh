@@ -41,7 +41,7 @@ class PackedSource {
   __device__ PackedSource(const View& weight, int slab)
       : count_(static_cast<int>(slab::Layout(weight).units)),
         units_(reinterpret_cast<const Unit*>(weight.bytes) + int64_t{slab} * count_),
-        is_wide_(kFormat == Format::kMxfp4 && slab::footer(weight)->is_wide != 0) {}
+        is_wide_(Unit::Traits::kMayBeExtreme && slab::footer(weight)->is_wide != 0) {}
 
   __device__ float factor() const { return kIsE4m3 ? 1 : slab::decode_factor(is_wide_); }
   static __device__ int quad_column(int half) {
@@ -61,14 +61,11 @@ class PackedSource {
       widen_quads(codes[2 * half], codes[2 * half + 1], a);
     } else {
       decode_word(half == 0 ? share.codes.x : share.codes.y,
-                  slab::Codec<kFormat>::multipliers(share.scales, half), is_wide_, a);
+                  slab::Codec<Unit::Traits::kFormat>::multipliers(share.scales, half), is_wide_, a);
     }
   }
 
  private:
-  static constexpr Format kFormat =
-      std::is_same_v<Unit, slab::Unit<Format::kNvfp4>> ? Format::kNvfp4 : Format::kMxfp4;
-
   int count_;
   const Unit* units_;
   bool is_wide_;

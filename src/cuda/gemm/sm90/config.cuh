@@ -22,9 +22,8 @@ struct Config {
 
   static constexpr bool kIsFp8 = plan::has_fp8_input(kPairing);
   static constexpr bool kIsPacked = kPairing != plan::Pairing::kFp8Fp8;
-  static constexpr Format kFormat =
-      kPairing == plan::Pairing::kNvfp4Bf16 ? Format::kNvfp4 : Format::kMxfp4;  // if packed
-  static constexpr bool kMayBeWide = kIsPacked && kFormat == Format::kMxfp4;
+  using Unit = plan::UnitOf<kPairing>;  // if packed
+  static constexpr bool kMayBeWide = kIsPacked && Unit::Traits::kMayBeExtreme;
 
   static constexpr bool kHasTokenSlabs = tile().form == plan::Form::kTokenSlabs;
   static constexpr int kTokens = tile().tokens;
@@ -74,7 +73,6 @@ struct Config {
   static_assert(kStageBatches % 2 == 0);
 
   using Sums = float[kSlabs][kWidth / 2];
-  using Unit = std::conditional_t<kIsFp8, slab::E4m3Unit, slab::Unit<kFormat>>;
   using Box = uint8_t[kTokens * shared_tile::kRowBytes];  // of x, or of the output
   using StageX = Box[kStageBoxes];
   using StageWeights = std::conditional_t<kIsPacked, Unit[kGroups * kSlabs][kStageUnits],

@@ -61,8 +61,7 @@ std::optional<Pairing> find_pairing(const Gemm& gemm) {
     return std::nullopt;
   if (const auto* packed = std::get_if<PackedView>(&gemm.weight)) {
     if ((x != nullptr) != (packed->input_format == InputFormat::kFp8)) return std::nullopt;
-    if (x != nullptr) return Pairing::kMxfp4Fp8;
-    return packed->format == Format::kNvfp4 ? Pairing::kNvfp4Bf16 : Pairing::kMxfp4Bf16;
+    return plan::pairing_of(*packed);
   }
   const auto* weight = std::get_if<Fp8View>(&gemm.weight);
   if (x == nullptr || weight == nullptr || weight->block_rows != 128 || weight->matrices != 1 ||

@@ -1,8 +1,6 @@
 // The expert kernel's compile-time configuration and shared memory.
 #pragma once
 
-#include <type_traits>
-
 #include "cuda/moe/sm90/params.h"
 #include "cuda/sm90/consumer.cuh"
 #include "cuda/sm90/ring.cuh"
@@ -17,9 +15,8 @@ struct ExpertConfig {
   static constexpr plan::ExpertKernel kernel() { return {kPairing, kBlockScales, kBreadth}; }
 
   static constexpr bool kIsFp8 = plan::has_fp8_input(kPairing);
-  static constexpr Format kFormat =
-      kPairing == plan::Pairing::kNvfp4Bf16 ? Format::kNvfp4 : Format::kMxfp4;
-  static constexpr bool kMayBeWide = kFormat == Format::kMxfp4;
+  using Unit = plan::UnitOf<kPairing>;
+  static constexpr bool kMayBeWide = Unit::Traits::kMayBeExtreme;
   static constexpr bool kHasBlockScales = kBlockScales;
   static constexpr bool kHasTokenSlabs = false;
   static constexpr bool kIsNarrow = kernel().is_narrow();
@@ -39,7 +36,6 @@ struct ExpertConfig {
   static constexpr int kConsumerRegisters = kIsNarrow ? kRegisters : 232;
   static constexpr int kLoaderRegisters = 40;
 
-  using Unit = std::conditional_t<kIsFp8, slab::E4m3Unit, slab::Unit<kFormat>>;
   using StageWeights = Unit[1][plan::kExpertBlockUnits];  // a warpgroup's
   using Sums = float[kMostRows / 2];
 

@@ -14,8 +14,7 @@ std::optional<Pairing> find_pairing(const Projection& projection) {
   const bool is_fp8 = projection.activations == Activations::kFp8;
   if (packed == nullptr || is_fp8 != (packed->input_format == InputFormat::kFp8))
     return std::nullopt;
-  if (is_fp8) return Pairing::kMxfp4Fp8;
-  return packed->format == Format::kNvfp4 ? Pairing::kNvfp4Bf16 : Pairing::kMxfp4Bf16;
+  return plan::pairing_of(*packed);
 }
 
 Kernel kernel_of(const plan::ExpertKernel& choice) {
