@@ -43,7 +43,7 @@ std::vector<Problem> read_problems() {
     int split = 0;
     int errors = 0;
     double microseconds = 0;
-    fields >> tile.tokens >> tile.groups >> tile.slabs >> tile.stage_k >> tile.blocks_per_sm >>
+    fields >> tile.tokens >> tile.warpgroups >> tile.slabs >> tile.stage_k >> tile.blocks_per_sm >>
         form >> tile.slab_rows >> split >> errors >> microseconds;
     tile.form = static_cast<Form>(form);
     const std::span<const Tile> compiled = tiles(shape.pairing);

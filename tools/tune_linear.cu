@@ -249,7 +249,7 @@ void tune(Tuner& tuner, const std::string& line) {
     const plan::Tile& tile = plan::tiles(shape.pairing)[plan.tile];
     const int errors = tuner.count_errors(plan);
     std::printf("%s,%d,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.2f\n", kind.c_str(), shape.groups,
-                shape.tokens, shape.rows, shape.columns, tile.tokens, tile.groups, tile.slabs,
+                shape.tokens, shape.rows, shape.columns, tile.tokens, tile.warpgroups, tile.slabs,
                 tile.stage_k, tile.blocks_per_sm, static_cast<int>(tile.form), tile.slab_rows,
                 plan.schedule.split, errors, tuner.microseconds(plan));
   }

@@ -15,7 +15,7 @@ BS_INLINE constexpr int byte_offset(int row, int byte) {
 }
 
 // wgmma's descriptor of the tile that lies 16 n bytes beyond an address. Adding to it adds to n.
-// Its groups of 8 rows may take turns with those of `tiles - 1` others.
+// Its octets of 8 rows may take turns with those of `tiles - 1` others.
 BS_INLINE constexpr uint64_t descriptor(uint32_t shared_address, uint32_t n, int tiles = 1) {
   const uint64_t stride = static_cast<uint64_t>(tiles * kAlignment / 16) << 32;
   constexpr uint64_t kMode128 = uint64_t{1} << 62;

@@ -37,11 +37,11 @@ struct Task {
   SumRow* sums;  // [kMaxTaskRows], to be overwritten
 };
 
-// A kernel for tasks, and how it wants them. x is [groups][padded_columns][group_tokens].
+// A kernel for tasks, and how it wants them. x is [strips][padded_columns][strip_tokens].
 struct Multiplier {
   void (*multiply)(const Task& task);
   uint8_t column_order[kRun];  // the column of a run that each position of x holds
-  int group_tokens;
+  int strip_tokens;
   bool x_in_pairs;  // two positions share a float's place, as bfloat16
   int task_rows;
   int task_tokens;

@@ -50,7 +50,7 @@ void arrange_run(const Multiplier& kernel, const View x, bool exists, int64_t to
   for (int64_t i = 0; i < places(kernel, kRun); ++i) {
     const uint32_t word =
         kernel.x_in_pairs ? bits[order[2 * i]] >> 16 | bits[order[2 * i + 1]] : bits[order[i]];
-    std::memcpy(&out[i * kernel.group_tokens], &word, sizeof word);
+    std::memcpy(&out[i * kernel.strip_tokens], &word, sizeof word);
   }
 }
 
@@ -58,14 +58,14 @@ template <class View>
 Floats arrange(const Context& context, const Multiplier& kernel, const View& x, int64_t first_token,
                int64_t tokens) {
   const int64_t runs = ceil_div(x.columns, kRun);
-  const int64_t pieces = ceil_div(tokens, kernel.group_tokens) * runs;
-  const int64_t piece_size = places(kernel, kRun) * kernel.group_tokens;
+  const int64_t pieces = ceil_div(tokens, kernel.strip_tokens) * runs;
+  const int64_t piece_size = places(kernel, kRun) * kernel.strip_tokens;
   Floats arranged(
       static_cast<float*>(operator new[](pieces* piece_size * sizeof(float), kCacheLine)));
   parallel_for(context, pieces, row_grain(piece_size), [&](int64_t begin, int64_t end) {
     for (int64_t piece = begin; piece < end; ++piece) {
-      for (int t = 0; t < kernel.group_tokens; ++t) {
-        const int64_t token = piece / runs * kernel.group_tokens + t;
+      for (int t = 0; t < kernel.strip_tokens; ++t) {
+        const int64_t token = piece / runs * kernel.strip_tokens + t;
         arrange_run(kernel, x, token < tokens, first_token + token, piece % runs * kRun,
                     &arranged[piece * piece_size + t]);
       }

@@ -49,7 +49,7 @@ double CostModel::nanoseconds(const LinearShape& shape, const DeviceFacts& devic
 
   const double stages = ceil_div(schedule.stages, split);
   const double steps = size.stage_k / 16.0;  // in a stage
-  const int slabs = size.groups * size.slabs;
+  const int slabs = size.warpgroups * size.slabs;
   const bool has_token_slabs = size.form == Form::kTokenSlabs;
   const double width = size.width() * (shape.has_coarse_scales ? coarse_scales_step : 1);
   const double scales = size.slabs * size.stage_k / (shape.has_coarse_scales ? 512.0 : 128.0);

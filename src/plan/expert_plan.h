@@ -34,8 +34,8 @@ struct ExpertKernel {
   Breadth breadth;
 
   constexpr bool is_narrow() const { return breadth == Breadth::kNarrow; }
-  constexpr int groups() const { return is_narrow() ? 4 : 2; }  // consumer warpgroups
-  constexpr int splits() const { return is_narrow() ? 3 : 1; }  // 1, 2, 4
+  constexpr int warpgroups() const { return is_narrow() ? 4 : 2; }  // that multiply
+  constexpr int splits() const { return is_narrow() ? 3 : 1; }      // 1, 2, 4
 
   // There is a main loop for each multiple of this many rows, up to most_rows().
   constexpr int row_step() const { return is_narrow() ? 8 : ExpertWorkspace::kSpareRows; }
@@ -63,9 +63,9 @@ struct ExpertShape {
   bool may_split;
 };
 
-// A piece of work is one tile of rows times `groups / split` slabs. Each warpgroup takes one slab,
-// and every split-th block of its K. A stage holds `split` blocks of x, then two copies of their
-// scales, then a block of weights for each warpgroup.
+// A piece of work is one tile of rows times `warpgroups / split` slabs. Each warpgroup takes one
+// slab, and every split-th block of its K. A stage holds `split` blocks of x, then two copies of
+// their scales, then a block of weights for each warpgroup.
 struct ExpertSchedule {
   int rows;  // the most that a tile may have
   int split_shift;
@@ -89,17 +89,17 @@ BS_INLINE constexpr ExpertSchedule candidate_schedule(const ExpertKernel& kernel
   ExpertSchedule schedule{};
   schedule.rows = (number % kernel.widths() + 1) * kernel.row_step();
   schedule.split_shift = shift;
-  schedule.slab_tiles = ceil_div(shape.slabs << shift, kernel.groups());
+  schedule.slab_tiles = ceil_div(shape.slabs << shift, kernel.warpgroups());
   schedule.stages = (ceil_div(shape.units, kExpertBlockUnits) + schedule.split() - 1) >> shift;
   schedule.weight_offset = (schedule.rows * kernel.block_row_bytes() +
                             (kernel.has_block_scales ? 2 * schedule.scale_bytes() : 0))
                            << shift;
-  schedule.stage_bytes =
-      round_up(schedule.weight_offset + kernel.groups() * kExpertBlockUnits * kernel.unit_bytes(),
-               shared_tile::kAlignment);
-  schedule.slots =
-      smaller((kExpertRingBytes - kernel.groups() * schedule.inbox_bytes()) / schedule.stage_bytes,
-              kMostExpertBlocks / kernel.groups());
+  schedule.stage_bytes = round_up(
+      schedule.weight_offset + kernel.warpgroups() * kExpertBlockUnits * kernel.unit_bytes(),
+      shared_tile::kAlignment);
+  schedule.slots = smaller(
+      (kExpertRingBytes - kernel.warpgroups() * schedule.inbox_bytes()) / schedule.stage_bytes,
+      kMostExpertBlocks / kernel.warpgroups());
   return schedule;
 }
 

@@ -59,7 +59,7 @@ enum class Form : uint8_t { kWeightSlabs, kTokenSlabs };
 
 struct Tile {
   int tokens;
-  int groups;         // consumer warpgroups
+  int warpgroups;     // that multiply
   int slabs;          // for each of them
   int stage_k;        // columns in one stage of the ring
   int blocks_per_sm;  // 2 lets the next kernel start while this one ends
@@ -68,10 +68,10 @@ struct Tile {
 
   bool operator==(const Tile&) const = default;
 
-  constexpr int rows() const { return groups * slabs * slab::kRows * width() / tokens; }
+  constexpr int rows() const { return warpgroups * slabs * slab::kRows * width() / tokens; }
   // wgmma's N
   constexpr int width() const { return form == Form::kTokenSlabs ? slab_rows : tokens; }
-  constexpr int warps() const { return groups * 4; }
+  constexpr int warps() const { return warpgroups * 4; }
 
   // Whether results may pass through shared memory. A few are stored sooner without.
   constexpr bool can_stage() const { return tokens > 16; }

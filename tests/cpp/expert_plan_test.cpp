@@ -38,9 +38,9 @@ void expect_fit(const ExpertKernel& kernel, const ExpertShape& shape, const RowS
   const ExpertSchedule schedule = choose(kernel, shape, summary);
   EXPECT_GE(schedule.rows, summary.widest);
   EXPECT_GE(schedule.slots, 3);
-  EXPECT_LE(schedule.slots * schedule.stage_bytes + kernel.groups() * schedule.inbox_bytes(),
+  EXPECT_LE(schedule.slots * schedule.stage_bytes + kernel.warpgroups() * schedule.inbox_bytes(),
             kExpertRingBytes);
-  EXPECT_GE(schedule.slab_tiles * kernel.groups() / schedule.split(), shape.slabs);
+  EXPECT_GE(schedule.slab_tiles * kernel.warpgroups() / schedule.split(), shape.slabs);
   EXPECT_EQ(schedule.stages, ceil_div(shape.units, kExpertBlockUnits * schedule.split()));
   EXPECT_TRUE(shape.may_split || schedule.split() == 1);
 }

@@ -23,7 +23,7 @@ void expect_same_values(const QuantizedView& got, const QuantizedView& expected)
 // What a GPU thread makes of its share of a unit, with each multiplication rounded to bfloat16.
 template <Format kFormat>
 void expect_decoded_values(const QuantizedView& weight, const Unit<kFormat>& packed, int64_t slab,
-                           int64_t unit, int thread, bool is_wide) {
+                           int64_t unit, int thread, bool is_extreme) {
   for (int i = 0; i < 16; ++i) {
     const int step = i / 8;
     const int reg = i / 2 % 4;
@@ -31,9 +31,9 @@ void expect_decoded_values(const QuantizedView& weight, const Unit<kFormat>& pac
     spread(packed.codes[thread][step], pairs);
     const uint32_t multipliers = Codec<kFormat>::multipliers(packed.scales[thread / 4], step);
     const float code =
-        rounded(bf16_to_float(pairs[reg] >> i % 2 * 16) * (is_wide ? kWidePrescale : 1));
+        rounded(bf16_to_float(pairs[reg] >> i % 2 * 16) * (is_extreme ? kExtremePrescale : 1));
     const float value =
-        rounded(code * bf16_to_float(multipliers >> reg % 2 * 16)) * decode_factor(is_wide);
+        rounded(code * bf16_to_float(multipliers >> reg % 2 * 16)) * decode_factor(is_extreme);
     const auto [row, column] = locate(slab, unit, thread, step, reg);
     const bool exists = row < weight.rows && column < weight.columns;
     ASSERT_EQ(value, exists ? load(weight, row, column + i % 2) : 0) << row << ", " << column;
@@ -41,13 +41,13 @@ void expect_decoded_values(const QuantizedView& weight, const Unit<kFormat>& pac
 }
 
 template <Format kFormat>
-void expect_exact_packing(Quantized source, bool expect_wide) {
+void expect_exact_packing(Quantized source, bool expect_extreme) {
   const QuantizedView weight = read_only(source.view());
-  bool is_wide = false;
+  bool is_extreme = false;
   const int64_t blocks = block_of(kFormat, weight.columns);
   for (int64_t i = 0; i < weight.rows * blocks; ++i)
-    is_wide |= is_wide_block(weight, i / blocks, i % blocks);
-  ASSERT_EQ(is_wide, expect_wide);
+    is_extreme |= is_extreme_block(weight, i / blocks, i % blocks);
+  ASSERT_EQ(is_extreme, expect_extreme);
 
   const Layout layout(PackedView{kFormat, weight.rows, weight.columns});
   Quantized unpacked{kFormat, weight.rows, weight.columns};
@@ -56,10 +56,11 @@ void expect_exact_packing(Quantized source, bool expect_wide) {
     const int64_t unit = index % layout.units;
     Unit<kFormat> packed{};
     for (int thread = 0; thread < kThreads; ++thread)
-      pack_thread(weight, slab, unit, thread, is_wide, packed);
+      pack_thread(weight, slab, unit, thread, is_extreme, packed);
     for (int thread = 0; thread < kThreads; ++thread) {
-      ASSERT_NO_FATAL_FAILURE(expect_decoded_values(weight, packed, slab, unit, thread, is_wide));
-      unpack_thread(packed, slab, unit, thread, is_wide, unpacked.view());
+      ASSERT_NO_FATAL_FAILURE(
+          expect_decoded_values(weight, packed, slab, unit, thread, is_extreme));
+      unpack_thread(packed, slab, unit, thread, is_extreme, unpacked.view());
     }
   }
   expect_same_values(read_only(unpacked.view()), weight);
@@ -85,7 +86,7 @@ TEST(SlabLayout, EveryMxfp4ScaleDecodesExactly) {
   expect_exact_packing<Format::kMxfp4>(with_scales(Format::kMxfp4, 160, 0, 252), true);
 }
 
-TEST(SlabLayout, ZeroPaddingDoesNotMakeAWeightWide) {
+TEST(SlabLayout, ZeroPaddingDoesNotMakeAWeightExtreme) {
   Quantized weight = with_scales(Format::kMxfp4, 64, 120, 130);
   std::fill_n(weight.codes.begin(), 16, 0x80);
   weight.scales[0] = 0;
@@ -93,10 +94,10 @@ TEST(SlabLayout, ZeroPaddingDoesNotMakeAWeightWide) {
 }
 
 void expect_decoded_e4m3(const QuantizedView& weight, const E4m3Unit& packed, int64_t slab,
-                         int64_t unit, int thread, bool is_wide) {
+                         int64_t unit, int thread, bool is_extreme) {
   uint32_t a[4];
-  e4m3::decode(packed.codes[thread][0], packed.codes[thread][1], packed.scales[thread / 4], is_wide,
-               a);
+  e4m3::decode(packed.codes[thread][0], packed.codes[thread][1], packed.scales[thread / 4],
+               is_extreme, a);
   for (int i = 0; i < 16; ++i) {
     const int reg = i / 4;
     const int64_t row = slab * kRows + (thread / 4 * 2 + reg % 2);
@@ -111,16 +112,16 @@ void expect_decoded_e4m3(const QuantizedView& weight, const E4m3Unit& packed, in
   }
 }
 
-void expect_exact_e4m3(Quantized source, bool expect_wide) {
+void expect_exact_e4m3(Quantized source, bool expect_extreme) {
   const QuantizedView weight = read_only(source.view());
   std::vector<uint8_t> tops;
-  bool is_wide = false;
+  bool is_extreme = false;
   for (int64_t row = 0; row < weight.rows; ++row) {
     ASSERT_TRUE(fits_e4m3(weight, row));
     tops.push_back(row_range(weight, row).top);
-    is_wide |= e4m3::is_wide_row(row_range(weight, row));
+    is_extreme |= e4m3::is_extreme_row(row_range(weight, row));
   }
-  ASSERT_EQ(is_wide, expect_wide);
+  ASSERT_EQ(is_extreme, expect_extreme);
   const Layout layout(PackedView{Format::kMxfp4, weight.rows, weight.columns});
   Quantized unpacked{Format::kMxfp4, weight.rows, weight.columns};
   for (int64_t index = 0; index < layout.slabs * layout.units; ++index) {
@@ -130,7 +131,7 @@ void expect_exact_e4m3(Quantized source, bool expect_wide) {
     for (int thread = 0; thread < kThreads; ++thread)
       e4m3::pack_thread(weight, tops.data(), slab, unit, thread, packed);
     for (int thread = 0; thread < kThreads; ++thread) {
-      ASSERT_NO_FATAL_FAILURE(expect_decoded_e4m3(weight, packed, slab, unit, thread, is_wide));
+      ASSERT_NO_FATAL_FAILURE(expect_decoded_e4m3(weight, packed, slab, unit, thread, is_extreme));
       e4m3::unpack_thread(packed, tops.data(), slab, unit, thread, unpacked.view());
     }
   }
@@ -144,8 +145,8 @@ TEST(SlabLayout, EveryLevelDecodesExactlyToE4m3) {
     expect_exact_e4m3(with_scales(Format::kMxfp4, 512, first, first + 12), true);
     expect_exact_e4m3(with_scales(Format::kMxfp4, 512, first, first + 14), true);
   }
-  Quantized too_wide = with_scales(Format::kMxfp4, 512, 120, 135);
-  EXPECT_FALSE(fits_e4m3(read_only(too_wide.view()), 0));
+  Quantized too_extreme = with_scales(Format::kMxfp4, 512, 120, 135);
+  EXPECT_FALSE(fits_e4m3(read_only(too_extreme.view()), 0));
 }
 
 TEST(SlabLayout, BlocksOfZerosMayHaveAnyScaleInE4m3) {

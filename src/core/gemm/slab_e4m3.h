@@ -6,7 +6,7 @@
 // A block's scale is a nibble, its level: the E4M3 number is code * 2^(level - 8). A row's largest
 // scale has level 14, and the row's factor makes up for that. The byte of that scale follows the
 // factors, for unpacking. Levels below 3 need subnormals, which cost more, and make a weight
-// "wide".
+// extreme.
 #pragma once
 
 #include "core/gemm/packable.h"
@@ -16,7 +16,7 @@ namespace blockscale::slab::e4m3 {
 
 inline constexpr int kLowestNormalLevel = 3;
 
-BS_INLINE bool is_wide_row(const RowRange& range) {
+BS_INLINE bool is_extreme_row(const RowRange& range) {
   return range.top - range.bottom > kLargestE4m3Span - kLowestNormalLevel;
 }
 
@@ -32,10 +32,10 @@ struct Table {
   uint32_t high;
 };
 
-BS_INLINE Table make_table(uint32_t level, bool is_wide) {
+BS_INLINE Table make_table(uint32_t level, bool is_extreme) {
   const uint32_t high = 0x0C080400 + level * 0x08080808;
   const uint32_t low = 0xFBF7F000 + level * 0x08080800;  // 0x14100800 at level 3
-  if (!is_wide) return {low, high};
+  if (!is_extreme) return {low, high};
   return {level < kLowestNormalLevel ? 0x03020100U << level : low, larger(high, 0x0C080604U)};
 }
 
@@ -48,12 +48,12 @@ BS_INLINE constexpr int column_in_unit(int thread, int i) {
 }
 
 // A thread's two words and their levels to its operand: register r is for row r % 2.
-BS_INLINE void decode(uint32_t first, uint32_t second, uint32_t levels, bool is_wide,
+BS_INLINE void decode(uint32_t first, uint32_t second, uint32_t levels, bool is_extreme,
                       uint32_t (&a)[4]) {
   BS_UNROLL
   for (int r = 0; r < 2; ++r) {
     const uint32_t word = r == 0 ? first : second;
-    const Table table = make_table(r == 0 ? levels & 15 : levels >> 4, is_wide);
+    const Table table = make_table(r == 0 ? levels & 15 : levels >> 4, is_extreme);
     const uint32_t magnitudes = word & 0x77777777;
     a[r] = mask_and_set(word, 0x80808080, pick_bytes(table.low, table.high, magnitudes));
     a[r + 2] =

@@ -1,9 +1,13 @@
 // The packed layout of FP4 weights on GPUs.
 //
-// A weight is cut into slabs of 64 rows, and a slab into units of 32 columns; both are padded with
-// zeros. Memory holds Unit[slabs][units], a float32 factor for each padded row, and at its end a
-// Footer. This file has the units that decode to bfloat16, where the factor is the global scale;
-// slab_e4m3.h has the others.
+//   slab     64 rows, which are one warpgroup's A operand; the last one is padded with zeros
+//   unit     32 columns of a slab, with their block scales; padded likewise
+//   footer   the weight's last 16 bytes, which say whether it is extreme
+//   extreme  with scales so far out that decoding takes a slower way
+//
+// Memory holds Unit[slabs][units], a float32 factor for each padded row, and the Footer. This file
+// has the units that decode to bfloat16, where the factor is the global scale; slab_e4m3.h has the
+// others.
 //
 // A unit is two k16 steps of one warpgroup's A operand, which wgmma and mma.sync lay out alike.
 // Thread t owns rows 2 * (t / 4) and the next. Tensor cores see those as rows g and g + 8 of a
@@ -67,21 +71,21 @@ BS_INLINE constexpr uint8_t pair_to_byte(uint32_t pair) {
 // bfloat16 pair, the first row's in the low half, such that exactly
 //   weight = spread code * multiplier * decode_factor(false).
 // No bfloat16 takes 2^-126 to all of E8M0's range. An MXFP4 weight with scales far beyond those of
-// real models is therefore "wide", and takes a second multiplication:
-//   weight = spread code * kWidePrescale * multiplier * decode_factor(true).
-inline constexpr float kWidePrescale = 0x1p125F;
+// real models is therefore extreme, and takes a second multiplication:
+//   weight = spread code * kExtremePrescale * multiplier * decode_factor(true).
+inline constexpr float kExtremePrescale = 0x1p125F;
 
-BS_INLINE constexpr float decode_factor(bool is_wide) { return is_wide ? 1 : 128; }
+BS_INLINE constexpr float decode_factor(bool is_extreme) { return is_extreme ? 1 : 128; }
 
-// Whether this block makes its weight wide.
-BS_INLINE bool is_wide_block(const QuantizedView& weight, int64_t row, int64_t block) {
+// Whether this block makes its weight extreme.
+BS_INLINE bool is_extreme_block(const QuantizedView& weight, int64_t row, int64_t block) {
   if (!with_format(weight.format, []<class F>(F) { return F::kMayBeExtreme; })) return false;
   const uint8_t byte = scale_byte(weight, row, block);
   return byte >= 9 ? byte > 135 : has_codes(weight, row, block);
 }
 
 struct alignas(16) Footer {
-  uint32_t is_wide;
+  uint32_t is_extreme;
 };
 
 // Scales are stored as unsigned E5M3, in which E4M3's subnormals are normal, so one logic
@@ -96,13 +100,13 @@ struct Codec<Format::kNvfp4> {
     return mask_and_set(step == 0 ? word : rotate_left(word, 8), kScaleBits, 0x70007000);
   }
 
-  BS_INLINE static ScaleWord encode(uint8_t byte, int row, int step, bool /*is_wide*/) {
+  BS_INLINE static ScaleWord encode(uint8_t byte, int row, int step, bool /*is_extreme*/) {
     const uint32_t scale = magnitude_bits(e4m3_to_float(byte)) >> 20;
     const uint32_t bits = (scale == 0 ? 0 : scale - kExponentBias) << (4 + 16 * row);
     return step == 0 ? bits : rotate_left(bits, 32 - 8);
   }
 
-  BS_INLINE static uint8_t decode(ScaleWord word, int row, int step, bool /*is_wide*/) {
+  BS_INLINE static uint8_t decode(ScaleWord word, int row, int step, bool /*is_extreme*/) {
     const uint32_t stored = multipliers(word, step) >> (4 + 16 * row) & 0xFF;
     return stored == 0 ? 0 : float_to_e4m3(bits_float((stored + kExponentBias) << 20));
   }
@@ -118,18 +122,18 @@ template <>
 struct Codec<Format::kMxfp4> {
   using ScaleWord = uint16_t;
 
-  BS_INLINE static constexpr int bias(bool is_wide) { return is_wide ? 1 : 119; }
+  BS_INLINE static constexpr int bias(bool is_extreme) { return is_extreme ? 1 : 119; }
 
   BS_INLINE static constexpr uint32_t multipliers(ScaleWord word, int /*step*/) {
     return (uint32_t{word} << 7 | uint32_t{word} << 15) & 0x7F807F80;
   }
 
-  BS_INLINE static ScaleWord encode(uint8_t byte, int row, int /*step*/, bool is_wide) {
-    return static_cast<ScaleWord>((byte + bias(is_wide)) << 8 * row);
+  BS_INLINE static ScaleWord encode(uint8_t byte, int row, int /*step*/, bool is_extreme) {
+    return static_cast<ScaleWord>((byte + bias(is_extreme)) << 8 * row);
   }
 
-  BS_INLINE static uint8_t decode(ScaleWord word, int row, int /*step*/, bool is_wide) {
-    return static_cast<uint8_t>((word >> 8 * row) - bias(is_wide));
+  BS_INLINE static uint8_t decode(ScaleWord word, int row, int /*step*/, bool is_extreme) {
+    return static_cast<uint8_t>((word >> 8 * row) - bias(is_extreme));
   }
 
   BS_INLINE static constexpr uint32_t adjust_codes(uint32_t codes, uint8_t /*scale*/) {
@@ -194,7 +198,7 @@ BS_INLINE constexpr Position locate(int64_t slab, int64_t unit, int thread, int 
 // Writes one thread's share of a unit.
 template <Format kFormat>
 BS_INLINE void pack_thread(const QuantizedView& weight, int64_t slab, int64_t unit, int thread,
-                           bool is_wide, Unit<kFormat>& out) {
+                           bool is_extreme, Unit<kFormat>& out) {
   using C = Codec<kFormat>;
   typename C::ScaleWord scales = 0;
   for (int step = 0; step < 2; ++step) {
@@ -204,7 +208,7 @@ BS_INLINE void pack_thread(const QuantizedView& weight, int64_t slab, int64_t un
       if (row >= weight.rows || column >= weight.columns) continue;
       const uint8_t scale = scale_byte(weight, row, column / block_size(kFormat));
       pairs[reg] = byte_to_pair(C::adjust_codes(code_byte(weight, row, column / 2), scale));
-      scales |= C::encode(scale, reg % 2, step, is_wide);
+      scales |= C::encode(scale, reg % 2, step, is_extreme);
     }
     out.codes[thread][step] = gather(pairs);
   }
@@ -213,7 +217,7 @@ BS_INLINE void pack_thread(const QuantizedView& weight, int64_t slab, int64_t un
 
 template <Format kFormat>
 BS_INLINE void unpack_thread(const Unit<kFormat>& packed, int64_t slab, int64_t unit, int thread,
-                             bool is_wide, const MutableQuantizedView& out) {
+                             bool is_extreme, const MutableQuantizedView& out) {
   for (int step = 0; step < 2; ++step) {
     uint32_t pairs[4] = {};
     spread(packed.codes[thread][step], pairs);
@@ -223,7 +227,7 @@ BS_INLINE void unpack_thread(const Unit<kFormat>& packed, int64_t slab, int64_t 
       code_byte(out, row, column / 2) = pair_to_byte(pairs[reg]);
       if (column % block_size(kFormat) != 0) continue;
       scale_byte(out, row, column / block_size(kFormat)) =
-          Codec<kFormat>::decode(packed.scales[thread / 4], reg % 2, step, is_wide);
+          Codec<kFormat>::decode(packed.scales[thread / 4], reg % 2, step, is_extreme);
     }
   }
 }

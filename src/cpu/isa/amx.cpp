@@ -64,7 +64,7 @@ void decode_row(const Task& task, int row, int64_t first_run, int runs, Panel& p
   }
 }
 
-// `x` is a group's first run of this panel. A third of the next group is prefetched, from `ahead`
+// `x` is a strip's first run of this panel. A third of the next strip is prefetched, from `ahead`
 // bytes on.
 void multiply_block(const Panel& panel, int row, int runs, const float* x, int64_t ahead,
                     SumRow* sums, int token) {
@@ -103,9 +103,9 @@ void multiply_panels(const Task& task) {
     order_memory();
     for (int token = 0; token < task.tokens; token += 2 * kSide) {
       const float* x = task.x + (token * task.padded_columns + first * kRun * 2 * kSide) / 2;
-      const int64_t next_group = 2 * kSide * task.padded_columns * 2;
+      const int64_t next_strip = 2 * kSide * task.padded_columns * 2;
       for (int row = 0; row < rows; row += 2 * kSide) {
-        multiply_block(panel, row, runs, x, next_group + row / (2 * kSide) * 11 * 64, task.sums,
+        multiply_block(panel, row, runs, x, next_strip + row / (2 * kSide) * 11 * 64, task.sums,
                        token);
       }
     }
@@ -117,7 +117,7 @@ void multiply_panels(const Task& task) {
 constexpr Multiplier make_multiplier() {
   Multiplier multiplier{.multiply = multiply_panels,
                         .column_order = {},
-                        .group_tokens = 2 * kSide,
+                        .strip_tokens = 2 * kSide,
                         .x_in_pairs = true,
                         .task_rows = kMaxTaskRows,
                         .task_tokens = 256,

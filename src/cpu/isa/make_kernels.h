@@ -11,7 +11,7 @@ constexpr Multipliers make_multipliers(bool for_fp8) {
   using M = Multiply<Isa>;
   Multiplier rows{.multiply = for_fp8 ? M::template rows_of<Fp8Row<Isa>> : M::fp4_rows,
                   .column_order = {},
-                  .group_tokens = 1,
+                  .strip_tokens = 1,
                   .x_in_pairs = false,
                   .task_rows = M::kTaskRows,
                   .task_tokens = kMaxTaskTokens,
@@ -20,8 +20,8 @@ constexpr Multipliers make_multipliers(bool for_fp8) {
     rows.column_order[position] = for_fp8 ? Fp8Row<Isa>::column(position) : Isa::column(position);
   Multiplier panels = rows;
   panels.multiply = for_fp8 ? M::template panels_of<Fp8Row<Isa>> : M::fp4_panels;
-  panels.group_tokens = M::kGroupTokens;
-  panels.least_tokens = M::kGroupTokens * 3 / 4 + 1;
+  panels.strip_tokens = M::kStripTokens;
+  panels.least_tokens = M::kStripTokens * 3 / 4 + 1;
   return {rows, panels};
 }
 

@@ -22,10 +22,10 @@ template <class Isa>
 struct Multiply {
   using Vector = typename Isa::Vector;
   static constexpr int kRunVectors = kRun / Isa::kLanes;
-  static constexpr int kGroupTokens = 2 * Isa::kLanes;
+  static constexpr int kStripTokens = 2 * Isa::kLanes;
   static constexpr int kTaskRows = 48;
   static constexpr int kPanelColumns = 256;
-  static_assert(kTaskRows % Isa::kPanelRows == 0 && kMaxTaskTokens % kGroupTokens == 0);
+  static_assert(kTaskRows % Isa::kPanelRows == 0 && kMaxTaskTokens % kStripTokens == 0);
 
   BS_INLINE static Vector load_vector(const float* values) {
     Vector vector;
@@ -167,15 +167,15 @@ struct Multiply {
     }
   }
 
-  // Adds kPanelRows rows times one group of tokens to `sums`. `next` is read soon after.
-  BS_INLINE static void multiply_group(const PanelRow* panel, const float* x, int columns,
+  // Adds kPanelRows rows times one strip of tokens to `sums`. `next` is read soon after.
+  BS_INLINE static void multiply_strip(const PanelRow* panel, const float* x, int columns,
                                        const float* next, SumRow* sums, int token) {
     Vector left[Isa::kPanelRows] = {};
     Vector right[Isa::kPanelRows] = {};
     for (int first = 0; first < columns; first += 4, next += 16) {
       prefetch(next, 0);
 #pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i, x += kGroupTokens) {
+      for (int i = 0; i < 4; ++i, x += kStripTokens) {
         const Vector x_left = load_vector(x);
         const Vector x_right = load_vector(x + Isa::kLanes);
 #pragma GCC unroll 16
@@ -206,20 +206,20 @@ struct Multiply {
   static void panels(const Task& task, void (*decode)(const Task&, int64_t, int, PanelRow*)) {
     alignas(64) PanelRow panel[kTaskRows];
     for (int r = 0; r < kTaskRows; ++r) {
-      std::memset(task.sums[r], 0, round_up(task.tokens, kGroupTokens) * sizeof(float));
+      std::memset(task.sums[r], 0, round_up(task.tokens, kStripTokens) * sizeof(float));
     }
     for (int64_t first = 0; first < task.padded_columns; first += kPanelColumns) {
       const auto columns =
           static_cast<int>(smaller<int64_t>(kPanelColumns, task.padded_columns - first));
       decode(task, first, columns, panel);
-      for (int token = 0; token < task.tokens; token += kGroupTokens) {
-        const float* x = task.x + token * task.padded_columns + first * kGroupTokens;
+      for (int token = 0; token < task.tokens; token += kStripTokens) {
+        const float* x = task.x + token * task.padded_columns + first * kStripTokens;
         const float* next =
-            token + kGroupTokens < task.tokens ? x + kGroupTokens * task.padded_columns : x;
+            token + kStripTokens < task.tokens ? x + kStripTokens * task.padded_columns : x;
         for (int r = 0; r < task.rows; r += Isa::kPanelRows) {
-          // Each pass fetches a further piece of the next group.
-          const int piece = r / Isa::kPanelRows % (kGroupTokens / 4) * columns * 4;
-          multiply_group(&panel[r], x, columns, next + piece, &task.sums[r], token);
+          // Each pass fetches a further piece of the next strip.
+          const int piece = r / Isa::kPanelRows % (kStripTokens / 4) * columns * 4;
+          multiply_strip(&panel[r], x, columns, next + piece, &task.sums[r], token);
         }
       }
     }

@@ -64,14 +64,14 @@ __device__ __forceinline__ RawChunk<kCount> fetch_chunk(const MatrixView& view, 
   RawChunk<kCount> raw{};
   const char* source = address<kIdeal>(view, row, column);
   const int count = static_cast<int>(view.columns) - static_cast<int>(column);
-  const bool is_wide = dtype_of<kIdeal>(view) == DType::kFloat32;
+  const bool is_float32 = dtype_of<kIdeal>(view) == DType::kFloat32;
   if (count >= kCount && (kIdeal || is_aligned(source, 16))) {
-    is_wide ? raw.template read<kCount>(source) : raw.template read<kCount / 2>(source);
+    is_float32 ? raw.template read<kCount>(source) : raw.template read<kCount / 2>(source);
   } else if constexpr (!kIdeal) {
     BS_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if (i < count && is_wide) raw.words[i] = reinterpret_cast<const uint32_t*>(source)[i];
-      if (i < count && !is_wide)
+      if (i < count && is_float32) raw.words[i] = reinterpret_cast<const uint32_t*>(source)[i];
+      if (i < count && !is_float32)
         raw.words[i / 2] |= uint32_t{reinterpret_cast<const uint16_t*>(source)[i]} << i % 2 * 16;
     }
   }

@@ -76,7 +76,7 @@ __device__ __forceinline__ float warp_sum(float value) {
 
 // The largest value among kLanes neighbours, all of which call this.
 template <int kLanes>
-__device__ __forceinline__ uint32_t group_max(uint32_t value) {
+__device__ __forceinline__ uint32_t lanes_max(uint32_t value) {
   const unsigned mask = ~0U >> (32 - kLanes) << (threadIdx.x % 32 / kLanes * kLanes);
   BS_UNROLL
   for (int distance = 1; distance < kLanes; distance *= 2)

@@ -14,7 +14,7 @@ __device__ __forceinline__ void quantize_chunk(const Fp8Problem& problem, const 
   constexpr int kLanes = kWidth / kChunk;
   float values[kChunk];
   load_chunk<kIdeal>(x, row, chunk * kChunk, values);
-  const float scale = fp8_block_scale(problem.rule, group_max<kLanes>(chunk_amax(values)));
+  const float scale = fp8_block_scale(problem.rule, lanes_max<kLanes>(chunk_amax(values)));
   if (chunk % kLanes == 0) store_block_scale(problem.out, out_row, chunk * kChunk, scale);
   store_fp8(problem.out, out_row, chunk * kChunk, values, scale);
 }

@@ -30,14 +30,14 @@ __device__ __forceinline__ uint32_t widen_e4m3_pair(uint32_t word, int half) {
 }
 
 // One packed word to the A operand of a k16 step.
-__device__ __forceinline__ void decode_word(uint32_t word, uint32_t multipliers, bool is_wide,
+__device__ __forceinline__ void decode_word(uint32_t word, uint32_t multipliers, bool is_extreme,
                                             uint32_t (&a)[4]) {
   const auto scales = reinterpret_cast<const __nv_bfloat162&>(multipliers);
   slab::spread(word, a);
   BS_UNROLL
   for (int reg = 0; reg < 4; ++reg) {
     auto& pair = reinterpret_cast<__nv_bfloat162&>(a[reg]);
-    if (is_wide) pair = __hmul2(pair, __float2bfloat162_rn(slab::kWidePrescale));
+    if (is_extreme) pair = __hmul2(pair, __float2bfloat162_rn(slab::kExtremePrescale));
     pair = __hmul2(pair, reg % 2 == 0 ? __low2bfloat162(scales) : __high2bfloat162(scales));
   }
 }

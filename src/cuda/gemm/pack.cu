@@ -31,14 +31,14 @@ __global__ void __launch_bounds__(kFlatThreads)
       const RowRange range = row < weight.rows ? row_range(weight, row) : RowRange{};
       factor *= range.power();
       slab::e4m3::top_bytes(out)[row] = static_cast<uint8_t>(range.top);
-      if (slab::e4m3::is_wide_row(range)) slab::footer(out)->is_wide = 1;
+      if (slab::e4m3::is_extreme_row(range)) slab::footer(out)->is_extreme = 1;
     }
     slab::row_factors(out).data[row] = factor;
   });
   if (is_e4m3) return;
   for_each_item({weight.rows, block_of(weight.format, weight.columns)},
                 [&](int64_t row, int64_t block) {
-                  if (slab::is_wide_block(weight, row, block)) slab::footer(out)->is_wide = 1;
+                  if (slab::is_extreme_block(weight, row, block)) slab::footer(out)->is_extreme = 1;
                 });
 }
 
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kFlatThreads)
     if constexpr (std::is_same_v<Unit, slab::E4m3Unit>) {
       slab::e4m3::pack_thread(weight, slab::e4m3::top_bytes(out), slab, unit, thread, packed);
     } else {
-      slab::pack_thread(weight, slab, unit, thread, slab::footer(out)->is_wide != 0, packed);
+      slab::pack_thread(weight, slab, unit, thread, slab::footer(out)->is_extreme != 0, packed);
     }
   });
 }
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kFlatThreads)
     if constexpr (std::is_same_v<Unit, slab::E4m3Unit>) {
       slab::e4m3::unpack_thread(packed, slab::e4m3::top_bytes(weight), slab, unit, thread, out);
     } else {
-      slab::unpack_thread(packed, slab, unit, thread, slab::footer(weight)->is_wide != 0, out);
+      slab::unpack_thread(packed, slab, unit, thread, slab::footer(weight)->is_extreme != 0, out);
     }
   });
   for_each_item({weight.rows, 1}, [&](int64_t row, int64_t) {

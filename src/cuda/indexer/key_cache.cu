@@ -21,11 +21,11 @@ __global__ void __launch_bounds__(kFlatThreads)
     float values[kChunk];
     raw.convert(keys.dtype, values);
     if (cache.format == KeyFormat::kFp8) {
-      const float scale = fp8_block_scale(rule, group_max<kKeyThreads>(chunk_amax(values)));
+      const float scale = fp8_block_scale(rule, lanes_max<kKeyThreads>(chunk_amax(values)));
       if (chunk == 0) store_block_scale(fp8_key(place), 0, 0, scale);
       store_fp8(fp8_key(place), 0, chunk * kChunk, values, scale);
     } else {
-      const uint32_t amax = group_max<2>(chunk_amax(values));
+      const uint32_t amax = lanes_max<2>(chunk_amax(values));
       store_fp4(mxfp4_key(place), 0, chunk * kChunk, chunk / 2, values, amax,
                 mxfp4_block_scale(amax, true));
     }
@@ -60,12 +60,12 @@ void run(const Target& target, const WriteCacheProblem& problem) {
 
 void run(const Target& target, const GatherCacheProblem& problem) {
   const auto& [cache, slots, out] = problem;
-  const bool is_wide = is_aligned(cache.bytes, 16) && is_aligned(out.codes, 16) &&
-                       (cache.page_stride | out.code_stride) % 16 == 0;
-  const Items pieces(out.count, code_bytes(out.format) / (is_wide ? 16 : 1));
+  const bool has_aligned_codes = is_aligned(cache.bytes, 16) && is_aligned(out.codes, 16) &&
+                                 (cache.page_stride | out.code_stride) % 16 == 0;
+  const Items pieces(out.count, code_bytes(out.format) / (has_aligned_codes ? 16 : 1));
   launch(Stream(target.context),
-         is_wide ? gather_cache_kernel<uint4> : gather_cache_kernel<uint8_t>, pieces.grid(), cache,
-         slots, out, pieces);
+         has_aligned_codes ? gather_cache_kernel<uint4> : gather_cache_kernel<uint8_t>,
+         pieces.grid(), cache, slots, out, pieces);
 }
 
 }  // namespace blockscale::gpu

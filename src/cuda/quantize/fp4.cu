@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kFlatThreads)
   for_each_item(chunks, [&](int64_t row, int64_t chunk) {
     float values[kChunk];
     load_chunk<kIdeal>(problem.x, row, chunk * kChunk, values);
-    const uint32_t amax = group_max<2>(chunk_amax(values));
+    const uint32_t amax = lanes_max<2>(chunk_amax(values));
     const BlockScale scale = mxfp4_block_scale(amax, problem.rule == QuantizerRule::kMxfp4Ceil);
     store_fp4(problem.out, row, chunk * kChunk, chunk / 2, values, amax, scale);
   });

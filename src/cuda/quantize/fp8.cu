@@ -22,7 +22,7 @@ constexpr int kPassRows = kFlatThreads / kPatchLanes;
 template <int kSide>
 __device__ __forceinline__ uint32_t square_max(uint32_t value) {
   __shared__ uint32_t warp_values[kFlatThreads / 32][kPatchLanes];
-  value = group_max<kSide / kChunk>(value);
+  value = lanes_max<kSide / kChunk>(value);
   for (int distance = kPatchLanes; distance < 32; distance *= 2)
     value = larger(value, __shfl_xor_sync(~0U, value, distance));
   __syncthreads();  // the last call has been read

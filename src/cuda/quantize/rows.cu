@@ -238,7 +238,7 @@ __device__ __forceinline__ void quantize_row(const R& row, const Fp8Problem& pro
   row.for_each(
       [&](int slot, int column, const Chunk& values) {
         const uint32_t amax =
-            group_max<kLanes>(kChunks == kStreamed ? chunk_amax(values) : amaxes[slot]);
+            lanes_max<kLanes>(kChunks == kStreamed ? chunk_amax(values) : amaxes[slot]);
         if (column >= static_cast<int>(problem.x.columns)) return;
         const float scale = fp8_block_scale(problem.rule, is_spoiled ? kInfinityBits : amax);
         if (threadIdx.x % kLanes == 0) store_block_scale(problem.out, row.index(), column, scale);

@@ -88,7 +88,7 @@ CUtensorMap plain_map(const ByteStack& stack, int box_rows) {
                      {stack.matrices, 1, stack.step}}});
 }
 
-CUtensorMap row_group_map(const void* data, int64_t rows, int64_t row_bytes, int box_rows,
+CUtensorMap row_octet_map(const void* data, int64_t rows, int64_t row_bytes, int box_rows,
                           int box_bytes) {
   constexpr int kPiece = shared_tile::kRowBytes;
   return encode<4>(data, CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_SWIZZLE_128B,

@@ -34,8 +34,8 @@ CUtensorMap matrix_map(const ByteStack& stack, int box_rows, Fetch fetch = Fetch
 CUtensorMap plain_map(const ByteStack& stack, int box_rows);
 
 // Rows of whole 128-byte pieces. A box is `box_bytes` of `box_rows` rows, from any row on. It lands
-// in groups of 8 rows, each with all of its pieces. Only a box's first 8 rows are kept in bounds.
-CUtensorMap row_group_map(const void* data, int64_t rows, int64_t row_bytes, int box_rows,
+// in octets of 8 rows, each with all of its pieces. Only a box's first 8 rows are kept in bounds.
+CUtensorMap row_octet_map(const void* data, int64_t rows, int64_t row_bytes, int box_rows,
                           int box_bytes);
 
 // Packed weights, in boxes of whole units.

@@ -29,7 +29,7 @@ __device__ __forceinline__ PackedBatch<C> read_batch(const typename C::StageWeig
   for (int s = 0; s < C::kSlabs; ++s) {
     BS_UNROLL
     for (int u = 0; u < C::kBatchUnits; ++u) {
-      const auto& unit = weights[me.group * C::kSlabs + s][batch * C::kBatchUnits + u];
+      const auto& unit = weights[me.warpgroup * C::kSlabs + s][batch * C::kBatchUnits + u];
       packed.codes[s][u] = reinterpret_cast<const uint2*>(unit.codes)[me.thread];
       packed.scales[s][u] = unit.scales[me.thread / 4];
     }
@@ -38,7 +38,7 @@ __device__ __forceinline__ PackedBatch<C> read_batch(const typename C::StageWeig
 }
 
 template <class C>
-__device__ __forceinline__ void decode_batch(const PackedBatch<C>& packed, bool is_wide,
+__device__ __forceinline__ void decode_batch(const PackedBatch<C>& packed, bool is_extreme,
                                              DecodedBatch<C>& a) {
   BS_UNROLL
   for (int step = 0; step < C::kBatchSteps; ++step) {
@@ -47,11 +47,11 @@ __device__ __forceinline__ void decode_batch(const PackedBatch<C>& packed, bool 
       const uint2 codes = packed.codes[s][step / C::kUnitSteps];
       const uint32_t scales = packed.scales[s][step / C::kUnitSteps];
       if constexpr (C::kIsFp8) {
-        slab::e4m3::decode(codes.x, codes.y, scales, is_wide, a[step][s]);
+        slab::e4m3::decode(codes.x, codes.y, scales, is_extreme, a[step][s]);
       } else {
         decode_word(step % 2 == 0 ? codes.x : codes.y,
-                    slab::Codec<C::Unit::Traits::kFormat>::multipliers(scales, step % 2), is_wide,
-                    a[step][s]);
+                    slab::Codec<C::Unit::Traits::kFormat>::multipliers(scales, step % 2),
+                    is_extreme, a[step][s]);
       }
       pin(a[step][s]);
     }
@@ -81,7 +81,7 @@ __device__ __forceinline__ void multiply_batch(const DecodedBatch<C>& a, uint64_
 
 // Walks through one tile's stages. Between two calls, the next stage's first batch is decoded
 // already. `Stages` is the kernel's own way through its ring.
-template <bool kIsWide, class C, class Stages>
+template <bool kIsExtreme, class C, class Stages>
 class PackedLoop {
  public:
   __device__ PackedLoop(Stages& ring, Consumer me, int stages)
@@ -136,7 +136,7 @@ class PackedLoop {
     } else if (next > 0) {
       packed_ = read_batch<C>(ring_.weights(), me_, next);
     }
-    decode_batch(current, kIsWide, decoded_[batch % 2]);
+    decode_batch(current, kIsExtreme, decoded_[batch % 2]);
   }
 
   Stages& ring_;

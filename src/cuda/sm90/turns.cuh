@@ -6,21 +6,21 @@
 
 namespace blockscale::gpu::sm90 {
 
-// Each warpgroup makes one, and all take equally many turns. With kGroups = 1 it does nothing.
-template <int kGroups>
+// Each warpgroup makes one, and all take equally many turns. With kWarpgroups = 1 it does nothing.
+template <int kWarpgroups>
 class Turns {
  public:
-  __device__ explicit Turns(int group)
-      : mine_(kFirstBarrier + group),
-        next_(kFirstBarrier + (group == kGroups - 1 ? 0 : group + 1)) {
+  __device__ explicit Turns(int warpgroup)
+      : mine_(kFirstBarrier + warpgroup),
+        next_(kFirstBarrier + (warpgroup == kWarpgroups - 1 ? 0 : warpgroup + 1)) {
     if (next_ == kFirstBarrier) pass();
   }
 
   __device__ void take() const {
-    if constexpr (kGroups > 1) named_barrier(mine_, kThreads);
+    if constexpr (kWarpgroups > 1) named_barrier(mine_, kThreads);
   }
   __device__ void pass() const {
-    if constexpr (kGroups > 1) arrive_on_named_barrier(next_, kThreads);
+    if constexpr (kWarpgroups > 1) arrive_on_named_barrier(next_, kThreads);
   }
 
   // Leaves no arrival pending.

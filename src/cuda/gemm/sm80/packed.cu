@@ -116,10 +116,10 @@ template <class C>
 __device__ __forceinline__ void run_tile(const PackedParams& params, PackedStorage<C>& shared,
                                          const Work& work) {
   StageLoader<C> loader(params, work);
-  const bool is_wide =
+  const bool is_extreme =
       C::Unit::Traits::kMayBeExtreme &&
       reinterpret_cast<const slab::Footer*>(params.footer + work.group * params.weight_step)
-              ->is_wide != 0;
+              ->is_extreme != 0;
   start_stages(shared, loader);
   const int row = work.row + static_cast<int>(threadIdx.x) % C::kRows;
   const Epilogue epilogue = of_group(params.epilogue, work.group);
@@ -129,13 +129,13 @@ __device__ __forceinline__ void run_tile(const PackedParams& params, PackedStora
       load(epilogue.token_scales, work.token + smaller<int>(threadIdx.x, work.tokens - 1));
   const int stages = ceil_div(params.columns, C::kStageK);
   typename C::Sums sums = {};
-  if (is_wide) {
+  if (is_extreme) {
     multiply_stages<true>(shared, loader, stages, sums);
   } else {
     multiply_stages<false>(shared, loader, stages, sums);
   }
   if (threadIdx.x < C::kRows)
-    shared.terms[threadIdx.x] = row_terms(params.epilogue, raw, slab::decode_factor(is_wide));
+    shared.terms[threadIdx.x] = row_terms(params.epilogue, raw, slab::decode_factor(is_extreme));
   if (threadIdx.x < C::kTokens) shared.token_scales[threadIdx.x] = token_scale;
   finish_tile(params, shared, work, sums);
 }

@@ -182,7 +182,7 @@ struct StepOperands {
 };
 
 // Reads a warp's steps of a stage, in their order.
-template <bool kIsWide, class C>
+template <bool kIsExtreme, class C>
 class StepReader {
  public:
   __device__ __forceinline__ void read(const typename C::Stage& stage, int step,
@@ -195,7 +195,7 @@ class StepReader {
     BS_UNROLL
     for (int band = 0; band < C::kBands; ++band) {
       decode_word(step % 2 == 0 ? codes_[band].x : codes_[band].y,
-                  slab::Codec<C::kFormat>::multipliers(scales_[band], step % 2), kIsWide,
+                  slab::Codec<C::kFormat>::multipliers(scales_[band], step % 2), kIsExtreme,
                   operands.weights[band]);
     }
   }
@@ -236,11 +236,11 @@ __device__ __forceinline__ void start_stages(PackedStorage<C>& shared, StageLoad
 }
 
 // Each step is read while the one before is multiplied, from one stage to the next too.
-template <bool kIsWide, class C>
+template <bool kIsExtreme, class C>
 __device__ __forceinline__ void multiply_stages(PackedStorage<C>& shared, StageLoader<C>& loader,
                                                 int stages, typename C::Sums& sums) {
   constexpr int kSteps = 2 * C::kPartUnits;
-  StepReader<kIsWide, C> reader;
+  StepReader<kIsExtreme, C> reader;
   StepOperands<C> operands[2];
   wait_for_copies<C::kStages - 1>();
   __syncthreads();

@@ -11,13 +11,13 @@ namespace blockscale::gpu {
 namespace {
 
 constexpr int kWarps = 12;
-constexpr int kSlabs = 4;   // of 16 tokens
+constexpr int kBands = 4;   // of 16 tokens
 constexpr int kBlocks = 3;  // of 8 weight rows
 constexpr int kRows = 8 * kBlocks;
 
 struct Sums {
   float products[kBlocks][4];
-  float squares[2][4];  // for each half of the slab
+  float squares[2][4];  // for each half of the band
 };
 
 // Zeros beyond the matrix.
@@ -28,12 +28,12 @@ __device__ uint4 load_run(const MatrixView& view, int size, int row, int column,
 }
 
 __device__ __forceinline__ void multiply_step(const PrenormArguments& arguments, int first_token,
-                                              int column, int end, Sums (&sums)[kSlabs]) {
+                                              int column, int end, Sums (&sums)[kBands]) {
   const int within = threadIdx.x % 32 / 4;
-  uint4 x[kSlabs][2];
+  uint4 x[kBands][2];
   uint4 floats[kBlocks][2];
   BS_UNROLL
-  for (int i = 0; i < 2 * kSlabs; ++i)
+  for (int i = 0; i < 2 * kBands; ++i)
     x[i / 2][i % 2] = load_run(arguments.x, 2, first_token + 8 * i + within, column, end);
   BS_UNROLL
   for (int i = 0; i < 2 * kBlocks; ++i) {
@@ -55,7 +55,7 @@ __device__ __forceinline__ void multiply_step(const PrenormArguments& arguments,
                                     bits_float(second) - bits_float(pair & 0xFFFF0000));
     }
     BS_UNROLL
-    for (int s = 0; s < kSlabs; ++s) {
+    for (int s = 0; s < kBands; ++s) {
       if (first_token + 16 * s >= arguments.x.rows) break;
       const uint4 top = x[s][0];
       const uint4 bottom = x[s][1];
@@ -71,8 +71,8 @@ __device__ __forceinline__ void multiply_step(const PrenormArguments& arguments,
   }
 }
 
-// Adds up the warps' sums of one slab, in a fixed order.
-__device__ __forceinline__ void store_slab(const PrenormArguments& arguments, int first_token,
+// Adds up the warps' sums of one band, in a fixed order.
+__device__ __forceinline__ void store_band(const PrenormArguments& arguments, int first_token,
                                            const Sums& sums) {
   __shared__ float parts[kWarps][16][kRows + 1];
   const int within = threadIdx.x % 32 / 4;
@@ -106,26 +106,26 @@ __device__ __forceinline__ void store_slab(const PrenormArguments& arguments, in
 
 __global__ void __launch_bounds__(kWarps * 32, 1)
     prenorm_kernel(const PrenormArguments arguments, int64_t part) {
-  const int first_token = blockIdx.x * 16 * kSlabs;
+  const int first_token = blockIdx.x * 16 * kBands;
   const auto first = static_cast<int>(smaller(blockIdx.y * part, arguments.x.columns));
   const auto end = static_cast<int>(smaller(first + part, arguments.x.columns));
-  Sums sums[kSlabs] = {};
+  Sums sums[kBands] = {};
   begin_kernel();
 #pragma unroll 1
   for (int step = first + threadIdx.x / 32 * kPrenormStep; step < end;
        step += kWarps * kPrenormStep)
     multiply_step(arguments, first_token, step + threadIdx.x % 4 * 8, end, sums);
   BS_UNROLL
-  for (int s = 0; s < kSlabs; ++s) {
+  for (int s = 0; s < kBands; ++s) {
     if (first_token + 16 * s < arguments.x.rows)
-      store_slab(arguments, first_token + 16 * s, sums[s]);
+      store_band(arguments, first_token + 16 * s, sums[s]);
   }
 }
 
 }  // namespace
 
 void run(const Target& target, const PrenormArguments& arguments) {
-  const dim3 blocks(ceil_div(arguments.x.rows, 16 * kSlabs), arguments.splits,
+  const dim3 blocks(ceil_div(arguments.x.rows, 16 * kBands), arguments.splits,
                     ceil_div(arguments.weight.rows, kRows));
   launch(Stream(target.context), prenorm_kernel,
          {.blocks = blocks, .threads = kWarps * 32, .needs_l1 = true}, arguments,

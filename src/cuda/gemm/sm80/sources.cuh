@@ -41,9 +41,9 @@ class PackedSource {
   __device__ PackedSource(const View& weight, int slab)
       : count_(static_cast<int>(slab::Layout(weight).units)),
         units_(reinterpret_cast<const Unit*>(weight.bytes) + int64_t{slab} * count_),
-        is_wide_(Unit::Traits::kMayBeExtreme && slab::footer(weight)->is_wide != 0) {}
+        is_extreme_(Unit::Traits::kMayBeExtreme && slab::footer(weight)->is_extreme != 0) {}
 
-  __device__ float factor() const { return kIsE4m3 ? 1 : slab::decode_factor(is_wide_); }
+  __device__ float factor() const { return kIsE4m3 ? 1 : slab::decode_factor(is_extreme_); }
   static __device__ int quad_column(int half) {
     return slab::e4m3::column_in_unit(threadIdx.x, 4 * half);
   }
@@ -61,14 +61,15 @@ class PackedSource {
       widen_quads(codes[2 * half], codes[2 * half + 1], a);
     } else {
       decode_word(half == 0 ? share.codes.x : share.codes.y,
-                  slab::Codec<Unit::Traits::kFormat>::multipliers(share.scales, half), is_wide_, a);
+                  slab::Codec<Unit::Traits::kFormat>::multipliers(share.scales, half), is_extreme_,
+                  a);
     }
   }
 
  private:
   int count_;
   const Unit* units_;
-  bool is_wide_;
+  bool is_extreme_;
 };
 
 class Fp4Source {

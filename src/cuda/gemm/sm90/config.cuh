@@ -23,13 +23,13 @@ struct Config {
   static constexpr bool kIsFp8 = plan::has_fp8_input(kPairing);
   static constexpr bool kIsPacked = kPairing != plan::Pairing::kFp8Fp8;
   using Unit = plan::UnitOf<kPairing>;  // if packed
-  static constexpr bool kMayBeWide = kIsPacked && Unit::Traits::kMayBeExtreme;
+  static constexpr bool kMayBeExtreme = kIsPacked && Unit::Traits::kMayBeExtreme;
 
   static constexpr bool kHasTokenSlabs = tile().form == plan::Form::kTokenSlabs;
   static constexpr int kTokens = tile().tokens;
   static constexpr int kRows = tile().rows();
   static constexpr int kWidth = tile().width();
-  static constexpr int kGroups = tile().groups;
+  static constexpr int kWarpgroups = tile().warpgroups;
   static constexpr int kSlabs = tile().slabs;
   static constexpr int kStageK = tile().stage_k;
   static constexpr int kBlocksPerSm = tile().blocks_per_sm;
@@ -40,14 +40,15 @@ struct Config {
 
   // After the consumers come the loader's warp, the scale warps and the store warp. Large tiles
   // take registers from those, which therefore have to be a whole warpgroup.
-  static constexpr bool kMovesRegisters = kGroups > 2 ||
-                                          (kGroups == 2 && kWidth * kSlabs >= (kIsFp8 ? 112 : 128));
+  static constexpr bool kMovesRegisters = kWarpgroups > 2 ||
+                                          (kWarpgroups == 2 &&
+                                           kWidth * kSlabs >= (kIsFp8 ? 112 : 128));
   static constexpr bool kIsCramped = kIsFp8 && kWidth >= 184;
-  static constexpr int kProducerRegisters = kHasTokenSlabs ? 56
-                                            : kIsCramped   ? 24
-                                            : kGroups == 2 ? 40
-                                                           : 32;
-  static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kGroups / 8 * 8;
+  static constexpr int kProducerRegisters = kHasTokenSlabs     ? 56
+                                            : kIsCramped       ? 24
+                                            : kWarpgroups == 2 ? 40
+                                                               : 32;
+  static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kWarpgroups / 8 * 8;
   static constexpr int kWarps = tile().warps();
   static constexpr int kStoreWarps = kHasTokenSlabs ? 1 : 0;
   static constexpr int kScaleWarps = !kIsFp8 ? 0 : kBlocksPerSm == 1 ? 3 - kStoreWarps : 1;
@@ -57,8 +58,8 @@ struct Config {
   // this and serialize wgmma.
   static constexpr int kRegisters =
       smaller(512 / ceil_div(kThreads / kWarpThreads * kBlocksPerSm, 4) / 8 * 8, 255);
-  static_assert(!kMovesRegisters ||
-                    kGroups * kConsumerRegisters + kProducerRegisters <= (kGroups + 1) * kRegisters,
+  static_assert(!kMovesRegisters || kWarpgroups * kConsumerRegisters + kProducerRegisters <=
+                                        (kWarpgroups + 1) * kRegisters,
                 "consumers would wait forever for registers");
 
   // A batch is the units of a packed slab that are decoded and multiplied together. Two are in
@@ -75,7 +76,7 @@ struct Config {
   using Sums = float[kSlabs][kWidth / 2];
   using Box = uint8_t[kTokens * shared_tile::kRowBytes];  // of x, or of the output
   using StageX = Box[kStageBoxes];
-  using StageWeights = std::conditional_t<kIsPacked, Unit[kGroups * kSlabs][kStageUnits],
+  using StageWeights = std::conditional_t<kIsPacked, Unit[kWarpgroups * kSlabs][kStageUnits],
                                           uint8_t[kStageBoxes][kRows * shared_tile::kRowBytes]>;
   static constexpr uint32_t kStageBytes = sizeof(StageX) + sizeof(StageWeights);
 
@@ -98,7 +99,7 @@ struct Config {
   using Staging =
       std::conditional_t<kHasTokenSlabs,
                          uint8_t[kWarps][larger(kWarpBoxes, 1)][16 * shared_tile::kRowBytes],
-                         Box[kGroups][kCanStage ? kSlabs : 4]>;
+                         Box[kWarpgroups][kCanStage ? kSlabs : 4]>;
 
   // An SM has 228 KiB, of which CUDA takes one a block. One more is left for the barriers.
   static constexpr int kSharedBudget =

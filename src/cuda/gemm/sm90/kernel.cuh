@@ -34,7 +34,7 @@ __device__ __forceinline__ void consume_token_slabs(const GemmParams& params,
   RingPosition<C::kStages> position;
   ScaleReader<C> scales(shared);
   TokenSlabEpilogue<C> epilogue(params, shared, me);
-  const TokenSlabTurns<C> turns(me.group);
+  const TokenSlabTurns<C> turns(me.warpgroup);
   wait_for_prior_kernel();
   for_each_work(shared, [&](const Work& work) {
     typename C::Sums sums;
@@ -60,18 +60,18 @@ __device__ __forceinline__ void consume_weight_slabs(const GemmParams& params,
     clear<C>(sums);
     const WeightSlabEpilogue<C> epilogue(params, me, work);
     // The vote tells the compiler that a warp takes one branch.
-    const bool is_wide =
-        C::kMayBeWide && __any_sync(~0U, footer_of(params, work.group)->is_wide != 0);
+    const bool is_extreme =
+        C::kMayBeExtreme && __any_sync(~0U, footer_of(params, work.group)->is_extreme != 0);
     if constexpr (!C::kIsPacked) {
       multiply_weight_slabs(shared, me, stages.end - stages.begin, position, scales, sums);
-    } else if (is_wide) {
+    } else if (is_extreme) {
       multiply_packed<true>(params, shared, me, stages, position, scales, sums);
     } else {
       multiply_packed<false>(params, shared, me, stages, position, scales, sums);
     }
     if constexpr (C::kIsFp8) scales.release();
     if (!exchange.reduce(me.warp, sums)) return false;
-    epilogue.run(shared, is_wide, sums);
+    epilogue.run(shared, is_extreme, sums);
     return true;
   });
   if (me.thread == 0) wait_for_staged_stores();
@@ -86,7 +86,7 @@ __device__ __forceinline__ void initialize(const GemmParams& params, SharedStora
     prefetch_tensor_map(params.weights);
     prefetch_tensor_map(params.x);
   }
-  if (C::kMayBeWide && threadIdx.x == 3 * kWarpThreads) prefetch_to_l2(params.footer);
+  if (C::kMayBeExtreme && threadIdx.x == 3 * kWarpThreads) prefetch_to_l2(params.footer);
   if (warp == 0) {
     shared.stage_ring.initialize(1, C::kWarps);
     ptx::fence_proxy_async(ptx::space_shared);
@@ -125,7 +125,7 @@ __global__ void __maxnreg__(C::kRegisters) gemm_kernel(const __grid_constant__ G
     if constexpr (!C::kHasTokenSlabs) Exchange<C>(shared, params.exchange).leave();
   } else {
     if constexpr (C::kMovesRegisters) grow_registers<C::kConsumerRegisters>();
-    const Consumer me{warp, warp / 4, static_cast<int>(threadIdx.x % kGroupThreads)};
+    const Consumer me{warp, warp / 4, static_cast<int>(threadIdx.x % kWarpgroupThreads)};
     if constexpr (C::kHasTokenSlabs) {
       consume_token_slabs(params, shared, me);
     } else {

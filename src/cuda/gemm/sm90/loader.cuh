@@ -94,7 +94,7 @@ template <class C>
 __device__ __forceinline__ void load_tile(const GemmParams& params, SharedStorage<C>& shared,
                                           const Work& work, plan::StageRange stages, int index,
                                           RingPosition<C::kStages>& position) {
-  if (C::kMayBeWide) prefetch_to_l2(footer_of(params, work.group));
+  if (C::kMayBeExtreme) prefetch_to_l2(footer_of(params, work.group));
   // Weights that are read once should not push x and the model's other data out of the L2.
   const uint64_t policy =
       l2_policy(work.tokens <= params.streaming_tokens ? Eviction::kFirst : Eviction::kNormal);

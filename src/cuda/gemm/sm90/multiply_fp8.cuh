@@ -69,7 +69,7 @@ __device__ __forceinline__ void multiply_weight_slabs(SharedStorage<C>& shared, 
   run_stages<C::kStageBoxes>(
       shared, stages, position,
       [&](int slot, int box) {
-        start_box(describe(shared.weights, slot, box * C::kRows + me.group * slab::kRows),
+        start_box(describe(shared.weights, slot, box * C::kRows + me.warpgroup * slab::kRows),
                   describe(shared.x, slot, box * C::kTokens), product[0]);
       },
       [&](int) { token_scales = scales.next(); },
@@ -82,7 +82,7 @@ __device__ __forceinline__ void multiply_weight_slabs(SharedStorage<C>& shared, 
 
 // Tiles of two slabs a warpgroup gain nothing from turns.
 template <class C>
-using TokenSlabTurns = Turns<C::kSlabs == 1 ? C::kGroups : 1>;
+using TokenSlabTurns = Turns<C::kSlabs == 1 ? C::kWarpgroups : 1>;
 
 template <class C>
 __device__ __forceinline__ void multiply_token_slabs(SharedStorage<C>& shared, Consumer me,
@@ -104,7 +104,7 @@ __device__ __forceinline__ void multiply_token_slabs(SharedStorage<C>& shared, C
       shared, stages, position,
       [&](int slot, int s) {
         turns.take();
-        start_box(describe(shared.x, slot, first_token_of<C>(me.group * 4, s)),
+        start_box(describe(shared.x, slot, first_token_of<C>(me.warpgroup * 4, s)),
                   describe(shared.weights, slot, first_row_of<C>(s)), product);
         turns.pass();
       },

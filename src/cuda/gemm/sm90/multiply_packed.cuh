@@ -55,16 +55,16 @@ __device__ __forceinline__ void sum_scaled(Loop& loop, plan::StageRange stages, 
   } while (stage < stages.end);
 }
 
-template <bool kIsWide, class C>
+template <bool kIsExtreme, class C>
 __device__ __forceinline__ void multiply_packed(const GemmParams& params, SharedStorage<C>& shared,
                                                 Consumer me, plan::StageRange stages,
                                                 RingPosition<C::kStages>& position,
                                                 ScaleReader<C>& scales, typename C::Sums& sums) {
   GemmStages<C> ring{shared, position};
-  PackedLoop<kIsWide, C, GemmStages<C>> loop(ring, me, stages.end - stages.begin);
+  PackedLoop<kIsExtreme, C, GemmStages<C>> loop(ring, me, stages.end - stages.begin);
   if constexpr (C::kIsFp8) {
     const int period = (1 << params.scale_shift) / C::kStageK;
-    if (!kIsWide && period == 1) {
+    if (!kIsExtreme && period == 1) {
       sum_scaled(loop, stages, 1, scales, sums);  // which compiles to a shorter loop
     } else {
       sum_scaled(loop, stages, period, scales, sums);

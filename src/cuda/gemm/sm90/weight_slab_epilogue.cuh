@@ -22,11 +22,11 @@ class WeightSlabEpilogue {
     if (kFetchesEarly) terms_ = fetch_terms();
   }
 
-  __device__ void run(SharedStorage<C>& shared, bool is_wide, Sums& sums) const {
+  __device__ void run(SharedStorage<C>& shared, bool is_extreme, Sums& sums) const {
     const RawRowTerms raw = kFetchesEarly ? terms_ : fetch_terms();
     if constexpr (!C::kIsPacked) pair_up_rows(sums);
     if (params_.epilogue.token_scales.data != nullptr) scale_tokens(sums);
-    finish_rows(row_terms(params_.epilogue, raw, C::kIsFp8 ? 1 : slab::decode_factor(is_wide)),
+    finish_rows(row_terms(params_.epilogue, raw, C::kIsFp8 ? 1 : slab::decode_factor(is_extreme)),
                 sums);
     if (C::kCanStage && params_.staged &&
         (params_.groups.kind == Grouping::kBatched ||
@@ -45,7 +45,7 @@ class WeightSlabEpilogue {
     const int g = lane_index() / 4;
     return me_.thread / kWarpThreads * 16 + g + g % 2 * 7;
   }
-  __device__ int first_row(int s) const { return (me_.group * C::kSlabs + s) * slab::kRows; }
+  __device__ int first_row(int s) const { return (me_.warpgroup * C::kSlabs + s) * slab::kRows; }
   __device__ int token(int j) const { return j * 8 + me_.thread % 4 * 2; }
 
   __device__ RawRowTerms fetch_terms() const {
@@ -103,10 +103,10 @@ class WeightSlabEpilogue {
   }
 
   __device__ void store_staged(SharedStorage<C>& shared, const Sums& sums) const {
-    auto& boxes = shared.staging[me_.group];
-    const int barrier = 1 + me_.group;
+    auto& boxes = shared.staging[me_.warpgroup];
+    const int barrier = 1 + me_.warpgroup;
     if (me_.thread == 0) wait_for_staged_stores();
-    named_barrier(barrier, kGroupThreads);
+    named_barrier(barrier, kWarpgroupThreads);
     with_pair_maker(params_, [&](auto make_pair) {
       BS_UNROLL
       for (int i = 0; i < C::kSlabs * C::kTokens / 4; ++i) {
@@ -118,7 +118,7 @@ class WeightSlabEpilogue {
       }
     });
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-    named_barrier(barrier, kGroupThreads);
+    named_barrier(barrier, kWarpgroupThreads);
     if (me_.thread != 0) return;
     BS_UNROLL
     for (int s = 0; s < C::kSlabs; ++s)

@@ -24,17 +24,18 @@ struct LogitsConfig {
 
   // Warpgroups that score, each with a ring of pages and a loader warp. Four leave registers for
   // only one product at a time, which for several tiles pays just with MXFP4's long decoding.
-  static constexpr int kGroups = Key::kIsFp8 && kMostTiles > 1 ? 3 : 4;
+  static constexpr int kWarpgroups = Key::kIsFp8 && kMostTiles > 1 ? 3 : 4;
   // Where memory bounds the kernel, deeper rings make some SMs end much later than others.
-  static constexpr int kDepth = kMostTiles == 1 ? 2 : kGroups;
-  static constexpr int kTiles = kGroups == 3 ? 2 : 1;                 // that one wgmma takes
-  static constexpr int kPages = kGroups == 3 && kBoxes == 1 ? 2 : 1;  // that registers hold
-  static constexpr int kScorers = kGroups * 128;
+  static constexpr int kDepth = kMostTiles == 1 ? 2 : kWarpgroups;
+  static constexpr int kTiles = kWarpgroups == 3 ? 2 : 1;                 // that one wgmma takes
+  static constexpr int kPages = kWarpgroups == 3 && kBoxes == 1 ? 2 : 1;  // that registers hold
+  static constexpr int kScorers = kWarpgroups * 128;
 
   static constexpr int kThreads = kScorers + 128;
-  static constexpr int kRegisters = 512 / (kGroups + 1) / 8 * 8;
-  static constexpr int kScorerRegisters = kGroups == 3 ? 152 : Key::kIsFp8 ? 112 : 104;
-  static constexpr int kLoaderRegisters = (kGroups + 1) * kRegisters - kGroups * kScorerRegisters;
+  static constexpr int kRegisters = 512 / (kWarpgroups + 1) / 8 * 8;
+  static constexpr int kScorerRegisters = kWarpgroups == 3 ? 152 : Key::kIsFp8 ? 112 : 104;
+  static constexpr int kLoaderRegisters =
+      (kWarpgroups + 1) * kRegisters - kWarpgroups * kScorerRegisters;
 };
 
 struct LogitsParams {
@@ -58,15 +59,15 @@ struct alignas(16) LogitsRow {
 template <class C>
 struct alignas(shared_tile::kAlignment) LogitsStorage {
   uint8_t queries[C::kBoxes][C::kMostTiles * C::kTileBytes];
-  uint8_t codes[C::kGroups][C::kDepth][indexer::kPageKeys * C::kKeyBytes];
+  uint8_t codes[C::kWarpgroups][C::kDepth][indexer::kPageKeys * C::kKeyBytes];
   struct {
     uint32_t scales[indexer::kPageKeys];
     int exists;  // else the page is outside the cache
-  } notes[C::kGroups][C::kDepth];
+  } notes[C::kWarpgroups][C::kDepth];
   // A thread needs those of heads 8 j + 2 quarter and the next, which lie together for two j.
   float4 weights[4 * plan::kMostHeadTiles][4];
   LogitsRow rows[2 * plan::kMostHeadTiles];
-  Ring<C::kDepth> rings[C::kGroups];
+  Ring<C::kDepth> rings[C::kWarpgroups];
   // These go ahead of all but the first pages of each ring. Behind full rings they would wait
   // for 5 us.
   Ring<1> first_queries;

@@ -11,17 +11,17 @@ class PageLoader {
  public:
   static constexpr int kArrivals = 1 + kWarpThreads;
 
-  __device__ PageLoader(const LogitsParams& params, LogitsStorage<C>& shared, int group)
+  __device__ PageLoader(const LogitsParams& params, LogitsStorage<C>& shared, int warpgroup)
       : params_(params),
         shared_(shared),
         policy_(l2_policy(params.eviction)),
-        group_(group),
-        turn_(group) {}
+        warpgroup_(warpgroup),
+        turn_(warpgroup) {}
 
   __device__ __forceinline__ void load(int family, indexer::Range pages) {
     const indexer::BlockTable& table = params_.problem.keys.table;
     const auto lanes_page = [&](int first) {
-      const int index = first + lane_index() * C::kGroups;
+      const int index = first + lane_index() * C::kWarpgroups;
       if (table.pages == nullptr || index >= pages.end) return index;
       return table.pages[family * table.stride + index];
     };
@@ -30,9 +30,10 @@ class PageLoader {
 #pragma unroll 1
     while (index < pages.end) {
       const int mine = coming;
-      coming = lanes_page(index + kWarpThreads * C::kGroups);
+      coming = lanes_page(index + kWarpThreads * C::kWarpgroups);
 #pragma unroll 1
-      for (int lane = 0; lane < kWarpThreads && index < pages.end; ++lane, index += C::kGroups) {
+      for (int lane = 0; lane < kWarpThreads && index < pages.end;
+           ++lane, index += C::kWarpgroups) {
         load_page(__shfl_sync(~0U, mine, lane));
         let_queries_pass();
       }
@@ -53,14 +54,14 @@ class PageLoader {
     const int first_row = is_paged ? 0 : page * indexer::kPageKeys;
     const int count = is_paged ? indexer::kPageKeys : params_.problem.ranges.limit - first_row;
     const uint8_t* scales = keys.place(page, lane_index()).scales;
-    auto& ring = shared_.rings[group_];
-    auto& notes = shared_.notes[group_][at_.slot];
+    auto& ring = shared_.rings[warpgroup_];
+    auto& notes = shared_.notes[warpgroup_][at_.slot];
     uint64_t* barrier = &ring.full[at_.slot];
     ring.wait_until_empty(at_);
     if (elect_one()) {
       notes.exists = exists;
       arrive_expecting(barrier, sizeof shared_.codes[0][0]);
-      load_box(shared_.codes[group_][at_.slot], params_.codes,
+      load_box(shared_.codes[warpgroup_][at_.slot], params_.codes,
                {0, first_row, is_paged ? (exists ? page : keys.pages) : 0}, barrier, policy_);
     }
     BS_UNROLL
@@ -75,7 +76,7 @@ class PageLoader {
   const LogitsParams& params_;
   LogitsStorage<C>& shared_;
   uint64_t policy_;
-  int group_;
+  int warpgroup_;
   int turn_;  // pages that other warpgroups take first
   RingPosition<C::kDepth> at_;
   int loaded_ = 0;

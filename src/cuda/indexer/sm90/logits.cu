@@ -45,21 +45,21 @@ __global__ void __maxnreg__(C::kRegisters)
   const int warp = uniform(threadIdx.x / kWarpThreads);
 
   prefetch_start(params, warp);
-  if (warp == 4 * C::kGroups && elect_one()) prefetch_tensor_map(params.codes);
-  if (warp >= 4 && warp < 4 + C::kGroups) {
+  if (warp == 4 * C::kWarpgroups && elect_one()) prefetch_tensor_map(params.codes);
+  if (warp >= 4 && warp < 4 + C::kWarpgroups) {
     shared.rings[warp - 4].initialize(PageLoader<C>::kArrivals, 4 * kWarpThreads);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   }
-  if (warp == 4 + C::kGroups) shared.first_queries.initialize(C::kScorers, 1);
+  if (warp == 4 + C::kWarpgroups) shared.first_queries.initialize(C::kScorers, 1);
   wait_for_prior_kernel();
   allow_next_kernel();
   plan::Share share = find_share(params, shared);
   share = {uniform(share.entry), uniform(share.skipped), uniform(share.left)};
-  if (warp >= 4 * C::kGroups) {
+  if (warp >= 4 * C::kWarpgroups) {
     shrink_registers<C::kLoaderRegisters>();
-    const int group = warp - 4 * C::kGroups;
-    PageLoader<C> loader(params, shared, group);
-    if (group < C::kGroups) {
+    const int warpgroup = warp - 4 * C::kWarpgroups;
+    PageLoader<C> loader(params, shared, warpgroup);
+    if (warpgroup < C::kWarpgroups) {
       for_each_entry(params, share, [&](plan::RowRun rows, Range, Range pages) {
         loader.load(rows.family, pages);
       });

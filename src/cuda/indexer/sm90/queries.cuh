@@ -15,8 +15,8 @@ __device__ __forceinline__ void prefetch_head(const indexer::Queries& q, int row
 template <class C>
 class QueryStager {
  public:
-  __device__ QueryStager(const LogitsParams& params, LogitsStorage<C>& shared, int group)
-      : params_(params), shared_(shared), group_(group) {}
+  __device__ QueryStager(const LogitsParams& params, LogitsStorage<C>& shared, int warpgroup)
+      : params_(params), shared_(shared), warpgroup_(warpgroup) {}
 
   __device__ void prefetch(plan::RowRun rows) const {
     const plan::Head head = params_.plan.head_at(threadIdx.x / kHalfHeads, lane_index());
@@ -41,7 +41,7 @@ class QueryStager {
 
  private:
   static constexpr int kHalfHeads = plan::kTileHeads / 2;
-  static constexpr int kPasses = ceil_div(2 * C::kMostTiles, C::kGroups);
+  static constexpr int kPasses = ceil_div(2 * C::kMostTiles, C::kWarpgroups);
   static constexpr int kWeightPasses = ceil_div(kPasses, 4);
   static constexpr int kScorersBarrier = 1;
 
@@ -59,23 +59,26 @@ class QueryStager {
     const int warp = threadIdx.x / kWarpThreads;
     Quarter<C::kOperand, kFormat> quarters[kPasses];
     uint32_t weight_bits[kWeightPasses] = {};
-    for_each_half<kWeightPasses>(uniform(warp), 4 * C::kGroups, halves, [&](int pass, int half) {
-      const plan::Head head = params_.plan.head_at(half, lane_index());
-      weight_bits[pass] =
-          exists(head, rows) ? load_bits(q.weights, rows.first + head.row, head.number) : 0;
-    });
-    for_each_half<kPasses>(group_, C::kGroups, halves, [&](int pass, int half) {
+    for_each_half<kWeightPasses>(
+        uniform(warp), 4 * C::kWarpgroups, halves, [&](int pass, int half) {
+          const plan::Head head = params_.plan.head_at(half, lane_index());
+          weight_bits[pass] =
+              exists(head, rows) ? load_bits(q.weights, rows.first + head.row, head.number) : 0;
+        });
+    for_each_half<kPasses>(warpgroup_, C::kWarpgroups, halves, [&](int pass, int half) {
       const plan::Head head = params_.plan.head_at(half, place);
       quarters[pass].load_or_clear(exists(head, rows), q, rows.first + head.row, head.number);
     });
     if (!is_first_) named_barrier(kScorersBarrier, C::kScorers);  // the last ones are not in use
-    for_each_half<kPasses>(group_, C::kGroups, halves,
+    for_each_half<kPasses>(warpgroup_, C::kWarpgroups, halves,
                            [&](int pass, int half) { store_head(half, place, quarters[pass]); });
-    for_each_half<kWeightPasses>(uniform(warp), 4 * C::kGroups, halves, [&](int pass, int half) {
-      const int lane = lane_index();
-      auto* four = reinterpret_cast<float*>(&shared_.weights[2 * half + lane / 16][lane / 2 % 4]);
-      four[lane / 8 % 2 * 2 + lane % 2] = element_to_float(q.weights.dtype, weight_bits[pass]);
-    });
+    for_each_half<kWeightPasses>(
+        uniform(warp), 4 * C::kWarpgroups, halves, [&](int pass, int half) {
+          const int lane = lane_index();
+          auto* four =
+              reinterpret_cast<float*>(&shared_.weights[2 * half + lane / 16][lane / 2 % 4]);
+          four[lane / 8 % 2 * 2 + lane % 2] = element_to_float(q.weights.dtype, weight_bits[pass]);
+        });
   }
 
   template <int kCount, class Visit>
@@ -116,7 +119,7 @@ class QueryStager {
 
   const LogitsParams& params_;
   LogitsStorage<C>& shared_;
-  int group_;
+  int warpgroup_;
   bool is_first_ = true;
 };
 

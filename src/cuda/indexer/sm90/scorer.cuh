@@ -12,8 +12,8 @@ namespace blockscale::gpu::sm90 {
 template <class C>
 class Scorer {
  public:
-  __device__ Scorer(const LogitsParams& params, LogitsStorage<C>& shared, int group)
-      : params_(params), shared_(shared), group_(group), turn_(group) {}
+  __device__ Scorer(const LogitsParams& params, LogitsStorage<C>& shared, int warpgroup)
+      : params_(params), shared_(shared), warpgroup_(warpgroup), turn_(warpgroup) {}
 
   __device__ __forceinline__ void score(int rows, indexer::Range pages) {
     const int tiles = C::kMostTiles == 1 ? 1 : params_.plan.tiles_of(rows);
@@ -25,12 +25,12 @@ class Scorer {
     int index = pages.start + turn_;
     if constexpr (C::kPages == 2) {
       // A row of several tiles would get another order of sums in a pair than in a lone page.
-      const int end = params_.plan.row_tiles == 1 ? pages.end - C::kGroups : 0;
+      const int end = params_.plan.row_tiles == 1 ? pages.end - C::kWarpgroups : 0;
 #pragma unroll 1
-      for (; index < end; index += 2 * C::kGroups) score_pages<2>(index, tiles);
+      for (; index < end; index += 2 * C::kWarpgroups) score_pages<2>(index, tiles);
     }
 #pragma unroll 1
-    for (; index < pages.end; index += C::kGroups) score_pages<1>(index, tiles);
+    for (; index < pages.end; index += C::kWarpgroups) score_pages<1>(index, tiles);
     turn_ = index - pages.end;
   }
 
@@ -43,7 +43,7 @@ class Scorer {
   __device__ __forceinline__ void score_pages(int index, int tiles) {
     BS_UNROLL
     for (int page = 0; page < kPages; ++page) {
-      read_page(page, index + page * C::kGroups);
+      read_page(page, index + page * C::kWarpgroups);
       held_[page] = at_;
       at_.advance();
     }
@@ -59,10 +59,10 @@ class Scorer {
   }
 
   __device__ __forceinline__ void read_page(int page, int index) {
-    const uint8_t* codes = shared_.codes[group_][at_.slot];
-    const auto& notes = shared_.notes[group_][at_.slot];
+    const uint8_t* codes = shared_.codes[warpgroup_][at_.slot];
+    const auto& notes = shared_.notes[warpgroup_][at_.slot];
     auto& a = a_[page];
-    shared_.rings[group_].wait_until_full(at_);
+    shared_.rings[warpgroup_].wait_until_full(at_);
     typename C::Key quarters[2];
     if constexpr (C::kOperand == indexer::Operand::kE4m3) {
       BS_UNROLL
@@ -131,7 +131,7 @@ class Scorer {
       // starts.
       if (page + 1 == kPages && tile == 0) {
         BS_UNROLL
-        for (int i = 0; i < kPages; ++i) shared_.rings[group_].mark_empty(held_[i]);
+        for (int i = 0; i < kPages; ++i) shared_.rings[warpgroup_].mark_empty(held_[i]);
       }
       BS_UNROLL
       for (int j = 0; j < 4 * kTiles; ++j) {
@@ -211,7 +211,7 @@ class Scorer {
 
   const LogitsParams& params_;
   LogitsStorage<C>& shared_;
-  int group_;
+  int warpgroup_;
   int turn_;  // pages that other warpgroups take first
   RingPosition<C::kDepth> at_;
   int own_key_ = held(key() + threadIdx.x % 2 * 8);

@@ -16,13 +16,13 @@ struct ExpertConfig {
 
   static constexpr bool kIsFp8 = plan::has_fp8_input(kPairing);
   using Unit = plan::UnitOf<kPairing>;
-  static constexpr bool kMayBeWide = Unit::Traits::kMayBeExtreme;
+  static constexpr bool kMayBeExtreme = Unit::Traits::kMayBeExtreme;
   static constexpr bool kHasBlockScales = kBlockScales;
   static constexpr bool kHasTokenSlabs = false;
   static constexpr bool kIsNarrow = kernel().is_narrow();
 
-  static constexpr int kGroups = kernel().groups();
-  static constexpr int kWarps = kGroups * 4;
+  static constexpr int kWarpgroups = kernel().warpgroups();
+  static constexpr int kWarps = kWarpgroups * 4;
   static constexpr int kWidthCount = kernel().widths();
   static constexpr int kMostRows = kernel().most_rows();
   static constexpr int kRowStep = kernel().row_step();
@@ -71,14 +71,14 @@ struct alignas(16) ExpertSlot {
   ExpertWork work;
   uint16_t* out;  // the tile's first row
   slab::Footer footer;
-  float factors[C::kGroups * slab::kRows];
+  float factors[C::kWarpgroups * slab::kRows];
   float row_scales[C::kMostRows];
 };
 
 template <class C>
 struct alignas(shared_tile::kAlignment) ExpertStorage {
   uint8_t ring[plan::kExpertRingBytes];
-  uint8_t staging[C::kGroups][2][C::kIsNarrow ? 16 : C::kStagedRows * shared_tile::kRowBytes];
+  uint8_t staging[C::kWarpgroups][2][C::kIsNarrow ? 16 : C::kStagedRows * shared_tile::kRowBytes];
   ExpertSlot<C> slots[kExpertQueueSlots];
   plan::ExpertSchedule schedule;  // written before the first announcement
   Ring<kMostStages> stage_ring;

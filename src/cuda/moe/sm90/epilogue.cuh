@@ -26,7 +26,7 @@ class ExpertEpilogue {
     factors_ =
         reinterpret_cast<const float2*>(slot_.factors)[slab_ * slab::kRowPairs + me_.thread / 4];
     if constexpr (!C::kIsFp8) {
-      const float factor = slab::decode_factor(C::kMayBeWide && slot_.footer.is_wide != 0);
+      const float factor = slab::decode_factor(C::kMayBeExtreme && slot_.footer.is_extreme != 0);
       factors_ = {factors_.x * factor, factors_.y * factor};
     }
     if constexpr (C::kIsNarrow) {
@@ -110,7 +110,7 @@ class ExpertEpilogue {
   __device__ void store_staged(ExpertStorage<C>& shared, int& turn,
                                const typename C::Sums& sums) const {
     constexpr int kLanes = kActivates ? 4 : 8;  // that store one row
-    constexpr int kPassRows = kGroupThreads / kLanes;
+    constexpr int kPassRows = kWarpgroupThreads / kLanes;
     const int column = (slab() * kLanes + me_.thread % kLanes) * 8;
     const int rows = slot_.work.tile.rows;
     const int mine = column < params_.out_columns ? rows - me_.thread / kLanes : 0;
@@ -120,7 +120,7 @@ class ExpertEpilogue {
     BS_UNROLL
     for (int first = 0; first < C::kMostRows; first += C::kStagedRows) {
       if (first >= rows) break;
-      uint8_t* buffer = shared.staging[me_.group][turn];
+      uint8_t* buffer = shared.staging[me_.warpgroup][turn];
       turn ^= 1;
       uint32_t matrices[4] = {};
       BS_UNROLL
@@ -138,7 +138,7 @@ class ExpertEpilogue {
         store_matrices_transposed(
             buffer + staged_offset<true>(lane_index(), me_.thread / kWarpThreads * 16), matrices);
       }
-      named_barrier(1 + me_.group, kGroupThreads);
+      named_barrier(1 + me_.warpgroup, kWarpgroupThreads);
       const uint8_t* staged =
           buffer + staged_offset<kActivates>(me_.thread / kLanes, me_.thread % kLanes * 16);
       BS_UNROLL

@@ -42,7 +42,7 @@ ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& k
                          const MutableMatrixView& out, int64_t weight_rows) {
   const int64_t rows = launch.problem.source.rows();
   const auto map = [&](int box_rows, int blocks) {
-    return row_group_map(x.data, rows + ExpertWorkspace::kSpareRows, x.row_bytes(), box_rows,
+    return row_octet_map(x.data, rows + ExpertWorkspace::kSpareRows, x.row_bytes(), box_rows,
                          blocks * kernel.block_row_bytes());
   };
   ExpertParams params{};

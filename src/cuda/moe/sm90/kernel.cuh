@@ -26,10 +26,10 @@ class ExpertStages {
       : shared_(shared),
         slots_(uniform(shared.schedule.slots)),
         stage_bytes_(uniform(shared.schedule.stage_bytes)),
-        part_(C::kIsNarrow ? me.group & (uniform(shared.schedule.split()) - 1) : 0),
+        part_(C::kIsNarrow ? me.warpgroup & (uniform(shared.schedule.split()) - 1) : 0),
         boxes_(C::kBlockBoxes << (C::kIsNarrow ? uniform(shared.schedule.split_shift) : 0)),
         weight_offset_(uniform(shared.schedule.weight_offset) +
-                       me.group * sizeof(typename C::StageWeights)) {}
+                       me.warpgroup * sizeof(typename C::StageWeights)) {}
 
   __device__ int part() const { return part_; }
   __device__ int slot() const { return position_.slot; }
@@ -67,11 +67,11 @@ class ExpertStages {
 //
 // No wgmma stays in flight from one stage to the next. ptxas would reserve its registers for the
 // whole kernel, and do so for each width.
-template <bool kIsWide, class L, class Stages>
+template <bool kIsExtreme, class L, class Stages>
 __device__ __forceinline__ void multiply_rows(Stages& stages, Consumer me, int count,
                                               typename L::Sums& sums) {
   constexpr int kPeriod = L::kHasBlockScales ? 1 : kCoarseColumns / plan::kExpertBlockK;
-  PackedLoop<kIsWide, L, Stages> loop(stages, {me.warp, 0, me.thread}, count);
+  PackedLoop<kIsExtreme, L, Stages> loop(stages, {me.warp, 0, me.thread}, count);
   typename L::Sums part = {};
   int stage = 0;
 #pragma unroll 1
@@ -88,18 +88,18 @@ __device__ __forceinline__ void multiply_rows(Stages& stages, Consumer me, int c
   } while (stage < count);
 }
 
-// Picks the narrowest loop that holds the rows. Wide weights are rare, and get few loops.
-template <class C, bool kIsWide, int kIndex = 0>
+// Picks the narrowest loop that holds the rows. Extreme weights are rare, and get few loops.
+template <class C, bool kIsExtreme, int kIndex = 0>
 __device__ __forceinline__ void multiply_tile(ExpertStages<C>& stages, Consumer me, int count,
                                               int rows, const ExpertSlot<C>& slot,
                                               typename C::Sums& sums) {
   using L = ExpertLoopConfig<C, kIndex>;
   constexpr bool kIsLast = kIndex + 1 == C::kWidthCount;
-  constexpr bool kIsCompiled = !kIsWide || kIsLast || kIndex % 4 == 1;
+  constexpr bool kIsCompiled = !kIsExtreme || kIsLast || kIndex % 4 == 1;
   if constexpr (kIsCompiled) {
     if (kIsLast || __any_sync(~0U, rows <= L::kWidth)) {
       typename L::Sums own = {};
-      multiply_rows<kIsWide, L>(stages, me, count, own);
+      multiply_rows<kIsExtreme, L>(stages, me, count, own);
       BS_UNROLL
       for (int j = 0; j < C::kMostRows / 8; ++j) {
         const float2 scales =
@@ -112,7 +112,7 @@ __device__ __forceinline__ void multiply_tile(ExpertStages<C>& stages, Consumer 
     }
   }
   if constexpr (!kIsLast)
-    multiply_tile<C, kIsWide, kIndex + 1>(stages, me, count, rows, slot, sums);
+    multiply_tile<C, kIsExtreme, kIndex + 1>(stages, me, count, rows, slot, sums);
 }
 
 // Adds up the warpgroups that share a slab, in their order. The first one gets the sums.
@@ -123,22 +123,22 @@ __device__ __forceinline__ void add_parts(ExpertStorage<C>& shared, Consumer me,
   const int split = schedule.split();
   const int stride = schedule.inbox_bytes() / sizeof(float4);
   float4* mine = reinterpret_cast<float4*>(shared.ring + plan::kExpertRingBytes) -
-                 (C::kGroups - me.group) * stride + me.thread;
-  const auto meet = [&] { named_barrier(1 + me.group - part, split * kGroupThreads); };
+                 (C::kWarpgroups - me.warpgroup) * stride + me.thread;
+  const auto meet = [&] { named_barrier(1 + me.warpgroup - part, split * kWarpgroupThreads); };
   meet();  // the last sums have been read
   BS_UNROLL
   for (int j = 0; j < C::kMostRows / 8; ++j) {
     if (part == 0 || 8 * j >= rows) break;
-    mine[j * kGroupThreads] = {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
+    mine[j * kWarpgroupThreads] = {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
   }
   meet();
   BS_UNROLL
   for (int j = 0; j < C::kMostRows / 8; ++j) {
     if (part != 0 || 8 * j >= rows) break;
     BS_UNROLL
-    for (int other = 1; other < C::kGroups; ++other) {
+    for (int other = 1; other < C::kWarpgroups; ++other) {
       if (other >= split) continue;
-      const float4 four = mine[other * stride + j * kGroupThreads];
+      const float4 four = mine[other * stride + j * kWarpgroupThreads];
       sums[4 * j] += four.x, sums[4 * j + 1] += four.y, sums[4 * j + 2] += four.z,
           sums[4 * j + 3] += four.w;
     }
@@ -159,10 +159,10 @@ __device__ __forceinline__ void consume_experts(const ExpertParams& params,
     if (rows == 0) return;
     const int shift = C::kIsNarrow ? shared.schedule.split_shift : 0;
     const int count = uniform(shared.schedule.stages);
-    ExpertEpilogue<C> epilogue(params, slot, me, me.group >> shift);
+    ExpertEpilogue<C> epilogue(params, slot, me, me.warpgroup >> shift);
     typename C::Sums sums;
-    if (C::kMayBeWide && uniform(slot.footer.is_wide) != 0) {
-      multiply_tile<C, C::kMayBeWide>(stages, me, count, rows, slot, sums);
+    if (C::kMayBeExtreme && uniform(slot.footer.is_extreme) != 0) {
+      multiply_tile<C, C::kMayBeExtreme>(stages, me, count, rows, slot, sums);
     } else {
       multiply_tile<C, false>(stages, me, count, rows, slot, sums);
     }
@@ -205,7 +205,7 @@ __global__ void __maxnreg__(C::kRegisters)
   } else {
     if constexpr (!C::kIsNarrow) grow_registers<C::kConsumerRegisters>();
     consume_experts(params, shared,
-                    {warp, warp / 4, static_cast<int>(threadIdx.x % kGroupThreads)});
+                    {warp, warp / 4, static_cast<int>(threadIdx.x % kWarpgroupThreads)});
   }
 }
 

@@ -21,7 +21,7 @@ struct ExpertWeights {
 };
 
 struct ExpertParams {
-  // Of x, by row_group_map(): one for each split; or if broad, one of short and one of long boxes.
+  // Of x, by row_octet_map(): one for each split; or if broad, one of short and one of long boxes.
   CUtensorMap boxes[3];
   const RowSummary* summary;
   const RowTile* tiles;

@@ -38,7 +38,7 @@ class ExpertWalk {
 
   __device__ ExpertWork next() {
     const ExpertWork work{{tile_.x, tile_.y, place_.tile < tiles_ ? tile_.z : 0, tile_.w},
-                          place_.slab_tile * C::kGroups >> schedule.split_shift};
+                          place_.slab_tile * C::kWarpgroups >> schedule.split_shift};
     place_ = {place_.tile + step_.tile, place_.slab_tile + step_.slab_tile};
     if (place_.slab_tile >= schedule.slab_tiles)
       place_ = {place_.tile + 1, place_.slab_tile - schedule.slab_tiles};
@@ -48,7 +48,7 @@ class ExpertWalk {
 
   // How many of the work's slabs the weight has.
   __device__ int slabs_of(const ExpertWork& work) const {
-    return smaller(C::kGroups >> schedule.split_shift, params_.weights.slabs - work.first_slab);
+    return smaller(C::kWarpgroups >> schedule.split_shift, params_.weights.slabs - work.first_slab);
   }
 
   plan::ExpertSchedule schedule;
