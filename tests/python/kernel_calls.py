@@ -91,7 +91,7 @@ def add_other_products():
         )
     for kind in PACKED_KINDS:
         add(f"pack-{kind}", checks.pack, KINDS[kind][0])
-    add("pack-mxfp4-wide", checks.pack, KINDS["mxfp4"][0], scale_offset=12)
+    add("pack-mxfp4-extreme", checks.pack, KINDS["mxfp4"][0], scale_offset=12)
     add("prenorm", checks.prenorm)
 
 

@@ -1,26 +1,13 @@
 """kernel_calls.py gives right results, and leaves no compiled kernel out."""
 
 import re
-import struct
 
 import pytest
 import torch
 
 import blockscale as bs
 from kernel_calls import CALLS
-from support.common import LIBRARY, runs_hopper_code
-
-
-def section(elf, name):
-    (table,) = struct.unpack_from("<Q", elf, 0x28)
-    step, count, names_index = struct.unpack_from("<3H", elf, 0x3A)
-    headers = [struct.unpack_from("<I20xQQ", elf, table + i * step) for i in range(count)]
-    names = headers[names_index][1]
-    return next(
-        elf[start : start + size]
-        for place, start, size in headers
-        if elf.startswith(name + b"\0", names + place)
-    )
+from support.library import device_code, has_hopper_code, runs_hopper_code, section
 
 
 def comparable(name):
@@ -31,7 +18,7 @@ def comparable(name):
 
 def compiled_kernels():
     """The host code registers each kernel with CUDA by its mangled name, a string constant."""
-    constants = section(LIBRARY.read_bytes(), b".rodata")
+    constants = section(b".rodata")
     mangled = set(re.findall(rb"(_ZN10blockscale\w+)\0", constants))
     return [comparable(torch._C._demangle(name.decode())) for name in mangled]
 
@@ -47,9 +34,18 @@ def test_the_compiled_kernels_can_be_listed():
     assert all(re.fullmatch(r"gpu::[\w:]+(<.*>)?\(.*\)", kernel) for kernel in kernels)
     assert ("gpu::route_kernel(RouteArguments)" in kernels) == bs.build_info().has_cuda
     # Device code has a section for each kernel, whose name shows unless that code is compressed.
-    sections = set(re.findall(rb"\.nv\.constant0\.(_Z\w+)", LIBRARY.read_bytes()))
+    sections = set(re.findall(rb"\.nv\.constant0\.(_Z\w+)", section(b".nv_fatbin")))
     if sections:
         assert {comparable(torch._C._demangle(name.decode())) for name in sections} == set(kernels)
+
+
+def test_the_library_holds_all_of_the_gpu_code_that_its_build_promises():
+    """A GPU test is skipped where it finds no Hopper code, so it must never overlook any."""
+    whole, ptx_only = {(True, 80), (True, 90), (False, 90)}, {(False, 80)}
+    assert device_code() in ([whole, ptx_only] if bs.build_info().has_cuda else [set()])
+    names = {re.split("[<(]", kernel)[0] for kernel in compiled_kernels()}
+    tuned = {f"gpu::sm90::{name}_kernel" for name in ("gemm", "experts", "logits")}
+    assert names & tuned == (tuned if has_hopper_code() else set())
 
 
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")

@@ -5,6 +5,7 @@ import graphlib
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -14,21 +15,18 @@ ROOT = Path(__file__).parents[2]
 
 CORE = ["blockscale/", "core/"]
 CUDA_BASE = [*CORE, "cuda/ptx/", "cuda/runtime/", "wgmma_shapes.cuh"]
-CUDA_COMMON = [*CUDA_BASE, "cuda/backend.h", "cuda/common/"]
-# The longest matching folder decides.
+CUDA_SHARED = [*CUDA_BASE, "cuda/device/"]
 MAY_INCLUDE = {
-    "include": ["blockscale/"],
+    "include/blockscale": ["blockscale/"],
     "bindings": ["blockscale/", "operands.h", "tensors.h"],
-    "src/core": CORE,
-    "src/plan": [*CORE, "plan/"],
+    "src/ops": [*CORE, "ops/"],
     "src/cpu": [*CORE, "cpu/"],
-    "src/cuda": [*CORE, "cuda/", "plan/"],
+    "src/cuda/sm90": [*CUDA_SHARED, "cuda/sm90/"],
+    "src/cuda/device": CUDA_SHARED,
     "src/cuda/ptx": CUDA_BASE,
     "src/cuda/runtime": CUDA_BASE,
-    "src/cuda/common": CUDA_COMMON,
-    "src/cuda/sm80": [*CUDA_COMMON, "cuda/sm80/", "plan/"],
-    "src/cuda/sm90": [*CUDA_COMMON, "cuda/sm90/", "plan/"],
-    "src/ops": [*CORE, "ops/", "cpu/backend.h", "cpu/layout.h", "cuda/backend.h"],
+    "src/plan": [*CORE, "plan/"],
+    "src/core": CORE,
 }
 SOURCES = [
     path.relative_to(ROOT).as_posix()
@@ -38,17 +36,50 @@ SOURCES = [
 ]
 
 
+def may_include(source, name):
+    for folder, allowed in MAY_INCLUDE.items():
+        if source.startswith(f"{folder}/"):
+            return name.startswith(tuple(allowed))
+    # Any other folder of src/cuda is a family. It has no part in another, nor have sm80 and sm90.
+    place = re.fullmatch(r"src/(cuda/\w+/)(sm80/|sm90/)?[\w.]+", source)
+    assert place, f"{source} is in no layer"
+    family, generation = place.groups()
+    if name.startswith(family):
+        return (
+            generation is None
+            or name.removeprefix(family).startswith(generation)
+            or name.count("/") == 2
+        )
+    if name.startswith(("cuda/sm90/", "cuda/ptx/sm90")):
+        return generation == "sm90/"
+    return name.startswith((*CUDA_SHARED, "plan/"))
+
+
 def test_cpp_includes_point_down():
-    assert SOURCES
+    assert all(any(source.startswith(folder) for source in SOURCES) for folder in MAY_INCLUDE)
     for source in SOURCES:
-        layer = max((folder for folder in MAY_INCLUDE if source.startswith(folder + "/")), key=len)
         for quote, name in re.findall(r'#include (["<])([^">]+)', (ROOT / source).read_text()):
             if quote == '"':
-                assert name.startswith(tuple(MAY_INCLUDE[layer])), f"{source} includes {name}"
+                assert may_include(source, name), f"{source} includes {name}"
             elif name.startswith("torch"):
-                assert layer == "bindings", f"{source} includes {name}"
-            elif name.startswith("cuda"):
-                assert layer.startswith(("src/cuda", "src/core")), f"{source} includes {name}"
+                assert source.startswith("bindings/"), f"{source} includes {name}"
+            elif name.startswith(("cuda", "cub/")):
+                assert source.startswith(("src/cuda/", "src/core/")), f"{source} includes {name}"
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("src/cuda/moe/sm90/kernel.cuh", "cuda/gemm/sm90/config.cuh"),
+        ("src/cuda/gemm/sm80/packed.cu", "cuda/gemm/sm90/config.cuh"),
+        ("src/cuda/gemm/sm80/packed.cu", "cuda/sm90/ring.cuh"),
+        ("src/cuda/sm90/ring.cuh", "cuda/gemm/gemm.h"),
+        ("src/core/gemm/linear.h", "plan/tiles.h"),
+        ("src/ops/linear.cpp", "cpu/kernels.h"),
+    ],
+)
+def test_an_include_that_points_up_or_across_is_seen(source, name):
+    assert not may_include(source, name)
 
 
 PACKAGE = ROOT / "python" / "blockscale"

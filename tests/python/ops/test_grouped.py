@@ -210,7 +210,7 @@ def test_input_format_nvfp4(device):
 
 
 @pytest.mark.parametrize("input_format", ["bf16", "fp8"])
-def test_only_one_expert_is_wide(device, input_format):
+def test_only_one_expert_is_extreme(device, input_format):
     w = unit_weight("mxfp4", 3, 64, 64, device=device)
     w.scales.view(torch.uint8)[1, :, 1] = 140
     y = bs.batched_linear(

@@ -165,7 +165,7 @@ def test_extreme_weight_scales(device, prepare):
     assert bs.linear(torch.ones(128, device=device), prepare(w))[:4].tolist() == [0, 0.25, 2, 57344]
 
 
-def test_a_wide_mxfp4_span_loses_nothing(device):
+def test_an_extreme_mxfp4_span_loses_nothing(device):
     w = unit_fp4("mxfp4", 1, 64, device)
     scale_bytes(w)[0] = torch.tensor([100, 130], dtype=torch.uint8)
     packed = bs.pack(w, input_format="fastest")

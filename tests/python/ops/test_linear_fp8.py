@@ -23,12 +23,12 @@ from support.common import (
     random_fp4,
     random_fp8,
     random_weight,
-    runs_hopper_code,
     scale_bytes,
     unit_fp4,
     unit_fp8,
     unit_weight,
 )
+from support.library import runs_hopper_code
 
 F32 = torch.float32
 

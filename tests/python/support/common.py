@@ -1,11 +1,9 @@
 import math
-from pathlib import Path
 
 import torch
 
 import blockscale as bs
 
-LIBRARY = Path(bs.__file__).with_name("libblockscale_torch.so")
 BLOCK = {"nvfp4": 16, "mxfp4": 32}
 UNIT_SCALE = {"nvfp4": 0x38, "mxfp4": 127}
 QUANTIZE = {"nvfp4": bs.quantize_nvfp4, "mxfp4": bs.quantize_mxfp4}
@@ -148,11 +146,3 @@ def capture(function):
     with torch.cuda.graph(graph):
         result = function()
     return graph, result
-
-
-def runs_hopper_code():
-    """A build that holds only PTX has none."""
-    return (
-        torch.cuda.get_device_capability() == (9, 0)
-        and b"3gpu4sm9011gemm_kernel" in LIBRARY.read_bytes()
-    )
