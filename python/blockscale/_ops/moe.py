@@ -32,6 +32,7 @@ _MOST_BYTES = 1 << 62
 
 _Arguments = tuple[Tensor | int | float | bool | None, ...]
 
+_masked_moe = operator("masked_moe")
 _moe = operator("moe")
 
 
@@ -73,7 +74,7 @@ def moe(
         _workspace_bytes("moe", workspace, down.device),
         *input_operand(x, is_stacked=False, by_rows=True),
         *experts,
-        *(None, 0, as_matrix(weights), as_matrix(ids), first_expert, expert_map, scale),
+        *(as_matrix(weights), as_matrix(ids), first_expert, expert_map, scale),
     )
     return out
 
@@ -105,12 +106,13 @@ def masked_moe(
     counts = as_index(name, "counts", counts, count, down.device)
     out = make_output(name, x, x.shape[-1], out, out_dtype)
     check_writable(name, "out", out)
-    _moe(
+    _masked_moe(
         out,
         _workspace_bytes(name, workspace, down.device),
         *input_operand(x, is_stacked=True, by_rows=True),
         *experts,
-        *(counts, row_hint(name, expected_rows), None, None, 0, None, 1.0),
+        counts,
+        row_hint(name, expected_rows),
     )
     return out
 
