@@ -129,7 +129,7 @@ __device__ __forceinline__ void prefetch_box_to_l2(const CUtensorMap& map, const
 enum class Eviction : uint8_t { kNormal, kFirst };
 
 // The default is evict_unchanged. Under evict_normal, operands that many blocks load at once make a
-// GEMM up to 20% slower.
+// GEMM up to 20% slower. Marking x to stay gains 2%, and later kernels take up to a quarter longer.
 __device__ __forceinline__ uint64_t l2_policy(Eviction eviction) {
   uint64_t policy;
   if (eviction == Eviction::kFirst) {

@@ -57,6 +57,9 @@ struct Ring {
   __device__ void wait_until_empty(Position at) { wait(empty[at.slot], at.phase ^ 1); }
 
   // Each thread counts. If one lane spoke for its warp, racecheck could not follow.
+  //
+  // An arrival can overtake plain loads, and does when stores back up. So a slot that TMA refills
+  // is marked empty only after an instruction has used what was read from it.
   __device__ void mark_full(Position at) { cuda::ptx::mbarrier_arrive(&full[at.slot]); }
   __device__ void mark_empty(Position at) { cuda::ptx::mbarrier_arrive(&empty[at.slot]); }
 

@@ -1,7 +1,8 @@
 // The logits kernel's main loop. A thread has a quarter of two keys, 8 apart, and then a quarter of
 // their products with the heads. Taking two tiles or two pages at a time halves the shuffles and
 // stores. Two pages also halve the loads of weights, which otherwise take a quarter of shared
-// memory's time. A logit's sums have the same order either way.
+// memory's time, but registers hold two only in E4M3. A logit's sums have the same order either
+// way.
 #pragma once
 
 #include "cuda/indexer/sm90/config.cuh"
@@ -110,7 +111,8 @@ class Scorer {
 
   template <int kPages, int kTiles>
   __device__ __forceinline__ void score_tiles(int tile) {
-    // If two pages take turns in one array, ptxas 13.0 may drop the first one's product.
+    // If two pages take turns in one array, ptxas 13.0 may drop the first one's product, without a
+    // warning. Its trace in the SASS is an empty HGMMA on gdesc[URZ].
     float dots[kPages][kTiles * plan::kTileHeads / 2];
     BS_UNROLL
     for (int page = 0; page < kPages; ++page) start(page, tile, dots[page]);
