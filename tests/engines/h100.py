@@ -5,6 +5,7 @@ are written out below can run. With a real GPU, only the collectives are replace
 """
 
 import ctypes
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -42,6 +43,7 @@ def _swiglu(out, x, limit, *rest):
 
 
 def _pretend():
+    os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
     _load_a_driver()
     import humming.utils.device
     from vllm.third_party import pynvml
@@ -59,15 +61,18 @@ def _pretend():
         setattr(pynvml, name, mock.Mock(return_value=answer))
 
     from vllm.platforms import current_platform
+    from vllm.utils import torch_utils
 
     assert current_platform.is_cuda()
     platform = type(current_platform)
     platform.device_type, platform.dispatch_key, platform.dist_backend = "cpu", "CPU", "gloo"
+    platform.is_pin_memory_available = lambda *_: False
     platform.num_compute_units = lambda *_: 132
     torch.cuda.Event = torch.cuda.Stream = mock.Mock
     torch.cuda.current_device = lambda: 0
     facts = SimpleNamespace(sm_major=9, sm_minor=0, sm_version=90, sm_count=132, is_ppu=False)
     humming.utils.device._extension = SimpleNamespace(_DeviceInfo=lambda _: facts)
+    torch_utils.PIN_MEMORY = False
     current_platform.import_kernels()
     torch.library.impl("_moe_C::topk_softplus_sqrt", "cpu", _route_by_hash)
     torch.library.impl("_C::silu_and_mul_with_clamp", "cpu", _swiglu)

@@ -43,7 +43,9 @@ TINY_LLAMA = _random_llama.Sizes(2, hidden=256, width=384, key_heads=1, vocabula
 
 def write_v4(folder, **changes):
     sizes = dataclasses.replace(TINY_V4, **changes)
-    write(folder, _random_v4.config(sizes), _random_v4.shards(sizes))
+    config = _random_v4.config(sizes) | {"max_position_embeddings": 1024}  # for a small RoPE table
+    config["rope_scaling"]["original_max_position_embeddings"] = 64
+    write(folder, config, _random_v4.shards(sizes))
     return folder
 
 

@@ -49,8 +49,9 @@ def model_table(sides: dict[str, Figures], plan: Plan) -> Table:
 
     def add(title: str, times: dict[str, float | None]) -> None:
         ours = times[OURS]
-        if ours is not None and None not in times.values():
-            cells = (f"{time:.2f} ({time / ours:.2f})" for side in rivals if (time := times[side]))
+        if ours:
+            theirs = (times[side] for side in rivals)
+            cells = ("" if time is None else f"{time:.2f} ({time / ours:.2f})" for time in theirs)
             table.add_row(title, f"{ours:.2f}", *cells)
 
     for count in map(str, plan.sequences):

@@ -23,7 +23,7 @@ from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader import utils as loader_utils
-from vllm.model_executor.model_loader.weight_utils import initialize_dummy_weights
+from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -49,8 +49,8 @@ class Layer:
 
 
 def _load(module: torch.nn.Module, config: Any) -> None:
-    initialize_dummy_weights(module, config.model_config)
     for name, parameter in module.named_parameters():
+        initialize_single_dummy_weight(parameter, name=name)
         if "scale" in name:  # its dummy ones may be negative
             parameter.data.copy_(parameter.data.float().abs())
     loader_utils.process_weights_after_loading(

@@ -11,6 +11,7 @@ import torch
 
 from blockscale.cli._run import environment
 from blockscale.compat import deep_gemm
+from support import ROOT
 
 SERVER = """
 import multiprocessing, sys
@@ -96,7 +97,7 @@ def test_a_missing_program_is_named(python):
 
 
 def test_the_manual_lists_every_name_as_offered_or_not():
-    manual = (Path(__file__).parents[2] / "docs" / "engines.md").read_text()
+    manual = (ROOT / "docs" / "engines.md").read_text()
     offered, missing = (
         set(
             re.findall(
