@@ -3,17 +3,24 @@
 # ruff: noqa: I001
 from vllm_support import finish, quant_config, reload_weights, rows
 
+import contextlib
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 import torch
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe.prepare_finalize import no_dp_ep
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import reload
 from vllm.platforms import current_platform
+from vllm.v1.worker import workspace
 
 import blockscale as bs
 import checkpoints
-from blockscale.compat.vllm._experts import ExpertsMethod
+from blockscale.compat.vllm._methods import ExpertsMethod
 from checkpoints import EXPERTS, HIDDEN, LIMIT, SCALE, TOP_K, assert_close, random_layer
 from vllm_schemes import KINDS, Kind, fp8
 
@@ -158,6 +165,42 @@ def test_load_balancing_moves_whole_experts(vllm_config, kind):
     check(vllm_config, layer, expected)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "is_invariant", "is_tritons"),
+    [
+        (24, False, False),
+        (25, False, True),
+        (191, False, True),
+        (192, False, False),
+        (25, True, False),
+    ],
+)
+def test_fp8_goes_to_the_faster_kernel_within_a_locked_workspace(
+    vllm_config, tokens, is_invariant, is_tritons
+):
+    layer = build(vllm_config, "v3")
+    expected = load(layer, "v3", 0)
+    finish(vllm_config, layer)
+    x, logits = torch.randn(500, HIDDEN), torch.randn(500, EXPERTS)
+    triton = layer.routed_experts.quant_method._stock.moe_kernel.fused_experts
+    with (
+        set_forward_context(None, vllm_config),
+        bs.options(batch_invariant=is_invariant),
+        mock.patch.object(triton, "apply", wraps=triton.apply if x.is_cuda else None) as spy,
+        mock.patch.object(no_dp_ep, "_quantize_input", lambda x, *_: (x, None))
+        if not x.is_cuda
+        else contextlib.nullcontext(),
+    ):
+        layer(x.clone(), logits)
+        workspace.lock_workspace()
+        x, logits = x[:tokens], logits[:tokens]
+        got = layer(x.clone(), logits)
+    assert spy.called == is_tritons
+    if x.is_cuda or not is_tritons:
+        exact = expected.output(x, *bs.route(logits, TOP_K, "softmax"), SCALE)
+        assert (got - exact).norm() < 0.08 * exact.norm()  # FP8 activations give 0.06 here
+
+
 def assert_left_to_vllm(layer, why):
     """Its method must have chosen a kernel, as if we had never looked."""
     experts = layer.routed_experts
@@ -186,6 +229,14 @@ def test_a_chosen_backend_yields_only_to_our_variable(vllm_config, monkeypatch):
     assert_left_to_vllm(build(vllm_config, "v4"), "--moe-backend")
     monkeypatch.setenv("BLOCKSCALE_EXPERTS", "bf16")
     assert isinstance(build(vllm_config, "v4").routed_experts.quant_method, ExpertsMethod)
+
+
+def test_fp8_experts_across_ranks_stay_with_vllm(vllm_config, monkeypatch):
+    make = FusedMoEParallelConfig.make
+    monkeypatch.setattr(
+        FusedMoEParallelConfig, "make", lambda **given: replace(make(**given), use_ep=True)
+    )
+    assert_left_to_vllm(build(vllm_config, "v3"), "not known to be faster")
 
 
 def test_an_empty_variable_leaves_the_experts(vllm_config, monkeypatch):

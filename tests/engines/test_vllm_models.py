@@ -28,6 +28,12 @@ def v4(tmp_path_factory):
     return write_v4(tmp_path_factory.mktemp("v4") / "model")
 
 
+@pytest.fixture
+def invariant():
+    with bs.options(batch_invariant=True):
+        yield
+
+
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
 def test_v4_gets_every_kernel_and_one_table(v4, load_format):
     with worker(engine_config(v4, load_format=load_format)) as config:
@@ -37,11 +43,17 @@ def test_v4_gets_every_kernel_and_one_table(v4, load_format):
         ("batched FP8", "blockscale"),
         ("experts MXFP4", "blockscale"),
         ("indexer logits", "blockscale"),
-        ("indexer top-k", "blockscale"),
         ("attention and caches", "vLLM"),
         ("dense", "vLLM"),
+        ("indexer top-k", "vLLM"),
     ]
     assert type(model.model.layers[0].ffn.experts._quant_method).__name__ == "MarlinMxfp4MoEMethod"
+
+
+def test_batch_invariance_brings_our_top_k(v4, invariant, caplog):
+    with worker(engine_config(v4)) as config:
+        assert ("indexer top-k", "blockscale") in [r[:2] for r in rows(get_model(vllm_config=config))]
+    assert "batch-invariant. Checked against the reference: dense FP8, " in caplog.text
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8"])
@@ -63,7 +75,7 @@ def test_what_quantize_writes_is_served(llama, tmp_path, format, caplog):
 
 
 @pytest.mark.parametrize("lengths", [[700, 3, 0], [[699, 700], [2, 3], [0, 0]]])
-def test_decode_selects_for_each_draft(lengths):
+def test_decode_selects_for_each_draft(lengths, invariant):
     logits, buffer = torch.randn(6, 1024, device=DEVICE), torch.zeros(9, 600, device=DEVICE).int()
     given, ends = (
         torch.tensor(each, device=DEVICE).int() for each in (lengths, [699, 700, 2, 3, 0, 0])
@@ -73,14 +85,14 @@ def test_decode_selects_for_each_draft(lengths):
     assert buffer.count_nonzero() == buffer[:6, :512].count_nonzero()
 
 
-def test_prefill_selects_from_each_rows_start():
+def test_prefill_selects_from_each_rows_start(invariant):
     logits, out = torch.randn(2, 1024, device=DEVICE), torch.zeros(2, 512, device=DEVICE).int()
     starts, ends = torch.tensor([[0, 300], [300, 1000]], device=DEVICE).int()
     SparseIndexerTopk("auto").forward_prefill(logits, starts, ends, out, 512)
     assert out.tolist() == bs.reference.indexer.top_k(logits, ends, 512, starts=starts).tolist()
 
 
-def test_a_chosen_top_k_is_kept():
+def test_a_chosen_top_k_is_kept(invariant):
     out = torch.zeros(1, 2, device=DEVICE).int()
     logits, ends = torch.arange(4.0, device=DEVICE)[None], torch.tensor([4], device=DEVICE).int()
     SparseIndexerTopk("torch")(logits, ends, 1, out, 2, 4)

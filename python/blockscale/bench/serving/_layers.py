@@ -5,6 +5,7 @@ usage: python -m blockscale.bench.serving._layers FIGURES.json
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import sys
@@ -27,6 +28,7 @@ from vllm.model_executor.model_loader.weight_utils import initialize_single_dumm
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
+import blockscale as bs
 from blockscale.bench import _random_llama, _timing
 from blockscale.bench._case import Call
 from blockscale.bench._random_weights import write
@@ -98,16 +100,22 @@ def _experts(method: str, *sizes: int) -> Callable[[Any, str], _Calls]:
 
 
 def _top_k(length: int, width: int, is_prefill: bool = False) -> Callable[[Any, str], _Calls]:
+    """Both sides are called directly, because the plug-in would pick the faster."""
+
     def calls(config: Any, backend: str) -> _Calls:
-        select, k = SparseIndexerTopk(backend), 512
-        for rows in (512, 2048, 8192) if is_prefill else (1, 8, 64):
+        k = 512
+        for rows in (512, 2048, 8192) if is_prefill else (1, 8, 64, 128, 512):
             ends = torch.full((rows,), length, dtype=torch.int32)
-            logits, out = torch.randn(rows, width).float(), ends.new_empty(rows, k)
-            inputs = (
-                (logits, None, ends, out, k) if is_prefill else (logits, ends, 1, out, k, width)
-            )
-            function = select.forward_prefill if is_prefill else select
-            yield rows, Call(function, inputs, turns=[inputs] * _ROUTINGS)
+            logits, out = torch.randn(rows, width, dtype=torch.float32), ends.new_empty(rows, k)
+            if backend == OURS:
+                function = functools.partial(bs.indexer.top_k, logits, ends, k, out=out)
+            elif is_prefill:
+                select = SparseIndexerTopk("per_row").forward_prefill
+                function = functools.partial(select, logits, None, ends, out, k)
+            else:
+                select = SparseIndexerTopk(SparseIndexerTopk(OURS).resolve_backend(logits, k, rows))
+                function = functools.partial(select, logits, ends, 1, out, k, width)
+            yield rows, Call(function, (), turns=[()] * _ROUTINGS)
 
     return calls
 
@@ -132,10 +140,13 @@ LAYERS = [
         for name, sizes in _FP8_SHARDS.items()
     ),
     *(
-        Layer(f"top-k of {length} in {width}", (OURS, "cooperative"), _top_k(length, width))
-        for length, width in ((1024, 4096), (1024, 262144), (32768, 262144))
+        Layer(f"top-k of {length} in {width}", (OURS, "vllm"), _top_k(length, width))
+        for length, width in ((1024, 262144), (32768, 262144))
     ),
-    Layer("top-k of 2048 in prefill", (OURS, "per_row"), _top_k(2048, 2048, is_prefill=True)),
+    *(
+        Layer(f"top-k of {length} in prefill", (OURS, "vllm"), _top_k(length, length, True))
+        for length in (2048, 16384)
+    ),
 ]
 
 

@@ -23,7 +23,9 @@ _prepare_stock_weights = loader_utils.process_weights_after_loading
 
 @functools.wraps(_choose_stock_method)
 def _choose_method(layer: Any, *arguments: Any, **options: Any) -> Any:
-    return choose_method(layer, lambda: _choose_stock_method(layer, *arguments, **options))
+    choose_stock = functools.partial(_choose_stock_method, layer, *arguments, **options)
+    method, layer.blockscale_verdict = choose_method(layer, choose_stock)
+    return method
 
 
 @functools.wraps(_prepare_stock_weights)

@@ -60,6 +60,8 @@ class _Experts(FusedMoEExpertsModular):
 class BlockscaleExperts(_Experts):
     """Tokens in rows, each with its slots: alone, after an all-gather, or from DeepEP."""
 
+    _other: tuple[Any, int] | None = None
+
     @staticmethod
     def activation_format() -> Any:
         return FusedMoEActivationFormat.Standard
@@ -71,8 +73,15 @@ class BlockscaleExperts(_Experts):
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceNoOP()
 
-    def workspace_shapes(self, M: int, N: int, K: int, *_: Any) -> tuple[_Shape, ...]:
-        return (0,), (0,), (M, K)
+    def reserve_workspace(self, other: Any, most_tokens: int) -> None:
+        """For a kernel that takes some calls. vLLM sizes it by the largest call, and locks it."""
+        self._other = other, most_tokens
+
+    def workspace_shapes(self, M: int, N: int, K: int, *rest: Any) -> tuple[_Shape, ...]:
+        if self._other is None:
+            return (0,), (0,), (M, K)
+        other, most_tokens = self._other
+        return *other.workspace_shapes(min(M, most_tokens), N, K, *rest)[:2], (M, K)
 
     def apply(
         self,

@@ -17,6 +17,8 @@ _stock_prefill = SparseIndexerTopk.forward_prefill
 
 
 def _why_not(backend: str, k: int) -> str | None:
+    if not bs.get_options().batch_invariant:
+        return "blockscale would be slower, as it sorts; it runs under VLLM_BATCH_INVARIANT=1"
     if backend != "auto":
         return "--sparse-indexer-topk-backend was given"
     return None if k <= _MOST_SELECTED else f"k is over {_MOST_SELECTED}"
