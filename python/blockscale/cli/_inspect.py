@@ -14,7 +14,15 @@ from rich.table import Column, Table
 from blockscale.checkpoint._files import Files
 from blockscale.checkpoint._survey import Weight, survey
 from blockscale.checkpoint._tensors import Tensors
-from blockscale.cli._shared import Json, Revision, check_writable, plain_errors, report, track
+from blockscale.cli._shared import (
+    Json,
+    Revision,
+    check_writable,
+    plain_errors,
+    printable,
+    report,
+    track,
+)
 
 _MOST_PROBLEMS_SHOWN = 20
 
@@ -59,5 +67,5 @@ def _table(weights: list[Weight]) -> Table:
         ends = [end for w in alike for end in w.scale_range or ()]
         scales = f"{min(ends):.2g} to {max(ends):.2g}" if ends else ""
         size = decimal(sum(w.bytes for w in alike))
-        table.add_row(name, str(len(alike)), format, shape, size, scales, kernel)
+        table.add_row(printable(name), str(len(alike)), format, shape, size, scales, kernel)
     return table

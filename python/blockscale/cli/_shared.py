@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -58,7 +59,7 @@ def check_writable(name: str, path: Path | None) -> None:
         if not (
             path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
         ):
-            raise typer.BadParameter(f"cannot write to {path}", param_hint=name)
+            raise typer.BadParameter(printable(f"cannot write to {path}"), param_hint=name)
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -76,26 +77,32 @@ def track(description: str, items: Sequence[_Item]) -> Iterable[_Item]:
     return rich.progress.track(items, description, console=Console(stderr=True), transient=True)
 
 
+def printable(text: str) -> str:
+    """Spells out what a terminal would act on, or hide."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
     """What is wrong with the input is told in a line, without a traceback."""
     try:
         yield
     except (ValueError, OSError, ImportError, torch.OutOfMemoryError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print("Error:", printable(re.sub(r"\s*\n\s*", " ", str(error).strip())), file=sys.stderr)
         raise typer.Exit(1) from None
 
 
 def report(content: dict[str, Any], json_path: Path | None, *parts: Any) -> None:
-    """Shows `parts`, unless `content` is to be printed as JSON."""
+    """Shows `parts`, unless `content` is to be printed as JSON. Tables must be `printable`."""
     text = json.dumps(_finite(content), indent=1)
     if json_path == STANDARD_OUTPUT:
         print(text)
         return
-    console = Console(highlight=False, markup=False)
+    console = Console(highlight=False, markup=False, emoji=False)
     console.width = max(console.width, 100 if console.is_terminal else 160)
     for part in parts:
-        console.print(part, soft_wrap=isinstance(part, str))
+        is_text = isinstance(part, str)
+        console.print(printable(part) if is_text else part, soft_wrap=is_text)
     if json_path is not None:
         json_path.write_text(text + "\n")
 
