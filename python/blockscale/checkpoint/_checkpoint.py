@@ -42,14 +42,18 @@ class Checkpoint:
         device: torch.device | str | int = "cpu",
         experts: range | None = None,
         input_format: str | None = None,
+        *,
+        activation: "bs.SwiGLU | None" = None,
     ) -> "bs.Experts":
         """A layer such as "layers.3.ffn.experts", with its activation and biases.
 
-        `experts` are the ones that this rank holds; by default, all.
+        `experts` are the ones that this rank holds; by default, all. `activation` takes the place
+        of the config's, which is refused if it is unclear or no SwiGLU.
         """
         _check_name("experts", module_name)
         check_input_format("Checkpoint.experts", input_format)
         stored = StoredExperts(self._tensors, module_name)
+        stored.check_supported()
         experts = range(stored.count) if experts is None else experts
         if not (
             isinstance(experts, range)
@@ -60,7 +64,8 @@ class Checkpoint:
                 f"Checkpoint.experts: experts must be a range with step 1 within the "
                 f"{stored.count} of {module_name}, got {experts!r}"
             )
-        return stored.load(experts, torch.device(device), input_format, stored.activation())
+        activation = stored.activation() if activation is None else activation
+        return stored.load(experts, torch.device(device), input_format, activation)
 
     def __repr__(self) -> str:
         return f"Checkpoint({self._tensors.files.source!r})"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import blockscale as bs
+from blockscale.checkpoint._activation import read_activation
 from blockscale.checkpoint._formats import Stored, describe
 from blockscale.checkpoint._stacking import (
     Expert,
@@ -20,8 +21,10 @@ from blockscale.checkpoint._weights import read_weight
 SEPARATE = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 _STACKED = (("gate_up_proj", "down_proj"), ("mlp1_weight", "mlp2_weight"))
 
-_COUNT_SETTINGS = ("n_routed_experts", "num_local_experts", "num_experts")
-_ONE_EXPERT = re.compile(rf"(.*experts)\.\d+\.(?:{'|'.join(sum(SEPARATE, ()))})")
+MOST_EXPERTS = 4096  # of a layer
+_COUNT_SETTINGS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_OF_THE_ROUTER = ("e_score_correction_bias", "expert_bias")
+_ONE_EXPERT = re.compile(rf"(.*experts)\.[0-9]+\.(?:{'|'.join(sum(SEPARATE, ()))})")
 
 
 def layer_of(stored: Stored) -> str | None:
@@ -29,7 +32,8 @@ def layer_of(stored: Stored) -> str | None:
     if match := _ONE_EXPERT.fullmatch(stored.module):
         return match[1]
     layer, _, last = stored.module.rpartition(".")
-    return layer if len(stored.shape) == 3 and last in sum(_STACKED, ()) else None
+    is_stack = len(stored.shape) == 3 and stored.data.endswith("blocks")
+    return layer if is_stack and last in sum(_STACKED, ()) else None
 
 
 class StoredExperts:
@@ -37,26 +41,73 @@ class StoredExperts:
         self._tensors = tensors
         self.is_stacked = False
         for self._layer in (module, f"{module}.experts"):
-            for names in _STACKED:
-                if any(f"{self._layer}.{n}{s}blocks" in tensors for n in names for s in "._"):
-                    self._names: tuple[str, ...] = names
-                    self.is_stacked = True
-                    self.count = self._describe(0, 0).shape[0]
-                    return
-            if self._find_separate():
+            if self._find_stacked() or self._find_separate():
                 return
         raise tensors.error(module, "the checkpoint has no quantized experts under this name")
 
-    def _find_separate(self) -> bool:
-        pattern = re.compile(rf"{re.escape(self._layer)}\.(\d+)\.(\w+)\.")
-        found = [match for name in self._tensors if (match := pattern.match(name))]
-        for names in SEPARATE:
-            if numbers := [int(match[1]) for match in found if match[2] in names]:
-                stated = [self._tensors.setting(name) for name in _COUNT_SETTINGS]
-                self._names = names
-                self.count = max(max(numbers) + 1, *(n if type(n) is int else 0 for n in stated))
+    def _find_stacked(self) -> bool:
+        config = self._tensors.config
+        for names in _STACKED:
+            if any(f"{self._layer}.{n}{s}blocks" in self._tensors for n in names for s in "._"):
+                if "model_type" in config.text and not config.is_family("gpt_oss"):
+                    cause = "gpt-oss's layout, whose order of gate and up is known for no other"
+                    raise config.error(f"{self._layer} has {cause} model_type")
+                self.projections: tuple[str, ...] = names
+                self.is_stacked = True
+                self.count = self._checked_count(self._describe(0, 0).shape[0])
                 return True
         return False
+
+    def _find_separate(self) -> bool:
+        tensors = self._tensors
+        projections = {
+            number: tensors.children(f"{self._layer}.{number}")
+            for number in tensors.children(self._layer)
+            if re.fullmatch(r"[0-9]+", number)
+        }
+        found = {name for names in projections.values() for name in names}
+        for names in SEPARATE:
+            if found.intersection(names):
+                stated = [tensors.config.text.get(name) for name in _COUNT_SETTINGS]
+                last = max(int(number[:20]) for number in projections)
+                self.count = self._checked_count(
+                    max(last + 1, *(n if type(n) is int else 0 for n in stated))
+                )
+                self.projections = self._projections(names, found)
+                return True
+        return False
+
+    @staticmethod
+    def _projections(names: tuple[str, ...], found: set[str]) -> tuple[str, ...]:
+        """Experts without a gate, like Nemotron's, have two."""
+        rest = ("up_proj", "down_proj") if "up_proj" in names else ("w1", "w2")
+        return rest if found.intersection(names) == set(rest) else names
+
+    def _checked_count(self, count: int) -> int:
+        if count > MOST_EXPERTS:
+            cause = f"a layer has at most {MOST_EXPERTS} experts, but this one has {count}"
+            raise self._tensors.error(self._layer, cause)
+        return count
+
+    @property
+    def has_gate(self) -> bool:
+        return self.is_stacked or len(self.projections) == 3
+
+    def check_supported(self) -> None:
+        """Whether `bs.Experts` is the whole layer, given the right activation."""
+        tensors = self._tensors
+        tensors.config.check_no_transforms()
+        if self.is_stacked:
+            return
+        if not self.has_gate:
+            cause = f"these experts have no gate, only {' and '.join(self.projections)}"
+            raise tensors.error(self._layer, f"{cause}; only gated ones are supported")
+        for number in tensors.children(self._layer):
+            parts = tensors.children(f"{self._layer}.{number}")
+            others = [f"{number}.{part}" for part in parts if part not in self.projections]
+            if others or not (parts or number in _OF_THE_ROUTER):
+                name = f"{self._layer}.{others[0] if others else number}"
+                raise tensors.error(name, "is part of the experts, but no gate, up or down")
 
     def load(
         self,
@@ -71,36 +122,45 @@ class StoredExperts:
             stored = self._describe(error.expert, 0 if error.projection == "gate_up" else -1)
             raise self._tensors.error(stored.data, error) from None
 
+    def parts(self, expert: int) -> list[Stored]:
+        """One for each projection, quantized or not. A stack serves all experts."""
+        parent = self._layer if self.is_stacked else f"{self._layer}.{expert}"
+        return [describe(self._tensors, f"{parent}.{name}") for name in self.projections]
+
     def check_present(self) -> None:
         """Reads only headers."""
-        parents = [f"{self._layer}.{expert}" for expert in range(self.count)]
-        for parent in [self._layer] if self.is_stacked else parents:
-            for name in self._names:
-                describe(self._tensors, f"{parent}.{name}")
+        first: list[Stored] = []
+        for expert in range(1 if self.is_stacked else self.count):
+            parts = self.parts(expert)
+            first = first or parts
+            for part, model in zip(parts, first, strict=True):
+                if (part.shape, part.format, part.block) != (
+                    model.shape,
+                    model.format,
+                    model.block,
+                ):
+                    cause = f"must have the shape and format of {model.data}"
+                    raise self._tensors.error(part.data, cause)
+                self._check_bias(part)
+                if (bias_name(part) in self._tensors) != (bias_name(model) in self._tensors):
+                    raise self._tensors.error(part.data, "all experts or none must have a bias")
+        if any(part.format for part in first) and self.has_gate:
+            self._check_shapes([self._describe(0, number) for number in range(len(first))])
 
     def activation(self) -> "bs.SwiGLU":
-        """The config's. Where that is silent, the one that the model is known to have."""
-        setting, config = self._tensors.setting, self._tensors.files.folder / "config.json"
-        default_limit, alpha, up_offset = None, 1.0, 0.0
-        if self.is_stacked or setting("model_type") == "gpt_oss":
-            default_limit, alpha, up_offset = 7.0, 1.702, 1.0
-        elif setting("hidden_act", "silu") not in ("silu", "swish"):
-            raise ValueError(f"{config}: hidden_act must be silu, got {setting('hidden_act')!r}")
-        elif setting("model_type") == "deepseek_v4" or self._has_v4_names():
-            default_limit = 10.0
-        try:
-            # DeepSeek's code takes a limit of 0 for none.
-            limit = setting("swiglu_limit", default_limit) or None
-            return bs.SwiGLU(limit, setting("swiglu_alpha", alpha), up_offset)
-        except ValueError as error:
-            raise ValueError(f"{config}: {error}") from None
+        return read_activation(
+            self._tensors.config,
+            self._layer,
+            has_gpt_oss_names=self.is_stacked,
+            has_v4_names=self._has_v4_names(),
+        )
 
     def _has_v4_names(self) -> bool:
-        return self._layer.replace(".ffn.experts", ".hc_ffn_fn") in self._tensors
+        return self._layer.removesuffix("ffn.experts") + "hc_ffn_fn" in self._tensors
 
     def _describe(self, expert: int, projection: int) -> Stored:
         parent = self._layer if self.is_stacked else f"{self._layer}.{expert}"
-        stored = describe(self._tensors, f"{parent}.{self._names[projection]}")
+        stored = describe(self._tensors, f"{parent}.{self.projections[projection]}")
         if stored.format is None or len(stored.shape) != 2 + self.is_stacked:
             header = self._tensors.header(stored.data)
             raise self._tensors.error(stored.data, f"must be a quantized matrix, got {header}")
@@ -108,7 +168,7 @@ class StoredExperts:
 
     def _read(self, expert: int) -> Expert:
         tensors = self._tensors
-        parts = [self._describe(expert, projection) for projection in range(len(self._names))]
+        parts = [self._describe(expert, projection) for projection in range(len(self.projections))]
         self._check_shapes(parts)
         index = expert if self.is_stacked else None
         weights = [read_weight(tensors, part, index) for part in parts]
@@ -134,18 +194,20 @@ class StoredExperts:
             if (part.format, part.block) != (parts[0].format, parts[0].block):
                 raise self._tensors.error(part.data, f"must have the format of {parts[0].data}")
 
-    def _read_bias(self, part: Stored, index: int | None) -> Tensor | None:
+    def _check_bias(self, part: Stored) -> None:
         name = bias_name(part)
         if name not in self._tensors:
             if self.is_stacked:
                 raise self._tensors.error(name, "is missing", beside=part.data)
-            return None
-        header = self._tensors.header(name)
-        if header.shape != part.shape[:-1]:
+        elif (header := self._tensors.header(name)).shape != part.shape[:-1]:
             raise self._tensors.error(
                 name, f"must have shape {list(part.shape[:-1])}, got {header}"
             )
-        return self._tensors.read(name, index)
+
+    def _read_bias(self, part: Stored, index: int | None) -> Tensor | None:
+        self._check_bias(part)
+        name = bias_name(part)
+        return self._tensors.read(name, index) if name in self._tensors else None
 
 
 def bias_name(stored: Stored) -> str:

@@ -11,6 +11,7 @@ INDEX = "model.safetensors.index.json"
 ONLY_SHARD = "model.safetensors"
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_NUMBERED = re.compile(r"([^.].*-)(\d{1,5})(-of-(\d{1,5})\.safetensors)")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
@@ -18,7 +19,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """Given bytes, json finds the encoding and skips a byte-order mark."""
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"{path}: cannot be read as JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path}: must hold a JSON object, got {type(content).__name__}")
@@ -106,9 +107,26 @@ class Files:
             return [self._only_file.name]
         for pattern in (ONLY_SHARD, "*.safetensors"):
             self.fetch(pattern)
-            if found := sorted(path.name for path in self.folder.glob(pattern)):
+            # macOS leaves a hidden ._NAME beside each file.
+            if found := sorted(p.name for p in self.folder.glob(pattern) if p.name[0] != "."):
                 return found
         raise ValueError(f"{self.folder}: holds no .safetensors file, and pickles are never read")
+
+    def check_whole_series(self) -> None:
+        """A name such as model-00001-of-00002.safetensors tells of the others."""
+        names = set((self.index() or {}).values()) or set(self.shards())
+        series = {
+            (m[1], len(m[2]), m[3], int(m[4])) for n in names if (m := _NUMBERED.fullmatch(n))
+        }
+        for start, digits, end, count in sorted(series):
+            every = [f"{start}{number:0{digits}}{end}" for number in range(count + 1)]
+            # Some count from 0.
+            numbers = every if every[0] in names else every[1:]
+            if sum(name in names for name in numbers) < count:
+                missing = next(name for name in numbers if name not in names)
+                is_there = (self.folder / missing).exists()
+                cause = "is not among those read" if is_there else "is missing"
+                raise ValueError(f"{self.folder / missing}: this shard of {count} {cause}")
 
     def shard(self, name: str) -> Path:
         path = self.folder / name

@@ -3,9 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
-from blockscale.checkpoint._tensors import Header, Tensors
+from blockscale.checkpoint._shard import Header
+from blockscale.checkpoint._tensors import Tensors
 
 # What follows a module's name in the names of its tensors.
 _DATA = (".weight", ".weight_packed", "_blocks", ".blocks")
@@ -58,8 +58,12 @@ def describe(tensors: Tensors, module: str) -> Stored:
     if header.dtype in FLOATS or data == module:
         if data == module and header.dtype.startswith(("F8", "F4")):
             raise tensors.error(data, f"is {header}; name a quantized weight by its module")
-        if scales.endswith(_SCALES[:2]):
-            raise tensors.error(data, f"has scales, but is {header} and not quantized")
+        # A norm may have a weight and a scale of its own.
+        is_matrix = data != module and len(header.shape) > 1
+        scales = scales or _sibling(tensors, module, _GLOBAL_SCALES)
+        if scales and (is_matrix or scales.startswith(f"{module}.weight_")):
+            cause = f"has scales, but is {header} and not quantized; they are in {scales!r}"
+            raise tensors.error(data, cause)
         return Stored(module, data, header.shape)
     if header.dtype not in ("F8_E4M3", *_FP4) or len(header.shape) < 2:
         raise tensors.error(data, f"{header} is not supported: only FP8, NVFP4 and MXFP4 are")
@@ -71,7 +75,10 @@ def describe(tensors: Tensors, module: str) -> Stored:
 
 
 def _sibling(tensors: Tensors, module: str, suffixes: tuple[str, ...]) -> str:
-    return next((module + suffix for suffix in suffixes if module + suffix in tensors), "")
+    found = [module + suffix for suffix in suffixes if module + suffix in tensors]
+    if len(found) > 1 and suffixes is not _UNSUPPORTED:
+        raise tensors.error(found[0], f"{found[1]!r} has the same role, so either may be meant")
+    return found[0] if found else ""
 
 
 def _scale_shape(shape: tuple[int, ...], block: tuple[int, ...]) -> tuple[int, ...]:
@@ -120,26 +127,27 @@ def _as_fp8(tensors: Tensors, stored: Stored) -> Stored:
     scales, shape = tensors.header(stored.scales), stored.shape
     if scales.dtype not in (*FLOATS, *_E8M0):
         raise _misfit(tensors, stored)
+    if global_scale := _sibling(tensors, stored.module, _GLOBAL_SCALES):
+        raise tensors.error(global_scale, "only FP4 weights have a global scale, but this is FP8")
+    scales = scales._replace(shape=block_scale_shape(scales.shape, shape))
     blocks = [block for block in _FP8_BLOCKS if _scale_shape(shape, block) == scales.shape]
     # On a small weight, blocks of another size can give scales of the same shape.
     declared = [
         block
-        for block in _declared_blocks(tensors.setting("quantization_config"))
+        for block in tensors.config.declared_blocks
         if _scale_shape(shape, block) == scales.shape
     ]
     if declared and not set(declared) & set(blocks):
         raise tensors.error(stored.scales, f"blocks of {list(declared[0])} are not supported")
     if not blocks and not _is_scalar(scales) and scales.shape not in (shape[:-1], (*shape[:-1], 1)):
         raise _misfit(tensors, stored)
-    return dataclasses.replace(stored, format="fp8", block=blocks[0] if blocks else None)
+    # One block a row is one scale a row, which has the faster kernel.
+    is_by_rows = not blocks or (blocks[0][0] == 1 and scales.shape[-1] == 1)
+    return dataclasses.replace(stored, format="fp8", block=None if is_by_rows else blocks[0])
 
 
-def _declared_blocks(config: Any) -> Iterator[tuple[int, ...]]:
-    if not isinstance(config, dict):
-        return
-    for key, value in config.items():
-        if key in ("weight_block_size", "block_structure") and isinstance(value, list):
-            if len(value) == 2 and all(isinstance(size, int) and size > 0 for size in value):
-                yield tuple(value)
-        elif key != "quantized_layers":  # which may have an entry for every expert
-            yield from _declared_blocks(value)
+def block_scale_shape(scales: tuple[int, ...], weight: tuple[int, ...]) -> tuple[int, ...]:
+    """ModelOpt keeps a dimension of 1 for the inside of a block, after each that counts blocks."""
+    return (
+        scales[::2] if len(weight) == 2 and len(scales) == 4 and scales[1::2] == (1, 1) else scales
+    )

@@ -33,7 +33,7 @@ SETTINGS = (
     "video_preprocessor_config.json",
 )
 # These describe the weights, and so are written anew or not at all.
-OF_THE_WEIGHTS = (CONFIG, "hf_quant_config.json", "*.index.json", "*.safetensors")
+OF_THE_WEIGHTS = (CONFIG, "hf_quant_config.json", "*.index.json")
 _COPIED = (
     "tokenizer*",
     *VOCABULARIES,
@@ -55,9 +55,10 @@ def matches(name: str, patterns: tuple[str, ...]) -> bool:
 def copy_side_files(files: Files, folder: Path) -> list[str]:
     """Returns the names of what else lies beside the weights, hidden files aside."""
     files.fetch(*_COPIED)
+    shards = set((files.index() or {}).values()) or files.shards()
     others = []
     for path in sorted(files.folder.iterdir()):
-        if matches(path.name, OF_THE_WEIGHTS) or path.name.startswith("."):
+        if matches(path.name, OF_THE_WEIGHTS) or path.name in shards or path.name[0] == ".":
             continue
         if path.name == TEMPLATES:
             _check_link(path)

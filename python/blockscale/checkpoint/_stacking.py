@@ -30,10 +30,31 @@ def with_scales_for_each_row(w: "bs.QTensor") -> "bs.QTensor":
     return bs.QTensor(w.format, w.data, scales, w.global_scale, (1, w.block[1]))
 
 
+def under_row_scales(data: Tensor, scales: Tensor) -> "bs.QTensor":
+    """FP8 with one scale, or one a row. As global scales over ones, they keep the tuned kernel."""
+    blocks = (-(-size // 128) for size in data.shape[-2:])
+    ones = data.new_ones(*data.shape[:-2], *blocks, dtype=torch.float32)
+    return bs.QTensor("fp8", data, ones, scales, (128, 128))
+
+
+def row_scales(w: "bs.QTensor") -> Tensor | None:
+    """The inverse of `under_row_scales`, if that made this matrix."""
+    if w.format != "fp8" or w.global_scale is None or not bool((w.scales.float() == 1).all()):
+        return None
+    return w.global_scale.expand(w.shape[0])
+
+
+def cut_rows(w: "bs.QTensor", rows: slice) -> "bs.QTensor":
+    scales = row_scales(w)
+    return w[rows] if scales is None else under_row_scales(w.data[rows], scales[rows])
+
+
 def join_gate_and_up(gate: "bs.QTensor", up: "bs.QTensor") -> "bs.QTensor":
-    if gate.shape[0] % gate.block[0] != 0:
-        gate, up = with_scales_for_each_row(gate), with_scales_for_each_row(up)
-    return bs.QTensor.cat([gate, up])
+    if gate.shape[0] % gate.block[0] == 0:
+        return bs.QTensor.cat([gate, up])
+    joined = bs.QTensor.cat(map(with_scales_for_each_row, (gate, up)))
+    scales = row_scales(joined)
+    return joined if scales is None else under_row_scales(joined.data, scales)
 
 
 def stack_experts(

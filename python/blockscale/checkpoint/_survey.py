@@ -1,20 +1,21 @@
 """What a checkpoint holds, and how it would run. It reads scales, and rarely more."""
 
+import contextlib
 import dataclasses
-import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 import blockscale as bs
-from blockscale.checkpoint._experts import layer_of
+from blockscale.checkpoint._experts import StoredExperts, layer_of
 from blockscale.checkpoint._formats import Stored, describe, modules
 from blockscale.checkpoint._tensors import Tensors
 from blockscale.checkpoint._weights import read_global_scale, read_scales, read_weight
 
 _LARGEST_E4M3_SPAN = 2.0**14
+_LAYER_NUMBER = re.compile(r"(?:^|\.)([0-9]{1,9})\.")
 _SAFE_FACTORS = (2.0**-100, 2.0**100)
 
 
@@ -41,39 +42,71 @@ class Survey:
 def survey(tensors: Tensors, track: Callable[[list[str]], Iterable[str]]) -> Survey:
     """A fault is noted, and the survey goes on."""
     result = Survey(tensors.files.source)
-    names = list(modules(tensors))
-    seen: set[str] = set()
-    for module in track(names):
+
+    @contextlib.contextmanager
+    def noting() -> Iterator[None]:
         try:
+            yield
+        except ValueError as error:
+            result.problems.append(str(error))
+
+    with noting():
+        tensors.files.check_whole_series()
+    with noting():
+        tensors.config.check_no_transforms()
+    seen: set[str] = set()
+    faulty: set[str] = set()
+    is_quantized: dict[str, bool] = {}  # for each expert layer
+    for module in track(list(modules(tensors))):
+        faulty.add(module)
+        with noting():
             stored = describe(tensors, module)
+            faulty.remove(module)
             seen.update(stored.tensors)
+            if layer := layer_of(stored):
+                is_quantized[layer] = is_quantized.get(layer, False) or stored.format is not None
             weight = _weigh(tensors, stored)
             result.weights.append(weight)
             if stored.format is not None:
                 _add_scales(tensors, stored, weight)
-        except ValueError as error:
-            result.problems.append(str(error))
+    for layer in is_quantized:
+        with noting():
+            experts = StoredExperts(tensors, layer)
+            experts.check_present()
+            if is_quantized[layer]:
+                experts.check_supported()
+                experts.activation()
     totals = result.bytes_by_format
     for weight in result.weights:
         totals[weight.format] = totals.get(weight.format, 0) + weight.bytes
     for name in (name for name in tensors if name not in seen):
-        try:
-            totals["other"] = totals.get("other", 0) + _bytes(tensors, name)
-        except ValueError as error:
-            result.problems.append(str(error))
+        with noting():
+            header = tensors.header(name)
+            totals["other"] = totals.get("other", 0) + header.nbytes
+            is_noted = not faulty.isdisjoint(name.rpartition(mark)[0] for mark in "._")
+            if header.dtype.startswith(("F8", "F6", "F4")) and not is_noted:
+                raise tensors.error(name, f"is {header}, in a layout that is not supported")
+    with noting():
+        tensors.check_indexed()
+    if not result.problems:  # which may be the cause
+        with noting():
+            _check_layers(tensors)
     result.bytes = sum(totals.values())
     result.problems = list(dict.fromkeys(result.problems))
     return result
 
 
-def _bytes(tensors: Tensors, name: str) -> int:
-    header = tensors.header(name)
-    bits = re.search(r"\d+", header.dtype)
-    return math.prod(header.shape) * (int(bits[0]) if bits else 8) // 8
+def _check_layers(tensors: Tensors) -> None:
+    """Only a gap tells, since num_hidden_layers may count a layer as often as it runs."""
+    found = {int(match[1]) for name in tensors if (match := _LAYER_NUMBER.search(name))}
+    count = tensors.config.text.get("num_hidden_layers")
+    if type(count) is int and (gaps := set(range(min(count, max(found, default=0)))) - found):
+        cause = f"num_hidden_layers is {count}, but no tensor belongs to layer {min(gaps)}"
+        raise tensors.config.error(cause)
 
 
 def _weigh(tensors: Tensors, stored: Stored) -> Weight:
-    size = sum(_bytes(tensors, name) for name in stored.tensors)
+    size = sum(tensors.header(name).nbytes for name in stored.tensors)
     format = stored.format or tensors.header(stored.data).dtype.lower()
     kernel = "PyTorch" if stored.format is None else "none"
     return Weight(stored.module, format, stored.block, stored.shape, size, kernel)
@@ -95,7 +128,7 @@ def _kernel(tensors: Tensors, stored: Stored, scales: Tensor) -> str:
     is_expert = layer_of(stored) is not None
     if stored.format == "fp8":
         is_gate_or_up = is_expert and not stored.module.endswith(("w2", "down_proj"))
-        is_split = is_gate_or_up and stored.shape[-2] % 128 != 0
+        is_split = is_gate_or_up and stored.block is not None and stored.shape[-2] % 128 != 0
         if stored.block not in (None, (128, 128)) or is_split:
             return "general"
         return "tuned, FP8 input"

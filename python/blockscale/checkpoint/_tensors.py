@@ -1,32 +1,24 @@
 """The tensors in a checkpoint's shards, read one at a time."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+import collections
+import functools
+from collections.abc import Collection, Iterator
+from typing import Any
 
-import safetensors
 from torch import Tensor
 
+from blockscale.checkpoint._config import Config
 from blockscale.checkpoint._files import CONFIG, Files
-
-_MOST_OPEN_SHARDS = 8
-
-
-class Header(NamedTuple):
-    dtype: str  # as safetensors spells it
-    shape: tuple[int, ...]
-
-    def __str__(self) -> str:
-        return f"{self.dtype} {list(self.shape)}"
+from blockscale.checkpoint._shard import Header, Shard
 
 
 class Tensors:
-    """What is read owns its memory. No file stays mapped, since its pages would pile up."""
+    """What is read owns its memory."""
 
     def __init__(self, files: Files) -> None:
         self.files = files
-        self.config = files.json(CONFIG)
-        self._open_shards: dict[str, Any] = {}
+        self.config = Config(files.folder / CONFIG, files.json(CONFIG))
+        self._opened: dict[str, Shard] = {}
         self._shards = files.index() or self._scan()
 
     def __contains__(self, name: str) -> bool:
@@ -36,14 +28,26 @@ class Tensors:
         return iter(self._shards)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_open_shards": {}}
+        return {"files": self.files, "config": self.config.settings, "_shards": self._shards}
 
-    def setting(self, name: str, default: Any = None) -> Any:
-        """From the config, where a multimodal model keeps it under text_config."""
-        for config in (self.config.get("text_config"), self.config):
-            if isinstance(config, dict) and name in config:
-                return config[name]
-        return default
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.files, self._shards, self._opened = state["files"], state["_shards"], {}
+        self.config = Config(self.files.folder / CONFIG, state["config"])
+
+    def children(self, parent: str) -> Collection[str]:
+        """The words that follow `parent` and a dot in the tensors' names."""
+        return self._tree.get(parent, {}).keys()
+
+    @functools.cached_property
+    def _tree(self) -> dict[str, dict[str, None]]:
+        tree: dict[str, dict[str, None]] = collections.defaultdict(dict)
+        for name in self._shards:
+            while name:
+                name, _, last = name.rpartition(".")
+                if last in tree[name]:
+                    break
+                tree[name][last] = None
+        return tree
 
     def error(self, name: str, cause: object, *, beside: str = "") -> ValueError:
         """For a missing tensor, it names the file of the one `beside` it."""
@@ -52,55 +56,49 @@ class Tensors:
         return ValueError(f"{place}: tensor {name!r}: {cause}")
 
     def header(self, name: str) -> Header:
-        shard = self._shard_of(name)
-        try:
-            part = shard.get_slice(name)
-        except safetensors.SafetensorError:
-            raise self.error(name, "the index lists it, but the shard lacks it") from None
-        return Header(part.get_dtype(), tuple(part.get_shape()))
+        return self._shard_of(name).headers[name]
 
     def read(self, name: str, index: int | None = None) -> Tensor:
         """The whole tensor, or that entry of its first dimension."""
-        dtype = self.header(name).dtype
+        shard = self._shard_of(name)
         try:
-            if index is None and dtype != "F4":
-                tensor: Tensor = self._shard_of(name).get_tensor(name)
-                return tensor
-            # Without a mapping, safetensors reads all of a tensor for a slice, and fails on F4.
-            with safetensors.safe_open(self.files.shard(self._shards[name]), "pt") as shard:
-                tensor = shard.get_tensor(name)
-                return (tensor if index is None else tensor[index]).clone()
-        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+            return shard.read(name, index)
+        except ValueError as error:
             raise self.error(name, f"cannot be read: {error}") from None
 
-    def _shard_of(self, name: str) -> Any:
+    def _shard_of(self, name: str) -> Shard:
         if name not in self._shards:
             raise self.error(name, "the checkpoint has no such tensor")
-        shard = self._shards[name]
-        handle = self._open_shards.get(shard)
-        if handle is None:
-            handle = _open(self.files.shard(shard), f"tensor {name!r}: ")
-            self._open_shards = dict(
-                [*self._open_shards.items(), (shard, handle)][-_MOST_OPEN_SHARDS:]
-            )
-        return handle
+        shard = self._open(self._shards[name], f"tensor {name!r}: ")
+        if name not in shard.headers:
+            raise self.error(name, "the index lists it, but the shard lacks it")
+        return shard
+
+    def _open(self, shard: str, subject: str) -> Shard:
+        if shard not in self._opened:
+            path = self.files.shard(shard)
+            try:
+                self._opened[shard] = Shard(path)
+            except ValueError as error:
+                raise ValueError(f"{path}: {subject}{error}") from None
+        return self._opened[shard]
 
     def _scan(self) -> dict[str, str]:
         shards: dict[str, str] = {}
         for shard in self.files.shards():
-            path = self.files.shard(shard)
-            for name in _open(path, "").keys():  # noqa: SIM118
+            for name in sorted(self._open(shard, "").headers):
                 if shards.setdefault(name, shard) != shard:
                     raise ValueError(
-                        f"{path}: tensor {name!r}: {shards[name]} has it too, and there is no index"
+                        f"{self.files.folder / shard}: tensor {name!r}: {shards[name]} has it too, "
+                        "and there is no index"
                     )
         return shards
 
-
-def _open(path: Path, subject: str) -> Any:
-    if not path.is_file():
-        raise ValueError(f"{path}: {subject}the file is missing")
-    try:
-        return safetensors.safe_open(path, "pt", backend="pread")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise ValueError(f"{path}: {subject}the file is truncated or damaged: {error}") from None
+    def check_indexed(self) -> None:
+        """An index hides the tensors that it leaves out. This looks at the shards read so far."""
+        for name, shard in self._opened.items():
+            if hidden := sorted(tensor for tensor in shard.headers if tensor not in self):
+                raise ValueError(
+                    f"{self.files.folder / name}: tensor {hidden[0]!r}: the shard has it, but the "
+                    "index does not list it"
+                )

@@ -1,10 +1,13 @@
 """Reads a weight, and refuses scales that no quantizer writes."""
 
+import math
+
 import torch
 from torch import Tensor
 
 import blockscale as bs
-from blockscale.checkpoint._formats import Stored
+from blockscale.checkpoint._formats import Stored, block_scale_shape
+from blockscale.checkpoint._stacking import under_row_scales
 from blockscale.checkpoint._tensors import Tensors
 
 _LARGEST_MXFP4_SCALE = 2.0**125  # six times the next one overflows float32
@@ -20,16 +23,15 @@ def read_weight(tensors: Tensors, stored: Stored, index: int | None = None) -> "
     if stored.block is not None:
         global_scale = read_global_scale(tensors, stored)
         return bs.QTensor(stored.format, data, scales, global_scale, stored.block)
-    # As global scales over blocks of ones, they keep the tuned kernel.
-    ones = torch.ones(*data.shape[:-2], *(-(-size // 128) for size in data.shape[-2:]))
     rows = () if scales.numel() == 1 else data.shape[:-1]
-    return bs.QTensor("fp8", data, ones, scales.float().view(rows), (128, 128))
+    return under_row_scales(data, scales.float().view(rows))
 
 
 def read_scales(tensors: Tensors, stored: Stored, index: int | None = None) -> Tensor:
     assert stored.format is not None
-    is_shared = len(tensors.header(stored.scales).shape) == 0
+    is_shared = stored.block is None and math.prod(tensors.header(stored.scales).shape) == 1
     scales = tensors.read(stored.scales, None if is_shared else index)
+    scales = scales.view(block_scale_shape(tuple(scales.shape), stored.shape))
     if scales.dtype == torch.uint8:
         scales = scales.view(bs.FORMATS[stored.format].scale_dtypes[0])
     values = scales.float()

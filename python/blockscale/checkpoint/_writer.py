@@ -11,7 +11,7 @@ from torch import Tensor
 from blockscale.checkpoint._files import INDEX, ONLY_SHARD
 
 # A shard is held in memory until it is written.
-_LEAST_SHARD_BYTES = 512 << 20
+_LEAST_SHARD_BYTES = 256 << 20
 _MOST_SHARD_BYTES = 4 << 30
 
 

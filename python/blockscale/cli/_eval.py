@@ -15,7 +15,7 @@ from rich.table import Table
 
 import blockscale as bs
 from blockscale.checkpoint._compressed import FORMATS
-from blockscale.checkpoint._files import Files
+from blockscale.checkpoint._files import CONFIG, Files
 from blockscale.cli._info import describe_device
 from blockscale.cli._shared import (
     Device,
@@ -59,7 +59,9 @@ def evaluate(
     with plain_errors():
         content = _read_text(text or SAMPLE_TEXT)
         loaded = _load(model, revision, target)
-        ids = _tokenize(Files(model, revision), content)
+        from blockscale.hf._tokenizer import tokenize  # which needs transformers
+
+        ids = tokenize(Files(model, revision), loaded.config, content)
         context = min(context, getattr(loaded.config, "max_position_embeddings", None) or context)
         rows = [
             score(name, each, reference, ids, context, partial(track, f"Scoring {name}"))
@@ -93,24 +95,15 @@ def _load(source: str, revision: str | None, device: torch.device) -> Any:
     model = bs.hf.load(source, revision=revision, **placement)
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise ValueError(f"{source}: must be a causal language model, got {type(model).__name__}")
+    try:
+        with torch.no_grad():
+            model(torch.zeros(1, 2, dtype=torch.long, device=model.device))
+    except torch.OutOfMemoryError:
+        raise
+    except (ArithmeticError, LookupError, RuntimeError, TypeError) as error:
+        config = Files(source, revision).folder / CONFIG
+        raise ValueError(f"{config}: the model that it describes does not run: {error}") from error
     return model
-
-
-def _tokenize(files: Files, text: str) -> torch.Tensor:
-    import transformers
-
-    files.fetch("*.json", "*.txt", "*.model", "*.tiktoken")
-    if not any(path for name in ("tokenizer*", "vocab*") for path in files.folder.glob(name)):
-        raise ValueError(f"{files.folder}: holds no tokenizer")
-    settings = files.json("config.json")
-    config = transformers.AutoConfig.for_model(settings["model_type"])
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        files.folder, config=config, trust_remote_code=False
-    )
-    ids = tokenizer(text, verbose=False).input_ids
-    if len(ids) < 2:
-        raise ValueError(f"the text must have at least two tokens, got {len(ids)}")
-    return torch.tensor(ids)
 
 
 def _models(

@@ -1,7 +1,9 @@
 """`blockscale quantize`."""
 
+import collections
 import contextlib
 import dataclasses
+import re
 import signal
 import sys
 import threading
@@ -33,6 +35,16 @@ def quantize(
     out: Annotated[Path, typer.Argument(help="The folder to write to.")],
     format: Annotated[str, typer.Option(help=f"One of {', '.join(FORMATS)}.")],
     expert_format: Annotated[str | None, typer.Option(help="Another one, for experts.")] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN",
+            help="Leave layers in floats, such as 'layers.0' or '*_proj'; it may be repeated.",
+        ),
+    ] = None,
+    experts_only: Annotated[
+        bool, typer.Option("--experts-only", help="Leave all but the experts as they are.")
+    ] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint's own files in OUT.")
     ] = False,
@@ -47,28 +59,39 @@ def quantize(
     target = choose_device(device)
     with plain_errors(), _unwinding_on_signals():
         _require_transformers()
+        from blockscale.hf._choice import Request
         from blockscale.hf._convert import convert
 
         summary = convert(
             model,
             out,
-            format,
-            expert_format or format,
+            Request("quantize", format, expert_format or format, ignore or [], experts_only),
             revision=revision,
             device=target,
             overwrite=overwrite,
             track=partial(track, "Quantizing"),
         )
-    left = summary.unquantized_layers
+    left = collections.defaultdict(list)
+    for name, reason in summary.reasons.items():
+        left[reason].append(name)
     report(
         dataclasses.asdict(summary),
         json_path,
         f"Wrote {out}: {summary.quantized_matrices} quantized matrices, {decimal(summary.bytes)}",
-        f"Left unquantized: {', '.join(left[:8]) or 'none'}"
-        + (f" and {len(left) - 8} more" if len(left) > 8 else ""),
+        *(f"Left unquantized, {why}: {', '.join(_in_short(names))}" for why, names in left.items()),
+        *_line("Kept quantized as they were", _in_short(summary.kept_as_stored)),
         *_line("Not copied", summary.files_not_copied),
         *_line("Not replaced by the model's file of that name", summary.files_not_replaced),
+        *summary.notes,
     )
+
+
+def _in_short(names: list[str]) -> list[str]:
+    """Names that differ only in their first number are given as one, with their count."""
+    alike = collections.defaultdict(list)
+    for name in names:
+        alike[re.sub(r"(?<=\.)\d+(?=\.)", "*", name, count=1)].append(name)
+    return [f"{name} ({len(each)})" if len(each) > 1 else each[0] for name, each in alike.items()]
 
 
 def _line(heading: str, names: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -33,15 +34,20 @@ def quantize(
     *,
     expert_format: str | None = None,
     input_format: str | None = None,
+    ignore: Sequence[str] = (),
+    experts_only: bool = False,
 ) -> "PreTrainedModel":
     """Quantizes a model's linear and expert layers in place, to "nvfp4", "mxfp4" or "fp8".
 
-    Experts take `expert_format` if that is given. A model that is refused is left as it was.
+    Experts take `expert_format` if that is given. Layers that match a pattern in `ignore` stay as
+    they are, as do all but experts under `experts_only`. A model that is refused is left as it was.
     """
     _require_transformers()
+    from blockscale.hf._choice import Request
     from blockscale.hf._quantize import quantize_model
 
-    return quantize_model(model, format, expert_format or format, input_format)
+    request = Request("hf.quantize", format, expert_format or format, ignore, experts_only)
+    return quantize_model(model, request, input_format)
 
 
 def _require_transformers() -> None:

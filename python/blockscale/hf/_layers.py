@@ -4,15 +4,17 @@ Each runs where its weights are, and returns its result to where its input was. 
 leaves on the CPU runs on the CPU's kernels.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import blockscale as bs
 from blockscale.checkpoint._stacking import with_scales_for_each_row
-from blockscale.hf._originals import EXPERT_PARAMETERS, is_batched, is_experts
+from blockscale.hf._originals import EXPERT_PARAMETERS, is_batched, is_experts, is_unrouted
 
 NAME = "blockscale"
 
@@ -55,11 +57,22 @@ def replace_linear(
     model.set_submodule(name, new.train(old.training))
 
 
-def install_experts(module: nn.Module, experts: bs.Experts) -> None:
-    for name in EXPERT_PARAMETERS:
-        if hasattr(module, name):
-            delattr(module, name)
+def install_experts(model: nn.Module, name: str, experts: bs.Experts) -> None:
+    module = model.get_submodule(name)
+    for key in EXPERT_PARAMETERS:
+        if hasattr(module, key):
+            delattr(module, key)
     module.quantized = experts
+    if is_unrouted(module):
+        # Where accelerate's hooks have wrapped forward, they call this one.
+        method = "_old_forward" if hasattr(module, "_old_forward") else "forward"
+        setattr(module, method, functools.partial(_run_unrouted, experts))
+
+
+def needs_experts_hook(model: nn.Module) -> bool:
+    return any(
+        hasattr(m, "quantized") and not is_unrouted(m) for m in model.modules() if is_experts(m)
+    )
 
 
 def mend_norms(model: nn.Module) -> None:
@@ -93,6 +106,14 @@ def _run_experts(
         y = type(module).forward.__wrapped__(module, hidden_states, top_k_index, top_k_weights)
     result: Tensor = y.to(hidden_states.device)
     return result
+
+
+def _run_unrouted(experts: bs.Experts, hidden_states: Tensor) -> Tensor:
+    x = hidden_states.view(experts.num_experts, -1, experts.hidden_size).to(experts.down.device)
+    counts = torch.full(x.shape[:1], x.shape[1], dtype=torch.int32, device=x.device)
+    return (
+        experts.masked(x, counts, expected_rows=x.shape[1]).flatten(0, 1).to(hidden_states.device)
+    )
 
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, _run_experts)

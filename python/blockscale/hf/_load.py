@@ -15,19 +15,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from blockscale.checkpoint._checkpoint import check_input_format
-from blockscale.checkpoint._experts import StoredExperts, bias_name, layer_of
+from blockscale.checkpoint._experts import StoredExperts, bias_name
 from blockscale.checkpoint._files import Files
 from blockscale.checkpoint._formats import Stored
 from blockscale.checkpoint._tensors import Tensors
 from blockscale.checkpoint._weights import read_weight
+from blockscale.hf._config import read_config, read_generation_config
 from blockscale.hf._layers import install_experts, mend_norms, replace_linear
-from blockscale.hf._matching import Matching, read_config
+from blockscale.hf._matching import Matching
 from blockscale.hf._originals import EXPERT_PARAMETERS, activation_of, is_experts
 from blockscale.hf._quantizer import Config
+from blockscale.hf._sources import ExpertSource
 
 _FILE_OPTIONS = (
     "revision",
@@ -70,8 +72,8 @@ def load_model(
         key.rpartition(".")[0] for key in matching.model.all_tied_weights_keys
     }:
         config.tie_word_embeddings = False
-    if matching.model.can_generate() and (settings := files.json("generation_config.json")):
-        options.setdefault("generation_config", GenerationConfig.from_dict(settings))
+    if matching.model.can_generate() and "generation_config" not in options:
+        options["generation_config"] = read_generation_config(tensors)
 
     loaded: Any = type(matching.model).from_pretrained(
         None,
@@ -109,14 +111,35 @@ class _StoredLayers:
         self.parts: dict[str, list[Stored]] = {
             layer: parts for layer, parts in found.items() if any(part.format for part in parts)
         }
+        try:
+            self._activations = {
+                name: activation_of(name, matching.model.get_submodule(name))
+                for name in self.parts
+                if name in matching.parents
+            }
+        except ValueError as error:
+            raise self._tensors.config.error(error) from None
+        # transformers stacks the unquantized matrices of experts for most models, but not for all.
+        self._unstacked = [
+            layer
+            for layer, parts in found.items()
+            if layer in matching.parents and layer not in self.parts
+            if matching.place(parts[0].data) is None
+        ]
 
     def other_tensors(self) -> dict[str, _Unread]:
         parts = [part for parts in self.parts.values() for part in parts]
         ours = {name for part in parts for name in (part.data, bias_name(part))}
         others = {}
+        for layer in self._unstacked:
+            source = ExpertSource(self._matching, layer, torch.device("cpu"))
+            ours.update(source.names)
+            for key in source.parameter_names():
+                others[f"{source.parent}.{key}"] = _Unread(partial(source.parameter, key))
         for name in self._matching.names:
             stored = self._matching.weights.get(name)
-            if name in ours:
+            # No model has such a name, and transformers would print it as it is.
+            if name in ours or not name.isprintable():
                 continue
             if stored is None or stored.format is None:
                 others[name] = _Unread(partial(self._tensors.read, name))
@@ -137,7 +160,8 @@ class _StoredLayers:
             keys = EXPERT_PARAMETERS if is_experts(module) else ("weight", "bias")
             for key in (key for key in keys if getattr(module, key, None) is not None):
                 delattr(module, key)
-                module.register_buffer(key, torch.empty(1, device="meta"), persistent=False)
+                # Some models' initializers see it, and want a matrix.
+                module.register_buffer(key, torch.empty(1, 1, device="meta"), persistent=False)
             self._sizes[f"{name}.{keys[0]}"] = sum(map(_packed_bytes, parts))
 
     def placeholder_bytes(self, name: str) -> int | None:
@@ -161,7 +185,7 @@ class _StoredLayers:
         for name, parts in tqdm(self.parts.items(), desc="Packing quantized layers"):
             module, device = model.get_submodule(name), torch.device(self._device(name))
             if is_experts(module):
-                self._fill_experts(name, module, parts[0], device)
+                self._fill_experts(model, name, device)
             else:
                 self._fill_linear(model, name, parts[0], device)
 
@@ -177,18 +201,12 @@ class _StoredLayers:
         except ValueError as error:
             raise self._tensors.error(stored.data, error) from None
 
-    def _fill_experts(self, name: str, module: Any, part: Stored, device: torch.device) -> None:
-        stored = StoredExperts(self._tensors, layer_of(part) or "")
+    def _fill_experts(self, model: PreTrainedModel, name: str, device: torch.device) -> None:
+        stored = StoredExperts(self._tensors, self._matching.parents[name])
         experts = stored.load(
-            range(stored.count), device, self._input_format, activation_of(name, module)
+            range(stored.count), device, self._input_format, self._activations[name]
         )
-        down = self._matching.model.get_parameter(f"{name}.down_proj")
-        expected = (list((down.mT if module.is_transposed else down).shape), module.has_bias)
-        found = (list(experts.down.shape), experts.down_proj.bias is not None)
-        if found != expected:
-            cause = f"the config gives {name} the (shape of down, bias) {expected}, got {found}"
-            raise self._tensors.error(part.data, cause)
-        install_experts(module, experts)
+        install_experts(model, name, experts)
 
 
 def _packed_bytes(stored: Stored) -> int:

@@ -1,12 +1,16 @@
 """Recognizes the layers of transformers that ours can stand for, and reads their conventions."""
 
 import itertools
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 import blockscale as bs
+from blockscale.checkpoint._experts import SEPARATE
 
 EXPERT_PARAMETERS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
 
@@ -21,15 +25,52 @@ def is_batched(module: nn.Module) -> bool:
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether it has gated experts that run through transformers' experts hook."""
-    return getattr(module, "has_gate", False) and hasattr(module, "is_concatenated")
+    """Whether it has gated experts in the stacks of EXPERT_PARAMETERS."""
+    is_hooked = getattr(module, "has_gate", False) and hasattr(module, "is_concatenated")
+    return is_hooked or is_unrouted(module)
+
+
+def is_unrouted(module: nn.Module) -> bool:
+    """Llama 4's experts are given no routing, but as many rows each, and pass through no hook."""
+    return type(module).__name__ == "Llama4TextExperts"
+
+
+def is_transposed(module: Any) -> bool:
+    return is_unrouted(module) or module.is_transposed
+
+
+def is_interleaved(module: Any) -> bool:
+    return not (is_unrouted(module) or module.is_concatenated)
+
+
+def has_bias(module: Any) -> bool:
+    return not is_unrouted(module) and module.has_bias
+
+
+def expert_sizes(module: Any) -> tuple[int, int, int]:
+    """E, H and I."""
+    count, hidden, width = (
+        module.down_proj.mT if is_transposed(module) else module.down_proj
+    ).shape
+    return count, hidden, width
+
+
+def projection_names(model: PreTrainedModel) -> tuple[str, str, str]:
+    """What this kind of model's checkpoints call an expert's gate, up and down."""
+    patterns = (p for rule in get_model_conversion_mapping(model) for p in rule.source_patterns)
+    return SEPARATE[any(re.search(r"experts.*\.w1", pattern) for pattern in patterns)]
 
 
 def activation_of(name: str, module: Any) -> bs.SwiGLU:
     """Models state it in many ways, so each candidate is tried against the module's own."""
-    gate, up = torch.cartesian_prod(*[torch.tensor([-40, -3, -0.5, 1, 6, 40], device="cpu")] * 2).T
-    both = torch.cat([gate, up]) if module.is_concatenated else torch.stack([gate, up], 1).flatten()
-    expected = module._apply_gate(both[None])[0]
+    if getattr(module, "has_post_expert_norm", False):
+        raise ValueError(f"{name}: each expert's result passes a norm, which is not supported")
+    values = torch.tensor([-1e4, -40, -3, -0.5, 1, 6, 40, 1e4], dtype=torch.float32, device="cpu")
+    gate, up = torch.cartesian_prod(values, values).T
+    if is_unrouted(module):
+        expected = module.act_fn(gate) * up
+    else:
+        expected = module._apply_gate(join_rows(module, gate, up)[None])[0]
 
     def stated(key: str) -> list[float]:
         values = (getattr(module, key, None), getattr(module, f"swiglu_{key}", None))
@@ -43,7 +84,11 @@ def activation_of(name: str, module: Any) -> bs.SwiGLU:
     raise ValueError(f"{name}: the experts' activation is no SwiGLU, and only that is supported")
 
 
-def split_gate_and_up(module: Any, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """One expert's gate_up rows, or their bias, in the order that `module` has them."""
-    gate, up = rows.chunk(2) if module.is_concatenated else (rows[0::2], rows[1::2])
+def split_rows(module: Any, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Gate and up, from one expert's rows, or their bias, in the order that `module` has them."""
+    gate, up = (rows[0::2], rows[1::2]) if is_interleaved(module) else rows.chunk(2)
     return gate, up
+
+
+def join_rows(module: Any, gate: Tensor, up: Tensor) -> Tensor:
+    return torch.stack([gate, up], int(is_interleaved(module))).flatten(0, 1)

@@ -34,6 +34,13 @@ def test_other_types_for_fp4_and_its_scales(tmp_path):
     assert all(torch.equal(checkpoint.weight(name).dequantize(), q.dequantize()) for name in "ab")
 
 
+def test_modelopts_block_fp8(tmp_path):
+    tensors, expected = stored("v3", "a", torch.randn(256, 384))
+    tensors["a.weight_scale"] = tensors.pop("a.weight_scale_inv").view(2, 1, 3, 1)
+    w = bs.Checkpoint(save(tmp_path, tensors)).weight("a")
+    assert (w.block, torch.equal(w.dequantize(), expected)) == ((128, 128), True)
+
+
 def test_a_tensor_that_is_no_weight_goes_by_its_whole_name(tmp_path):
     checkpoint = bs.Checkpoint(save(tmp_path, {"gate.tid2eid": torch.arange(6).view(3, 2)}))
     assert checkpoint.weight("gate.tid2eid").tolist() == [[0, 1], [2, 3], [4, 5]]
@@ -81,22 +88,6 @@ def test_gpt_oss_experts_are_interleaved_and_biased(auto_device, tmp_path, layer
     assert (y - expected).norm() < 5e-3 * expected.norm()
 
 
-@pytest.mark.parametrize(
-    ("config", "extra", "limit"),
-    [
-        (None, "other", None),
-        (None, "layers.3.hc_ffn_fn", 10),
-        ({"model_type": "deepseek_v4"}, "other", 10),
-        ({"model_type": "deepseek_v4", "swiglu_limit": 0}, "other", None),
-        ({"text_config": {"swiglu_limit": 5.0}}, "other", 5),
-    ],
-)
-def test_the_limit_comes_from_the_config_or_the_model(tmp_path, config, extra, limit):
-    tensors = stored_experts("v4-experts", LAYER, 1, 32, 32)[0] | {extra: torch.ones(1)}
-    experts = bs.Checkpoint(save(tmp_path, tensors, config)).experts("layers.3.ffn")
-    assert experts.activation == bs.SwiGLU(limit)
-
-
 def test_fastest_takes_fp8_only_if_every_expert_fits(tmp_path):
     tensors = stored_experts("v4-experts", LAYER, 3, 64, 64)[0]
     tensors[f"{LAYER}.2.w2.scale"].view(torch.uint8)[0, 0] = 90
@@ -130,6 +121,10 @@ def with_byte(tensor, value):
         ("ct-mxfp4", "weight_scale", lambda t: t.bfloat16(), "fits no supported format"),
         ("v3", "weight", lambda t: t.to(torch.float8_e5m2), "F8_E5M2 .* not supported"),
         ("v3", "weight", lambda t: t.bfloat16(), "has scales, but"),
+        ("v4", "weight", lambda t: t.bfloat16(), "has scales, but .* 'a.b.scale'"),
+        ("v4-experts", "weight", lambda t: t.half(), "has scales, but"),
+        ("v4", "weight_scale_inv", lambda _: torch.ones(2, 2), "'a.b.scale' has the same role"),
+        ("v3", "weight_scale_2", lambda _: torch.ones(()), "only FP4 weights have a global scale"),
         ("ct-nvfp4", "weight_packed", lambda t: t.int(), "I32 .* not supported"),
         ("modelopt", "pre_quant_scale", lambda _: torch.ones(160), "not supported"),
         ("ct-fp8", "weight_zero_point", lambda _: torch.ones(2, 2), "not supported"),
@@ -186,12 +181,6 @@ def test_experts_that_differ_or_lack_are_named(tmp_path):
         checkpoint.experts(LAYER, input_format="int8")
 
 
-def test_another_activation_is_refused(tmp_path):
-    tensors = stored_experts("v4-experts", LAYER, 1, 32, 32)[0]
-    with pytest.raises(ValueError, match=r"config\.json: hidden_act must be silu, got 'gelu'"):
-        bs.Checkpoint(save(tmp_path, tensors, {"hidden_act": "gelu"})).experts(LAYER)
-
-
 def test_a_rank_needs_only_its_own_experts_shards(tmp_path):
     tensors, gate_up, _ = stored_experts("v4-experts", LAYER, 4, 32, 32)
     save(tmp_path, tensors, shards=len(tensors))
@@ -200,3 +189,11 @@ def test_a_rank_needs_only_its_own_experts_shards(tmp_path):
             (tmp_path / f"model-{number}.safetensors").unlink()
     experts = bs.Checkpoint(tmp_path).experts(LAYER, experts=range(2, 3))
     assert torch.equal(experts.gate_up.unpack().dequantize(), gate_up[2:3])
+
+
+@pytest.mark.parametrize("number", ["4096", "999999999", "9" * 5000], ids=len)
+def test_an_expert_beyond_the_limit_is_refused(tmp_path, number):
+    tensors = stored_experts("v4-experts", LAYER, 1, 32, 32)[0]
+    tensors |= stored("v4-experts", f"{LAYER}.{number}.w1", torch.ones(32, 32))[0]
+    with pytest.raises(ValueError, match="a layer has at most 4096 experts"):
+        bs.Checkpoint(save(tmp_path, tensors)).experts(LAYER, experts=range(1))

@@ -35,6 +35,35 @@ def test_shards_need_no_index_unless_they_overlap(tmp_path):
         bs.Checkpoint(tmp_path)
 
 
+def test_macos_leaves_hidden_files_that_are_no_shards(tmp_path):
+    (save(tmp_path, TENSORS, shards=2) / INDEX).unlink()
+    (tmp_path / "._model-0.safetensors").write_bytes(b"\0\5\26\7\0\2\0\0Mac OS X")
+    assert bs.Checkpoint(tmp_path).weight("a").sum() == 64 * 64
+
+
+def test_each_shards_header_is_parsed_once(tmp_path, monkeypatch):
+    tensors, _, down = stored_experts("v4-experts", "experts", 16, 32, 32)
+    opened, safe_open = [], safetensors.safe_open
+    monkeypatch.setattr(
+        safetensors,
+        "safe_open",
+        lambda path, *a, **k: opened.append(path) or safe_open(path, *a, **k),
+    )
+    experts = bs.Checkpoint(save(tmp_path, tensors, shards=19)).experts("experts")
+    assert torch.equal(experts.down.unpack().dequantize(), down)
+    assert len(opened) == len(set(opened)) == 19
+
+
+def test_tensors_of_every_type_and_of_no_size(tmp_path):
+    types = [torch.bool, torch.int16, torch.uint32, torch.float64, torch.complex64, torch.half]
+    tensors = {str(dtype): torch.arange(-2, 4).view(2, 3).to(dtype) for dtype in types}
+    tensors |= {"scalar": torch.tensor(2.5), "empty": torch.ones(0, 3)}
+    checkpoint = bs.Checkpoint(save(tmp_path, tensors))
+    for name, tensor in tensors.items():
+        got = checkpoint.weight(name)
+        assert (got.dtype, got.shape, got.tolist()) == (tensor.dtype, tensor.shape, tensor.tolist())
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
     tensors = stored_experts("v4-experts", "experts", 1, 32, 32)[0]
@@ -98,7 +127,7 @@ def test_pickles_are_never_read(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["config.json", INDEX])
-@pytest.mark.parametrize("text", ["{", "[]", ""])
+@pytest.mark.parametrize("text", ["{", "[]", "", "[" * 10**5], ids=len)
 def test_bad_json_is_named(tmp_path, name, text):
     (save(tmp_path, TENSORS, shards=2) / name).write_text(text)
     with pytest.raises(ValueError, match=f"{name}: "):

@@ -1,5 +1,6 @@
 import json
 import math
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -7,7 +8,7 @@ import torch
 
 import blockscale as bs
 from blockscale.checkpoint import _writer
-from support.checkpoints import read_all, save, stored, stored_experts
+from support.checkpoints import read_all
 from support.models import (
     SETTINGS,
     WORDS,
@@ -72,47 +73,6 @@ def test_a_bad_weight_is_named_and_nothing_is_written(source, tmp_path, any_form
     assert list(tmp_path.iterdir()) == [source]
 
 
-def test_inspect_tells_formats_sizes_scales_and_kernels(tmp_path):
-    tensors = stored_experts("v4-experts", "l.0.experts", 2, 64, 64)[0]
-    tensors["l.0.experts.1.w2.scale"].view(torch.uint8)[0] = torch.tensor([100, 130])
-    for style in ("v4", "v4.1", "modelopt"):
-        tensors |= stored(style, style, torch.full((128, 128), 448.0))[0]
-    tensors["head.weight"] = torch.ones(3, 5).bfloat16()
-    result = command("inspect", "--json", save(tmp_path, tensors, shards=2))
-    found = json.loads(result.stdout)
-    assert (result.exit_code, found["problems"]) == (0, [])
-    assert found["bytes"] == sum(tensor.nbytes for tensor in tensors.values())
-    weights = {w["name"]: w for w in found["weights"]}
-    for name, format, kernel in [
-        ("v4", "fp8", "tuned, FP8 input"),
-        ("v4.1", "fp8", "general"),
-        ("modelopt", "nvfp4", "tuned, bf16 input"),
-        ("l.0.experts.0.w2", "mxfp4", "fused, bf16 or FP8 input"),
-        ("l.0.experts.1.w2", "mxfp4", "fused, bf16 input"),
-        ("head", "bf16", "PyTorch"),
-    ]:
-        assert (weights[name]["format"], weights[name]["kernel"]) == (format, kernel)
-    assert weights["l.0.experts.1.w2"]["scale_range"] == [2**-27, 8]
-    assert weights["modelopt"]["scale_range"] == pytest.approx([448 / 6] * 2)
-
-    shown = command("inspect", tmp_path, "--json", tmp_path / "found.json").stdout
-    assert ["l.*.experts.*.w1", "2", "mxfp4"] in [line.split()[:3] for line in shown.splitlines()]
-    assert json.loads((tmp_path / "found.json").read_text()) == found
-
-
-def test_inspect_lists_every_problem(tmp_path):
-    tensors = {}
-    for module in "abc":
-        tensors |= stored("modelopt", module, torch.randn(32, 32))[0]
-    tensors["a.weight_scale"].view(torch.uint8)[0, 0] = 0x7F
-    del tensors["b.weight_scale"]
-    result = command("inspect", save(tmp_path, tensors))
-    assert result.exit_code == 1
-    assert all(part in result.stdout for part in ("Problems: 2", "'a.weight_scale'", "'b.weight'"))
-    result = command("inspect", tmp_path / "absent")
-    assert (result.exit_code, "no such file or folder" in result.stderr) == (1, True)
-
-
 def test_eval_agrees_with_a_direct_computation(auto_device, source, tmp_path):
     ids = torch.randint(96, (41,))
     (tmp_path / "text").write_text(" ".join(WORDS[number] for number in ids), "utf-8-sig")
@@ -158,6 +118,50 @@ def test_eval_names_what_is_wrong(source, tmp_path):
     ]:
         result = command("eval", *arguments, "--device", "cpu")
         assert (result.exit_code, message in result.stderr) == (1, True)
+
+
+def changed(**settings):
+    return lambda path: path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:40])
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "cause", "commands"),
+    [
+        ("config.json", changed(hidden_act="SiLU"), "hidden_act is 'SiLU'", "eval quantize"),
+        (
+            "config.json",
+            changed(num_key_value_heads=0),
+            "num_key_value_heads is 0",
+            "eval quantize",
+        ),
+        ("config.json", changed(hidden_size="128"), "hidden_size", "eval quantize"),
+        ("config.json", changed(num_hidden_layers=10**7), "at most 1024", "eval quantize inspect"),
+        ("generation_config.json", changed(max_new_tokens=-1), "max_new_tokens", "eval quantize"),
+        ("tokenizer.json", cut_short, "cannot be read as JSON", "eval quantize"),
+        ("tokenizer_config.json", cut_short, "cannot be read as JSON", "eval quantize"),
+        ("tokenizer.json", changed(model=3), "gives no working tokenizer", "eval"),
+        ("tokenizer.json", Path.unlink, "is missing", "eval"),
+        (
+            "tokenizer.json",
+            changed(model={"type": "WordLevel", "vocab": {"w0": 96, "w1": 1}, "unk_token": "w0"}),
+            "the token 96, but config.json has a vocab_size of 96",
+            "eval",
+        ),
+    ],
+)
+def test_a_bad_file_is_named_in_one_line(source, tmp_path, name, spoil, cause, commands):
+    spoil(source / name)
+    options = {"quantize": [tmp_path / "out", "--format", "fp8", "--device", "cpu"]}
+    options |= {"eval": ["--device", "cpu"], "inspect": []}
+    for each in commands.split():
+        result = command(each, source, *options[each])
+        line = result.stderr.splitlines()[-1]
+        assert (result.exit_code, line.startswith("Error: ")) == (1, True)
+        assert (name in line, cause in line) == (True, True), line
 
 
 def test_a_shard_ends_with_the_layer_that_makes_it_large_enough(tmp_path, monkeypatch):

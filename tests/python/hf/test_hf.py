@@ -9,17 +9,18 @@ import blockscale as bs
 from blockscale.hf._evaluate import cache_name, decode_speed
 from support.checkpoints import read_all, save, stored
 from support.models import (
+    BF16_ERROR,
+    FP8_ERROR,
     IDS,
     SETTINGS,
     logits,
+    on_a_grid,
     save_official,
     small_model,
     total_error,
     worst_error,
 )
 
-# Activations are rounded to bfloat16 at every layer, or to FP8.
-BF16_ERROR, FP8_ERROR = 0.02, 0.14
 OFFICIAL = [
     ("deepseek_v4", "v4-experts", "v4"),
     ("deepseek_v4", "modelopt", "v4"),
@@ -81,7 +82,10 @@ def test_quantize_works_in_place_and_saves(auto_device, tmp_path, kind, any_form
     model = small_model(kind).to(auto_device)
     expected = logits(model)
     assert bs.hf.quantize(model, any_format) is model
-    kept = ("gate.weight", "router.weight", "_bias", "_hc.fn", "compressor")
+    kept = ["gate.weight", "router.weight", "_bias", "_hc.fn", "compressor"]
+    # As engines need them.
+    kept += ["o_a_proj", "kv_b_proj"] * (any_format != "fp8")
+    kept += ["self_attn"] * ((kind, any_format) == ("gpt_oss", "mxfp4"))
     assert all(any(part in name for part in kept) for name in float_matrices(model))
     assert 0.01 < total_error(logits(model), expected) < (0.2 if any_format == "fp8" else 0.6)
     model.save_pretrained(tmp_path)
@@ -92,10 +96,7 @@ def test_quantize_works_in_place_and_saves(auto_device, tmp_path, kind, any_form
 
 @pytest.mark.parametrize("kind", SETTINGS)
 def test_quantize_keeps_weights_that_the_format_holds(kind):
-    model = small_model(kind)
-    for p in model.parameters():
-        if p.dim() > 1:
-            p.data = (p.data * 16).round().clamp(-4, 4) / 16
+    model = on_a_grid(small_model(kind))
     expected = logits(model)
     assert worst_error(logits(bs.hf.quantize(model, "mxfp4")), expected) < BF16_ERROR
 
@@ -175,6 +176,50 @@ def test_an_unquantized_checkpoint_opens_as_it_is(tmp_path):
     torch.testing.assert_close(logits(model), logits(reference))
 
 
+def test_a_config_with_an_infinity_opens(tmp_path):
+    reference = small_model("granitemoehybrid")
+    reference.save_pretrained(tmp_path)
+    assert '"__float__": "Infinity"' in (tmp_path / "config.json").read_text()
+    model = bs.hf.load(tmp_path, use_cache=False)
+    assert model.config.time_step_limit[1] == torch.inf
+    torch.testing.assert_close(logits(model), logits(reference))
+
+
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize(("kind", "experts", "dense"), [OFFICIAL[0], *OFFICIAL[-2:]])
+def test_the_default_type_changes_nothing(tmp_path, default, kind, experts, dense):
+    save_official(tmp_path / "official", small_model(kind, dtype="float32"), experts, dense)
+    expected = logits(bs.hf.load(tmp_path / "official"))
+    torch.set_default_dtype(default)
+    try:
+        bs.hf.load(tmp_path / "official").save_pretrained(tmp_path / "saved")
+        model = bs.hf.load(tmp_path / "saved")
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(logits(model), expected)
+
+
+def test_a_quantized_layer_whose_weight_the_model_reads_is_dequantized(tmp_path):
+    reference = small_model("hunyuan_v1_moe")
+    reference.save_pretrained(tmp_path)
+    tensors, router = read_all(tmp_path), "model.layers.0.mlp.gate.wg"
+    parts, values = stored("ct-nvfp4", router, tensors.pop(f"{router}.weight"))
+    reference.get_submodule(router).weight.data = values
+    with pytest.warns(UserWarning, match="wg is no plain linear"):
+        model = bs.hf.load(save(tmp_path, tensors | parts))
+    torch.testing.assert_close(logits(model), logits(reference))
+
+
+def test_llama_4s_experts_move_copy_and_follow_a_device_map(auto_device, tmp_path):
+    model = bs.hf.quantize(small_model("llama4_text"), "mxfp4")
+    model.save_pretrained(tmp_path)
+    expected = logits(model)
+    assert worst_error(logits(copy.deepcopy(model).to(auto_device)), expected) < BF16_ERROR
+    places = {"model": 0 if auto_device == "cuda" else "cpu", "lm_head": "disk"}
+    mapped = bs.hf.load(tmp_path, device_map=places, offload_folder=tmp_path / "offload")
+    assert worst_error(logits(mapped), expected) < BF16_ERROR
+
+
 def test_layers_of_any_kind_may_be_quantized_or_not(tmp_path):
     reference = small_model("qwen3_moe", tie_word_embeddings=True)
     tensors = read_all(save_official(tmp_path / "a", reference, "ct-mxfp4", None))
@@ -202,6 +247,11 @@ def without(part):
     return lambda tensors, _: [tensors.pop(key) for key in list(tensors) if part in key]
 
 
+def without_gates(tensors, _):
+    for key in [key for key in tensors if ".experts." in key and ".w3." in key]:
+        del tensors[key]
+
+
 def setting(**settings):
     return lambda _, config: config.update(settings)
 
@@ -213,10 +263,14 @@ def setting(**settings):
         (without("1.attn.wq_a"), r"layers\.1\.self_attn\.q_a_proj\.weight.*is missing"),
         (without("1.ffn.experts"), r"layers\.1\.mlp\.experts\.gate_up_proj.*is missing"),
         (without("1.ffn.experts.7"), r"experts\.7\.w1\.weight.*no such tensor"),
+        (without_gates, r"experts': the config gives .* a gate, but it is missing"),
         (without("1.attn.wo_a.scale"), r"safetensors: tensor 'layers.1.attn.wo_a.weight.*missing"),
         (setting(q_lora_rank=64), r"safetensors: tensor .*the config gives"),
         (setting(vocab_size=100), r"safetensors: tensor .*the config gives"),
         (setting(hidden_act="gelu"), "activation is no SwiGLU"),
+        (setting(hidden_act="SiLU"), r"config\.json: .*hidden_act is 'SiLU'"),
+        (setting(num_hidden_layers=10**7), r"config\.json: num_hidden_layers must be at most 1024"),
+        (setting(n_routed_experts=10**9), r"config\.json: n_routed_experts must be at most 16384"),
         (setting(model_type="unheard_of"), r"config\.json: .* no model_type 'unheard_of'"),
         (setting(hidden_size="wide"), r"config\.json: transformers refuses it"),
         (setting(quantization_config={"a": [{"location": "input"}]}), "transforms of activations"),

@@ -12,6 +12,8 @@ from blockscale.cli import app
 from support.checkpoints import save, stored, stored_stack
 
 IDS = torch.randint(2, 96, (2, 21), generator=torch.Generator().manual_seed(1))
+# Activations are rounded to bfloat16 at every layer, or to FP8.
+BF16_ERROR, FP8_ERROR = 0.02, 0.14
 WORDS = [f"w{number}" for number in range(96)]
 COMMON = {"vocab_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 128}
 MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 128, "intermediate_size": 160}
@@ -30,12 +32,41 @@ SETTINGS = {
 }
 
 
+# Models whose layers or files are of an unusual kind.
+ROUTED = {"num_experts_per_tok": 2, "num_key_value_heads": 2, "head_dim": 32}
+UNUSUAL = {
+    "hunyuan_v1_moe": {**ROUTED, "num_experts": 2, "moe_topk": 2, "intermediate_size": 64},
+    "llama4_text": {**ROUTED, "num_local_experts": 2, "intermediate_size": 96}
+    | {"intermediate_size_mlp": 128},
+    "qwen3_vl_moe": {**ROUTED, "num_experts": 2, "moe_intermediate_size": 96}
+    | {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}},
+    "granitemoe": {**ROUTED, "num_local_experts": 2, "intermediate_size": 96},
+    "granitemoehybrid": {**ROUTED, "num_local_experts": 2, "intermediate_size": 64}
+    | {"shared_intermediate_size": 64, "layer_types": ["mamba", "attention"]}
+    | {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 8},
+    "jamba": {**ROUTED, "num_experts": 2, "intermediate_size": 64, "mamba_dt_rank": 32}
+    | {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "nemotron_h": {**ROUTED, "n_routed_experts": 2, "moe_intermediate_size": 64}
+    | {"moe_shared_expert_intermediate_size": 64, "layers_block_type": ["attention", "moe"]},
+    "rwkv": {"intermediate_size": 64},
+    "mamba": {"time_step_rank": 32},
+    "hy_v4": {**MOE, "n_routed_experts": 2, "q_lora_rank": 64, "kv_lora_rank": 32, "n_group": 1}
+    | {"topk_group": 1, "num_key_value_heads": 4, "index_n_heads": 2, "pad_token_id": 0},
+    "deepseek_v32": SETTINGS["deepseek_v3"] | {"index_n_heads": 2, "index_topk": 64},
+}
+VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "patch_size": 2}
+VISION |= {"out_hidden_size": 128, "deepstack_visual_indexes": [], "num_position_embeddings": 4}
+
+
 def small_model(kind, **settings):
-    config = transformers.AutoConfig.for_model(
-        kind,
-        **COMMON | SETTINGS[kind] | {"initializer_range": 0.06, "eos_token_id": None} | settings,
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    own = (SETTINGS | UNUSUAL)[kind]
+    settings = COMMON | own | {"initializer_range": 0.06, "eos_token_id": None} | settings
+    build = transformers.AutoModelForCausalLM
+    if kind == "qwen3_vl_moe":
+        settings = {"text_config": settings, "vision_config": VISION}
+        build = transformers.AutoModelForImageTextToText
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    model = build.from_config(config, experts_implementation="eager")
     model.config.architectures = [type(model).__name__]
     for name, tensor in model.state_dict().items():
         if name.endswith("tid2eid"):
@@ -156,3 +187,11 @@ def save_with_tokenizer(folder, model):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return folder
+
+
+def on_a_grid(model):
+    """Rounds its matrices to values that MXFP4 holds."""
+    for p in model.parameters():
+        if p.dim() > 1:
+            p.data = (p.data * 16).round().clamp(-4, 4) / 16
+    return model

@@ -1,0 +1,59 @@
+"""How a checkpoint's weights are quantized."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import blockscale as bs
+from blockscale.checkpoint._stacking import under_row_scales
+
+_E4M3_MAX = 448
+_NVFP4_RANGE = 6 * _E4M3_MAX
+_LARGEST_WEIGHT = 2.0**127  # whose MXFP4 scale is the largest that `pack` takes
+
+
+class Recipe(NamedTuple):
+    format: str
+    is_by_rows: bool = False  # FP8 with a scale for each row
+
+    @property
+    def block(self) -> tuple[int, int] | None:
+        if self.format == "fp8":
+            return None if self.is_by_rows else (128, 128)
+        return bs.FORMATS[self.format].blocks[0]
+
+    def quantize(self, weight: Tensor, amax: float) -> "bs.QTensor":
+        """NVFP4's global scale comes from `amax`, as the reciprocal of a float32 divisor."""
+        weight = weight.float() if weight.dtype == torch.float64 else weight
+        divisor = torch.tensor(_NVFP4_RANGE / max(amax, 1e-8), dtype=torch.float32, device="cpu")
+        quantizers: dict[str, Callable[[], bs.QTensor]] = {
+            "nvfp4": lambda: bs.quantize_nvfp4(weight, global_scale=float(1 / divisor)),
+            "mxfp4": lambda: bs.quantize_mxfp4(weight),
+            "fp8": lambda: bs.quantize_fp8(weight, block=(128, 128)),
+        }
+        return _quantize_rows(weight) if self.is_by_rows else quantizers[self.format]()
+
+    def quantize_expert(self, weights: Sequence[Tensor]) -> list["bs.QTensor"]:
+        """Gate, up and down. The first two share their global scale."""
+        gate, up, down = map(checked_amax, weights)
+        amaxes = (max(gate, up), max(gate, up), down)
+        return [self.quantize(weight, amax) for weight, amax in zip(weights, amaxes, strict=True)]
+
+
+def checked_amax(weight: Tensor, subject: str = "a weight") -> float:
+    low, high = weight.aminmax()
+    amax = float(torch.maximum(-low, high))
+    if math.isnan(amax) or amax > _LARGEST_WEIGHT:
+        raise ValueError(f"{subject} must be finite, and at most 2^127, but holds {amax}")
+    return amax
+
+
+def _quantize_rows(weight: Tensor) -> "bs.QTensor":
+    amaxes = weight.abs().amax(1).float().clamp(min=1e-10)
+    # Given a plain number, a GPU would multiply by its reciprocal, and give other bytes.
+    scales = amaxes / torch.full_like(amaxes, _E4M3_MAX)
+    codes = (weight.float() / scales[:, None]).clamp(-_E4M3_MAX, _E4M3_MAX)
+    return under_row_scales(codes.contiguous().to(torch.float8_e4m3fn), scales)
