@@ -1,6 +1,7 @@
 """Measures the peak host memory of `blockscale quantize` and `Checkpoint.experts`.
 
 Each runs in a process of its own, on random models that differ tenfold in their number of layers.
+That of `quantize` grows until the result fills one shard.
 """
 
 import json
@@ -52,7 +53,7 @@ def peak_bytes(code: str) -> int:
 
 def main() -> None:
     print("layers  checkpoint MB  quantize MB  experts MB")
-    for layers in (4, 40):
+    for layers in (4, 20, 40):
         with tempfile.TemporaryDirectory() as folder:
             size = write_model(Path(folder) / "in", layers)
             quantize, experts = (peak_bytes(code.format(folder)) for code in (QUANTIZE, EXPERTS))
