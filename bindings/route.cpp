@@ -8,7 +8,8 @@ using std::int64_t;
 
 void route_op(const Tensor& weights, const Tensor& ids, const Tensor& logits, int64_t top_k,
               int64_t score, const OptionalTensor& bias, bool normalize, double scale,
-              int64_t groups, int64_t kept_groups, const OptionalTensor& given_ids) {
+              int64_t groups, int64_t kept_groups, int64_t group_score,
+              const OptionalTensor& given_ids) {
   const Call call("route", logits);
   const MatrixView matrix = read_only(call.matrix("logits", logits));
   const int64_t count = matrix.rows * top_k;
@@ -24,7 +25,8 @@ void route_op(const Tensor& weights, const Tensor& ids, const Tensor& logits, in
          .scale = static_cast<float>(scale),
          .kept_groups = kept_groups,
          .groups = groups,
-         .given_ids = call.ids("ids", given_ids, matrix.rows, top_k)});
+         .given_ids = call.ids("ids", given_ids, matrix.rows, top_k),
+         .group_score = to_choice("group score", group_score, GroupScore::kMax)});
 }
 
 }  // namespace
@@ -32,7 +34,8 @@ void route_op(const Tensor& weights, const Tensor& ids, const Tensor& logits, in
 STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
   library.def(
       "route(Tensor(a!) weights, Tensor(b!) ids, Tensor logits, int top_k, int score, Tensor? bias,"
-      " bool normalize, float scale, int groups, int kept_groups, Tensor? given_ids) -> ()");
+      " bool normalize, float scale, int groups, int kept_groups, int group_score,"
+      " Tensor? given_ids) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {

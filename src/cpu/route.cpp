@@ -39,7 +39,7 @@ void choose(const RouteArguments& arguments, std::span<const float> scores,
     const std::span groups = memory.subspan(scores.size());
     const int64_t size = std::ssize(ranks) / arguments.groups;
     for (int g = 0; g < arguments.groups; ++g)
-      groups[g] = group_rank(&ranks[g * size], static_cast<int>(size));
+      groups[g] = group_rank(arguments.group_score, &ranks[g * size], static_cast<int>(size));
     for (int i = 0; i < arguments.kept_groups; ++i) take_best(groups);
     for (int g = 0; g < arguments.groups; ++g) {
       if (groups[g] != kUnranked) std::fill_n(&ranks[g * size], size, kUnranked);

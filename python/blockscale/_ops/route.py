@@ -18,6 +18,7 @@ from blockscale._native import operator
 from blockscale._tensors.matrices import as_matrix
 
 _SCORE_NUMBERS = {"sqrtsoftplus": 0, "sigmoid": 1, "softmax": 2}
+_GROUP_SCORE_NUMBERS = {"top2": 0, "max": 1}
 _MOST_SLOTS = 1024
 
 _route = operator("route")
@@ -32,17 +33,20 @@ def route(
     normalize: bool = True,
     scale: float = 1.0,
     groups: Sequence[int] | None = None,
+    group_score: str = "top2",
     ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """From logits [T, E] to float32 weights and int32 ids, both [T, top_k], the best expert first.
 
     `score` is "sqrtsoftplus", "sigmoid" or "softmax". `bias` affects the choice only.
-    `groups=(count, kept)` chooses within the groups whose two best experts are best. Given `ids`,
-    only the weights are computed. Ties go to the lower expert, and NaN ranks last.
+    `groups=(count, kept)` chooses within the best groups, which rank as the sum of their two best
+    experts, or with `group_score="max"` as their best. Given `ids`, only the weights are computed.
+    Ties go to the lower expert, and NaN ranks last.
     """
     check_floats("route", "logits", logits)
     check_count("route", "top_k", top_k, 1, _MOST_SLOTS)
     check_choice("route", "score", score, _SCORE_NUMBERS)
+    check_choice("route", "group_score", group_score, _GROUP_SCORE_NUMBERS)
     check_choice("route", "normalize", normalize, (True, False))
     check_finite("route", "scale", scale)
     if groups is None:
@@ -61,5 +65,8 @@ def route(
     weights = logits.new_empty(shape, dtype=torch.float32)
     chosen = logits.new_empty(shape, dtype=torch.int32)
     number = _SCORE_NUMBERS[score]
-    _route(weights, chosen, as_matrix(logits), top_k, number, bias, normalize, scale, *groups, ids)
+    grouping = (*groups, _GROUP_SCORE_NUMBERS[group_score])
+    _route(
+        weights, chosen, as_matrix(logits), top_k, number, bias, normalize, scale, *grouping, ids
+    )
     return weights, chosen

@@ -17,10 +17,10 @@ def best_places(values: Tensor, count: int) -> Tensor:
     return (-values).sort(dim=-1, stable=True).indices[..., :count]
 
 
-def _choose(choice: Tensor, top_k: int, groups: Sequence[int] | None) -> Tensor:
+def _choose(choice: Tensor, top_k: int, groups: Sequence[int] | None, group_score: str) -> Tensor:
     count, kept = groups or (1, 1)
     grouped = choice.unflatten(-1, (count, -1))
-    merits = grouped.gather(-1, best_places(grouped, 2)).sum(-1)
+    merits = grouped.gather(-1, best_places(grouped, 2 if group_score == "top2" else 1)).sum(-1)
     size = grouped.shape[-1]
     starts = best_places(merits, kept).sort().values * size
     allowed: Tensor = (starts[..., None] + torch.arange(size, device=choice.device)).flatten(-2)
@@ -36,8 +36,10 @@ def route(
     normalize: bool = True,
     scale: float = 1.0,
     groups: Sequence[int] | None = None,
+    group_score: str = "top2",
     ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    check_choice("reference", "group_score", group_score, ("top2", "max"))
     check_choice("reference", "score", score, ("sqrtsoftplus", "sigmoid", "softmax"))
     scores = logits.double()
     if score == "sqrtsoftplus":
@@ -45,7 +47,9 @@ def route(
     else:
         scores = scores.sigmoid() if score == "sigmoid" else scores.softmax(-1)
     if ids is None:
-        ids = _choose(scores if bias is None else scores + bias.double(), top_k, groups)
+        ids = _choose(
+            scores if bias is None else scores + bias.double(), top_k, groups, group_score
+        )
     exists = (ids >= 0) & (ids < scores.shape[-1])
     weights = scores.gather(-1, ids.long().where(exists, 0)).where(exists, 0)
     if normalize:

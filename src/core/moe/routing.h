@@ -25,15 +25,15 @@ BS_INLINE float score_of(Score score, float logit, float largest) {
   return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
 }
 
-// A group ranks as the sum of its two best experts, or as its only one.
-BS_INLINE uint32_t group_rank(const uint32_t* ranks, int size) {
+// A group of one expert ranks as that expert under either score.
+BS_INLINE uint32_t group_rank(GroupScore score, const uint32_t* ranks, int size) {
   uint32_t best = kUnranked;
   uint32_t second = kUnranked;
   for (int i = 0; i < size; ++i) {
     second = larger(second, smaller(best, ranks[i]));
     best = larger(best, ranks[i]);
   }
-  return size == 1 ? best : rank_of(value_of(best) + value_of(second));
+  return size == 1 || score == GroupScore::kMax ? best : rank_of(value_of(best) + value_of(second));
 }
 
 // `sum` is that of the token's chosen scores.

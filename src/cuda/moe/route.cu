@@ -57,7 +57,8 @@ __device__ __forceinline__ void drop_groups(const RouteArguments& arguments, int
   const int size = experts / count;
   uint32_t* groups = ranks + experts;
   __syncwarp();
-  for (int g = threadIdx.x; g < count; g += kLanes) groups[g] = group_rank(ranks + g * size, size);
+  for (int g = threadIdx.x; g < count; g += kLanes)
+    groups[g] = group_rank(arguments.group_score, ranks + g * size, size);
   for (int i = 0; i < arguments.kept_groups; ++i) take_best(groups, count);
   __syncwarp();
   for (int e = threadIdx.x; e < experts; e += kLanes) {

@@ -39,9 +39,27 @@ def test_the_bias_affects_only_the_choice(auto_device, score, dtype):
 @pytest.mark.parametrize(
     ("experts", "groups"), [(256, (8, 4)), (96, (48, 5)), (40, (40, 9)), (16, (2, 2))]
 )
-def test_the_group_limit(auto_device, experts, groups):
-    logits = randn(50, experts, device=auto_device, dtype=torch.float32)
-    check(logits, 8, "sigmoid", groups=groups, bias=-torch.rand(experts, device=auto_device) - 1)
+@pytest.mark.parametrize("group_score", ["top2", "max"])
+def test_the_group_limit(device, experts, groups, group_score):
+    logits = randn(50, experts, device=device, dtype=torch.float32)
+    bias = -torch.rand(experts, device=device) - 1
+    check(logits, 8, "sigmoid", groups=groups, group_score=group_score, bias=bias)
+
+
+@pytest.mark.parametrize("route", [bs.route, bs.reference.route])
+def test_a_group_may_count_by_its_best_expert_alone(device, route):
+    logits = torch.tensor([[0.4, 0.01, 0.3, 0.29]], device=device).log()
+    for group_score, expert, weight in [("max", 0, 0.4), ("top2", 2, 0.3)]:
+        weights, ids = route(
+            logits, 1, "softmax", normalize=False, groups=(2, 1), group_score=group_score
+        )
+        assert (ids.item(), weights.item()) == (expert, pytest.approx(weight, rel=2e-6))
+
+
+def test_groups_with_equal_best_experts_tie_and_nan_ranks_last(device):
+    logits = torch.tensor([[NAN, NAN, 1, -9, 1, 1], [NAN, 2, 1, 1, 1, 1]], device=device)
+    ids = bs.route(logits, 2, "sigmoid", groups=(3, 1), group_score="max")[1]
+    assert ids.tolist() == [[2, 3], [1, 0]]
 
 
 def test_a_group_counts_by_its_two_best_experts(auto_device):
@@ -110,6 +128,7 @@ def test_routing_compiles_and_replays(auto_device):
         ({"groups": (3, 1)}, "groups must divide the 8 experts, got 3"),
         ({"groups": (2, 3)}, "groups must keep from 1 to 2, got 3"),
         ({"groups": 2}, "groups must be a pair"),
+        ({"group_score": "sum"}, "group_score must be one of"),
         ({"scale": NAN}, "scale must be finite"),
         ({"bias": torch.zeros(7)}, r"bias must have shape \[8\]"),
         ({"ids": torch.zeros(2, 2)}, "ids must be a tensor of int32 or int64"),
