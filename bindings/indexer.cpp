@@ -138,13 +138,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
       "top_k(Tensor(a!) out, Tensor(b!)? slots, Tensor logits, Tensor? starts, Tensor ends, "
       "Tensor? table) -> ()");
   library.def(("paged_indexer(Tensor(a!) out, Tensor(b!)? slots, " + q +
-               "Tensor cache, Tensor lengths, Tensor table, int max_len, bool fill, int? "
+               "Tensor cache, Tensor lengths, Tensor table, SymInt max_len, bool fill, SymInt? "
                "workspace_bytes) -> ()")
                   .c_str());
   library.def(
       ("unpaged_indexer(Tensor(a!) out, " + q +
        "Tensor codes, Tensor scales, Tensor starts, Tensor ends, bool from_starts, bool fill,"
-       " int? workspace_bytes) -> ()")
+       " SymInt? workspace_bytes) -> ()")
           .c_str());
 }
 

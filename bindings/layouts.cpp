@@ -71,7 +71,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
       " int format) -> ()");
   library.def(
       "dequantize_fp8(Tensor(a!) out, Tensor codes, Tensor scales, Tensor? global_scale,"
-      " int block_rows, int block_columns, int matrices) -> ()");
+      " int block_rows, int block_columns, SymInt matrices) -> ()");
   library.def("swizzle_scales(Tensor(a!) out, Tensor scales, Tensor? offsets) -> ()");
   library.def("unswizzle_scales(Tensor(a!) out, Tensor swizzled) -> ()");
 }

@@ -110,8 +110,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
   library.def(
       "plain_linear(Tensor x, Tensor w, int layout, Tensor? w_scales=None,"
       " Tensor? w_global_scale=None, Tensor? x_scales=None, Tensor? bias=None) -> Tensor");
-  library.def(("grouped_linear" + operands + "int product, Tensor? index, int expected_rows) -> ()")
-                  .c_str());
+  library.def(
+      ("grouped_linear" + operands + "int product, Tensor? index, SymInt expected_rows) -> ()")
+          .c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {

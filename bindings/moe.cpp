@@ -114,9 +114,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
       "int width, bool is_halves, float limit, float alpha, float up_offset, ";
   library.def(
       ("moe" + layer +
-       "Tensor weights, Tensor ids, int first_expert, Tensor? expert_map, float scale) -> ()")
+       "Tensor weights, Tensor ids, SymInt first_expert, Tensor? expert_map, float scale) -> ()")
           .c_str());
-  library.def(("masked_moe" + layer + "Tensor counts, int expected_rows) -> ()").c_str());
+  library.def(("masked_moe" + layer + "Tensor counts, SymInt expected_rows) -> ()").c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {

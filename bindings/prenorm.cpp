@@ -24,8 +24,8 @@ void prenorm_op(const Tensor& products, const Tensor& squares, const Tensor& x,
 
 STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
   library.def(
-      "prenorm_linear(Tensor(a!) products, Tensor(b!) squares, Tensor x, Tensor weight, int "
-      "splits) -> ()");
+      "prenorm_linear(Tensor(a!) products, Tensor(b!) squares, Tensor x, Tensor weight,"
+      " SymInt splits) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {

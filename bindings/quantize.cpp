@@ -70,7 +70,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
       " Tensor? given, bool per_row, float divisor) -> ()");
   library.def(
       "quantize_fp8(Tensor(a!) codes, Tensor(b!) scales, Tensor x, int block_rows,"
-      " int block_columns, int matrices, bool pow2_scales, float amax_floor) -> ()");
+      " int block_columns, SymInt matrices, bool pow2_scales, float amax_floor) -> ()");
   library.def(
       "rmsnorm_quantize_nvfp4(Tensor(a!) codes, Tensor(b!) scales, Tensor(c!) global_scale,"
       " Tensor(d!) inv_rms, Tensor(e!)? residual, Tensor x, Tensor? weight, float eps,"

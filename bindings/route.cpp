@@ -33,8 +33,9 @@ void route_op(const Tensor& weights, const Tensor& ids, const Tensor& logits, in
 
 STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
   library.def(
-      "route(Tensor(a!) weights, Tensor(b!) ids, Tensor logits, int top_k, int score, Tensor? bias,"
-      " bool normalize, float scale, int groups, int kept_groups, int group_score,"
+      "route(Tensor(a!) weights, Tensor(b!) ids, Tensor logits, SymInt top_k, int score, Tensor? "
+      "bias,"
+      " bool normalize, float scale, SymInt groups, SymInt kept_groups, int group_score,"
       " Tensor? given_ids) -> ()");
 }
 

@@ -70,8 +70,13 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
+def is_integer(value: object) -> bool:
+    """Tracing may pass a symbolic one."""
+    return isinstance(value, int | torch.SymInt) and not isinstance(value, bool)
+
+
 def check_count(operation: str, name: str, value: int, least: int, most: int = MOST_ROWS) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
+    if not is_integer(value) or not least <= value <= most:
         raise bad(operation, name, f"be an integer from {least} to {most}", value)
 
 

@@ -12,6 +12,7 @@ from blockscale._checks import (
     check_device,
     check_fits,
     check_floats,
+    is_integer,
 )
 from blockscale._ops.quantize import quantize_nvfp4
 from blockscale._tensors.formats import FORMATS
@@ -72,7 +73,7 @@ def row_hint(operation: str, expected_rows: int | None) -> int:
     """0 stands for none."""
     if expected_rows is None:
         return 0
-    if not isinstance(expected_rows, int) or isinstance(expected_rows, bool) or expected_rows < 0:
+    if not is_integer(expected_rows) or expected_rows < 0:
         raise bad(operation, "expected_rows", "be an integer from 0 up", expected_rows)
     return min(max(expected_rows, 1), MOST_ROWS)
 

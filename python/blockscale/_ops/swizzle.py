@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from blockscale._checks import bad, check_device, check_tensor
+from blockscale._checks import bad, check_device, check_tensor, is_integer
 from blockscale._native import operator
 
 _BYTE_TYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn, torch.float8_e8m0fnu)
@@ -47,7 +47,7 @@ def unswizzle_scales(swizzled: Tensor, rows: int, columns: int) -> Tensor:
     """The inverse of `swizzle_scales` without offsets. One matrix may also come flat."""
     check_tensor("unswizzle_scales", "swizzled", swizzled, _BYTE_TYPES)
     for name, size in (("rows", rows), ("columns", columns)):
-        if isinstance(size, bool) or not isinstance(size, int | torch.SymInt) or size < 0:
+        if not is_integer(size) or size < 0:
             raise bad("unswizzle_scales", name, "be an integer, not negative", size)
     padded = _padded_shape(rows, columns)
     if swizzled.shape[-2:] != (padded if swizzled.dim() > 1 else (padded[0] * padded[1],)):
