@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <new>
 #include <stdexcept>
 #include <string>
 
@@ -13,6 +14,17 @@ namespace {
 using std::int64_t;
 
 constexpr const char* kPackedRule = "hold the contiguous bytes that pack made for its spec";
+
+// The stable ABI can neither pass on nor throw PyTorch's OutOfMemoryError. Python gets this as a
+// MemoryError, like a failure of the CPU backend's own allocations.
+class AllocationError : public std::bad_alloc {
+ public:
+  explicit AllocationError(const std::string& message) : message_(message) {}
+  const char* what() const noexcept override { return message_.what(); }
+
+ private:
+  std::runtime_error message_;  // which is copied without throwing
+};
 
 // Looked up at run time, so that the library also loads under a PyTorch without CUDA.
 void* current_stream(int device) {
@@ -65,11 +77,13 @@ Tensor Call::allocate(const std::vector<int64_t>& shape, ScalarType type) const 
     strides[dim - 2] = strides[dim - 1] * std::max<int64_t>(shape[dim - 1], 1);
   const bool is_cuda = context_.device_type == DeviceType::kCuda;
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
+  const AOTITorchError status = aoti_torch_empty_strided(
       std::ssize(shape), shape.data(), strides.data(),
       torch::stable::detail::to<std::int32_t>(torch::stable::detail::from(type)),
       is_cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
-      is_cuda ? context_.device_index : -1, &handle));
+      is_cuda ? context_.device_index : -1, &handle);
+  if (status != AOTI_TORCH_SUCCESS)
+    throw AllocationError("PyTorch could not allocate shape " + list(shape));
   return Tensor(handle);
 }
 

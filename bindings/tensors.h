@@ -86,7 +86,7 @@ class Call {
 
   const Context& context() const { return context_; }
 
-  // A contiguous tensor on the call's device.
+  // A contiguous tensor on the call's device. Throws std::bad_alloc.
   Tensor allocate(const std::vector<std::int64_t>& shape, ScalarType type) const;
 
   MutableMatrixView matrix(const char* name, Entry tensor) const;

@@ -80,5 +80,5 @@ def plain_linear(x: Any, w: Any, bias: Any) -> Tensor | None:
         if w_scales is not None:
             return _operator(x, data, layout, w_scales)
         return _operator(x, data, layout)
-    except (ValueError, IndexError, RuntimeError):  # of which the last may be a lack of memory
+    except (ValueError, IndexError, MemoryError, RuntimeError):
         return None
