@@ -24,9 +24,9 @@ add_library(blockscale_sm90 OBJECT ${hopper_sources})
 blockscale_cuda_target(blockscale_sm90 -gencode=arch=compute_90a,code=sm_90a)
 target_include_directories(blockscale_sm90 PRIVATE "${PROJECT_BINARY_DIR}/generated")
 if(BLOCKSCALE_WERROR)
-  set_target_properties(
-    blockscale_sm90 PROPERTIES CUDA_COMPILER_LAUNCHER
-    "${CMAKE_COMMAND};-P;${PROJECT_SOURCE_DIR}/cmake/check_ptxas.cmake;--")
+  set_property(
+    TARGET blockscale_sm90 PROPERTY CUDA_COMPILER_LAUNCHER "${CMAKE_COMMAND}" -P
+    "${PROJECT_SOURCE_DIR}/cmake/check_ptxas.cmake" -- ${CMAKE_CUDA_COMPILER_LAUNCHER})
 endif()
 
 # The PTX for later GPUs is Hopper's, because kernels there have to wait for the prior launch.

@@ -23,7 +23,7 @@ int main() {
   std::mt19937 engine;
   std::normal_distribution<float> normal;
   for (auto* values : {&x, &weight}) {
-    std::generate(values->begin(), values->end(), [&] { return normal(engine); });
+    std::ranges::generate(*values, [&] { return normal(engine); });
   }
   const bs::Context cpu;
 

@@ -45,14 +45,14 @@ void score(const FloatKernels& isa, const LogitsProblem& problem, int row, Range
     const int first = position % kPageKeys;
     const int end = smaller(kPageKeys, first + part.end - position);
     float sums[kPageKeys];
-    if (keys.has(page)) {
+    const bool exists = keys.has(page);
+    if (exists) {
       for (int key = first; key < end; ++key)
         decode(keys.format, keys.place(page, key), page_values + key, kPageKeys);
       isa.score_page(buffer, weights, heads, page_values, sums);
     }
     for (int key = first; key < end; ++key, ++position)
-      *out++ =
-          keys.has(page) ? sums[key] * key_scale(keys.format, keys.place(page, key)) : -INFINITY;
+      *out++ = exists ? sums[key] * key_scale(keys.format, keys.place(page, key)) : -INFINITY;
   }
 }
 

@@ -11,7 +11,7 @@ namespace blockscale::cpu {
 namespace {
 
 constexpr int kSide = 16;
-constexpr int kTileBytes = kSide * 64;
+constexpr int kTileFloats = kSide * kSide;
 constexpr int kPanelRuns = 16;
 
 struct alignas(64) TileConfig {
@@ -73,7 +73,7 @@ void multiply_block(const Panel& panel, int row, int runs, const float* x, int64
   _tile_loadd(1, &sums[row][token + kSide], kStride);
   _tile_loadd(2, &sums[row + kSide][token], kStride);
   _tile_loadd(3, &sums[row + kSide][token + kSide], kStride);
-  for (int run = 0; run < runs; ++run, x += 2 * kTileBytes / sizeof(float)) {
+  for (int run = 0; run < runs; ++run, x += 2 * kTileFloats) {
     for (int line = 0; line < 11; ++line) prefetch(x, ahead + line * 64);
     _tile_loadd(4, &panel[run][row], 64);
     _tile_loadd(6, x, 128);
