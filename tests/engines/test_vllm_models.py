@@ -52,7 +52,9 @@ def test_v4_gets_every_kernel_and_one_table(v4, load_format):
 
 def test_batch_invariance_brings_our_top_k(v4, invariant, caplog):
     with worker(engine_config(v4)) as config:
-        assert ("indexer top-k", "blockscale") in [r[:2] for r in rows(get_model(vllm_config=config))]
+        assert ("indexer top-k", "blockscale") in [
+            r[:2] for r in rows(get_model(vllm_config=config))
+        ]
     assert "batch-invariant. Checked against the reference: dense FP8, " in caplog.text
 
 
