@@ -30,8 +30,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         scores = [None] + [{token: {"logprob": logprob}} for token in body["prompt"][0][1:]]
-        made = len(body["prompt"]) * body["max_tokens"]
-        self.do_GET({"choices": [{"prompt_logprobs": scores}], "usage": {"completion_tokens": made}})
+        usage = {"completion_tokens": len(body["prompt"]) * body["max_tokens"]}
+        self.do_GET({"choices": [{"prompt_logprobs": scores}], "usage": usage})
 
 http.server.HTTPServer((flags["--host"], int(flags["--port"])), Handler).serve_forever()
 """
