@@ -40,6 +40,7 @@ Variant quantized_view(const Call& call, const Operand& operand) {
 // Packed bytes do not tell their shape.
 inline WeightView weight_view(const Call& call, const Operand& w, bool for_fp8, std::int64_t rows,
                               std::int64_t columns) {
+  if (w.data.scalar_type() == ScalarType::BFloat16) return read_only(call.matrix(w.name, w.data));
   if (!w.scales)
     return read_only(call.packed(w.name, to_format(w.format), for_fp8, w.data, rows, columns));
   Operand plain = w;

@@ -71,6 +71,11 @@ Call::Call(const char* operation, const Tensor& anchor) : operation_(operation) 
   };
 }
 
+Call::Call(const char* operation, const Tensor& anchor, bool constant_weights)
+    : Call(operation, anchor) {
+  context_.constant_weights = constant_weights;
+}
+
 Tensor Call::allocate(const std::vector<int64_t>& shape, ScalarType type) const {
   std::vector<int64_t> strides(shape.size(), 1);
   for (std::size_t dim = shape.size(); dim > 1; --dim)

@@ -81,6 +81,7 @@ struct Rows {
 class Call {
  public:
   Call(const char* operation, const Tensor& anchor);
+  Call(const char* operation, const Tensor& anchor, bool constant_weights);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 

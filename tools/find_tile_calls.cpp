@@ -15,7 +15,7 @@
 namespace blockscale::plan {
 namespace {
 
-constexpr std::array kKinds = {"nvfp4", "mxfp4", "mxfp4-fp8", "mxfp4-coarse", "fp8"};
+constexpr std::array kKinds = {"nvfp4", "mxfp4", "mxfp4-fp8", "mxfp4-coarse", "fp8", "bf16"};
 constexpr std::array kSplits = {2, 3, kMaxSplit};
 
 // Each combination is tried. Sizes are in tiles, slabs and blocks of 128, less a ragged edge.
@@ -47,8 +47,8 @@ struct Call {
 };
 
 int stage_bytes(Pairing pairing, const Tile& size) {
-  return size.stage_k * (size.rows() / (pairing == Pairing::kFp8Fp8 ? 1 : 2) +
-                         size.tokens * (has_fp8_input(pairing) ? 1 : 2));
+  return size.stage_k *
+         (size.rows() * weight_bits(pairing) / 8 + size.tokens * (has_fp8_input(pairing) ? 1 : 2));
 }
 
 // Whether a block uses a slot of its ring of stages twice. Without a split it also takes three

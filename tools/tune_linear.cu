@@ -70,10 +70,7 @@ class Tuner {
     x_bytes_ = round_up(
         plan::has_fp8_input(shape.pairing) ? fp8_bytes(tokens, 1) : tokens * shape.columns * 2,
         256);
-    matrix_bytes_ =
-        shape.pairing == plan::Pairing::kFp8Fp8
-            ? round_up(fp8_bytes(shape.rows, 128), 256)
-            : round_up(packed_bytes(DeviceType::kCuda, format(), shape.rows, shape.columns), 256);
+    matrix_bytes_ = round_up(weight_bytes(), 256);
     copies_ = static_cast<int>(std::clamp<int64_t>(
         ceil_div(kRotatedBytes, shape.groups * matrix_bytes_ + x_bytes_), 2, 256));
     prepare_weight();
@@ -153,11 +150,21 @@ class Tuner {
             .block_rows = block_rows};
   }
 
+  int64_t weight_bytes() const {
+    if (shape_.pairing == plan::Pairing::kFp8Fp8) return fp8_bytes(shape_.rows, 128);
+    if (shape_.pairing == plan::Pairing::kBf16Bf16) return shape_.rows * shape_.columns * 2;
+    return packed_bytes(DeviceType::kCuda, format(), shape_.rows, shape_.columns);
+  }
+
   void prepare_weight() const {
     const int64_t rows = shape_.rows;
     const int64_t columns = shape_.columns;
     if (shape_.pairing == plan::Pairing::kFp8Fp8) {
       quantize_fp8(context_, floats(rows), fp8(weights_, rows, 128));
+      return;
+    }
+    if (shape_.pairing == plan::Pairing::kBf16Bf16) {
+      must(cudaMemcpyAsync(weights_, random_, weight_bytes(), cudaMemcpyDefault, stream_.handle()));
       return;
     }
     auto* codes = reinterpret_cast<uint8_t*>(out_);
@@ -209,6 +216,10 @@ class Tuner {
     result.weight_steps = {matrix_bytes_, matrix_bytes_ / 4};
     if (shape_.pairing == plan::Pairing::kFp8Fp8) {
       result.weight = read_only(fp8(weight, shape_.rows, 128));
+    } else if (shape_.pairing == plan::Pairing::kBf16Bf16) {
+      result.weight =
+          MatrixView{weight, DType::kBFloat16, shape_.rows, shape_.columns, shape_.columns};
+      result.weight_steps = {matrix_bytes_ / 2};
     } else {
       result.weight = read_only(packed(weight));
       result.epilogue.weight_scales = slab::row_factors(read_only(packed(weight)));

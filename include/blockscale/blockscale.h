@@ -3,6 +3,7 @@
 
 #include "blockscale/context.h"
 #include "blockscale/dequantize.h"
+#include "blockscale/hyper.h"
 #include "blockscale/indexer.h"
 #include "blockscale/linear.h"
 #include "blockscale/moe.h"

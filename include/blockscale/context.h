@@ -19,6 +19,10 @@ struct Context {
   // Supplies temporary device memory, aligned to 16 bytes, at most once a call. The memory must
   // stay valid until the stream has run the call. If empty, cudaMallocAsync supplies it.
   std::function<void*(std::size_t bytes)> allocate_scratch = nullptr;
+
+  // A promise that no work still pending on the stream writes the weights. Hopper's kernels for the
+  // hyper-connections, and for products with up to 16 tokens, then load them early.
+  bool constant_weights = false;
 };
 
 }  // namespace blockscale

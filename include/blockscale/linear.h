@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <variant>
 
 #include "blockscale/context.h"
@@ -13,8 +14,14 @@ namespace blockscale {
 // Floats are converted to the input format; quantized values are used as they are.
 using InputView = std::variant<MatrixView, QuantizedView, Fp8View>;
 
-// On a GPU an unpacked FP4 weight is slower. With FP8 on either side, K is a multiple of 16.
-using WeightView = std::variant<PackedView, QuantizedView, Fp8View>;
+// On a GPU an unpacked FP4 weight is slower. A plain one is bfloat16. K is a multiple of 16.
+using WeightView = std::variant<PackedView, QuantizedView, Fp8View, MatrixView>;
+
+// If it has a weight, a float x is first replaced by its RMSNorm, rounded to bfloat16.
+struct InputNorm {
+  MatrixView weight = {};  // [1, K]
+  float eps = 1e-6F;
+};
 
 struct LinearArguments {
   InputView x;        // [M, K]
@@ -28,10 +35,23 @@ struct LinearArguments {
   const float* device_alpha = nullptr;
   // By default a packed weight's own, kFp8 for an FP8 weight, and otherwise kBf16.
   std::optional<InputFormat> input_format = std::nullopt;
+  InputNorm norm = {};
 };
 
 // out = alpha * x @ weight^T + bias
 void linear(const Context& context, const LinearArguments& arguments);
+
+struct Product {
+  WeightView weight;      // [N, K]
+  MutableMatrixView out;  // [M, N]. It overlaps no other argument.
+  std::optional<InputFormat> input_format = std::nullopt;
+};
+
+inline constexpr int kMaxProducts = 8;
+
+// Multiplies one x by up to kMaxProducts weights, as linear() would.
+void multi_linear(const Context& context, const InputView& x, std::span<const Product> products,
+                  const InputNorm& norm = {});
 
 // A product with one weight for each group of rows. The views describe a stack's first matrix.
 struct GroupedArguments {

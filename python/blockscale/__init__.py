@@ -1,11 +1,11 @@
 """Block-scaled low-precision inference kernels for Hopper GPUs and CPUs."""
 
 from blockscale import _old_paths as _old_paths
-from blockscale import checks, distributed, hf, indexer, reference
+from blockscale import checks, distributed, hf, hyper, indexer, reference
 from blockscale._ops.activation import SwiGLU
 from blockscale._ops.experts_module import Experts
 from blockscale._ops.grouped import batched_linear, grouped_linear, indexed_linear, masked_linear
-from blockscale._ops.linear import linear
+from blockscale._ops.linear import linear, multi_linear
 from blockscale._ops.linear_module import BatchedLinear, Linear
 from blockscale._ops.moe import masked_moe, moe, moe_workspace_bytes
 from blockscale._ops.prenorm import prenorm_linear
@@ -45,6 +45,7 @@ __all__ = [
     "get_options",
     "grouped_linear",
     "hf",
+    "hyper",
     "indexed_linear",
     "indexer",
     "linear",
@@ -52,6 +53,7 @@ __all__ = [
     "masked_moe",
     "moe",
     "moe_workspace_bytes",
+    "multi_linear",
     "options",
     "pack",
     "prenorm_linear",

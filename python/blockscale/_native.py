@@ -41,6 +41,8 @@ def operator(name: str) -> Callable[..., None]:
         except MemoryError as error:
             message = f"{name}: out of memory for temporary values ({error})"
             raise torch.OutOfMemoryError(message) from None
-        increment_version([each for i in written if isinstance(each := arguments[i], Tensor)])
+        for each in (arguments[i] for i in written):
+            if isinstance(each, Tensor | list):
+                increment_version(each)
 
     return call

@@ -28,7 +28,8 @@ BS_INLINE void prefetch(const void* base, int64_t bytes) {
 struct Task {
   QuantizedView weight;  // for the FP4 kernels, with `tables`
   const ValueTables* tables;
-  Fp8View fp8_weight;  // for the others
+  Fp8View fp8_weight;
+  MatrixView bf16_weight;
   int64_t first_row;
   int rows;
   const float* x;  // at the task's first token
@@ -80,6 +81,7 @@ struct Kernels {
   const char* name;
   Multipliers fp4;
   Multipliers fp8;
+  Multipliers bf16;
   const Multiplier* bf16_panels;  // if set, replaces fp4.panels where x is exact in bfloat16
 
   void (*store_sums)(const Epilogue& epilogue, const Task& task, int64_t first_token);

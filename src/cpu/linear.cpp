@@ -102,8 +102,9 @@ struct Part {
 const Multiplier& choose_kernel(const Kernels& isa, bool batch_invariant,
                                 const LinearProblem& problem, int tokens) {
   const bool is_fp8 = std::holds_alternative<Fp8View>(problem.weight);
-  const Multipliers& both = is_fp8 ? isa.fp8 : isa.fp4;
-  const bool fits_bf16 = !is_fp8 && !std::holds_alternative<Fp8View>(problem.x);
+  const bool is_plain = std::holds_alternative<MatrixView>(problem.weight);
+  const Multipliers& both = is_fp8 ? isa.fp8 : is_plain ? isa.bf16 : isa.fp4;
+  const bool fits_bf16 = &both == &isa.fp4 && !std::holds_alternative<Fp8View>(problem.x);
   const Multiplier& panels =
       fits_bf16 && isa.bf16_panels != nullptr ? *isa.bf16_panels : both.panels;
   const bool use_panels =
@@ -129,6 +130,11 @@ Floats prepare_x(const Target& target, const Multiplier& kernel, const LinearPro
 RowScales set_weight(const Fp8View& weight, Task& task) {
   task.fp8_weight = weight;
   return weight.global_scale;
+}
+
+RowScales set_weight(const MatrixView& weight, Task& task) {
+  task.bf16_weight = weight;
+  return {};
 }
 
 RowScales set_weight(const QuantizedView& weight, Task& task) {

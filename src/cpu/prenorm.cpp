@@ -1,18 +1,9 @@
 #include "core/gemm/prenorm.h"
 #include "core/access.h"
+#include "cpu/dot.h"
 #include "cpu/parallel.h"
 
 namespace blockscale::cpu {
-namespace {
-
-float dot(const float* a, const float* b, int64_t count) {
-  double sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int64_t i = 0; i < count; ++i) sum += static_cast<double>(a[i]) * b[i];
-  return static_cast<float>(sum);
-}
-
-}  // namespace
 
 void run(const Target& target, const PrenormArguments& arguments) {
   const MatrixView& x = arguments.x;

@@ -1,5 +1,7 @@
 #include "blockscale/linear.h"
 
+#include <vector>
+
 #include "core/gemm/linear.h"
 #include "ops/checks.h"
 #include "ops/dispatch.h"
@@ -33,6 +35,9 @@ void check_operands(const Checks& checks, LinearProblem& problem) {
                  " like w, got shape [", x.rows, ", ", x.columns, "]");
   checks.require(weight.columns % 16 == 0, "w must have K a multiple of 16, got shape [",
                  weight.rows, ", ", weight.columns, "]");
+  const auto* plain = std::get_if<MatrixView>(&problem.weight);
+  checks.require(plain == nullptr || plain->dtype == DType::kBFloat16,
+                 "w must be bfloat16, if it is not quantized");
   groups.tokens = static_cast<int>(x.rows);
   problem.rows = weight.rows;
   problem.columns = weight.columns;
@@ -88,14 +93,40 @@ void check_overlaps(const Checks& checks, const Context& context, LinearProblem&
                  "out must not overlap ", index_name(groups));
 }
 
+void check_norm(const Checks& checks, const InputNorm& norm, const LinearProblem& problem) {
+  checks.require(is_finite(norm.eps) && norm.eps >= 0,
+                 "norm_eps must be finite and not negative, got ", norm.eps);
+  if (norm.weight.data == nullptr) return;
+  checks.require(std::holds_alternative<MatrixView>(problem.x), "a quantized x takes no norm");
+  checks.view("norm_weight", norm.weight);
+  checks.has_shape("norm_weight", norm.weight, 1, problem.columns);
+  checks.require(!out_extent(problem).overlaps(extent(norm.weight)),
+                 "out must not overlap norm_weight");
+}
+
+// Products of one launch run in any order.
+void check_apart(const Checks& checks, const Context& context,
+                 std::span<const LinearProblem> problems) {
+  for (const LinearProblem& problem : problems) {
+    checks.require(!problem.out_overlaps_x, "out must not overlap x");
+    const Extent out = out_extent(problem);
+    for (const LinearProblem& other : problems) {
+      checks.require(&other == &problem || !out.overlaps(out_extent(other)),
+                     "outs must not overlap each other");
+      checks.require(!overlaps(out, other.weight, context.device_type, {}),
+                     "out must not overlap w");
+    }
+  }
+}
+
 template <class Arguments>
-int fp8_columns(const Arguments& arguments) {
+int fp8_columns(const InputView& x, const Arguments& arguments) {
   const auto* packed = std::get_if<PackedView>(&arguments.weight);
   const bool is_fp8 = std::holds_alternative<Fp8View>(arguments.weight);
   const InputFormat plain = is_fp8 ? InputFormat::kFp8 : InputFormat::kBf16;
   const InputFormat format =
       arguments.input_format.value_or(packed != nullptr ? packed->input_format : plain);
-  if (format != InputFormat::kFp8 || !std::holds_alternative<MatrixView>(arguments.x)) return 0;
+  if (format != InputFormat::kFp8 || !std::holds_alternative<MatrixView>(x)) return 0;
   return is_fp8 ? 128 : kCoarseColumns;
 }
 
@@ -115,20 +146,21 @@ RowScales global_scale(const InputView& x) {
   return {};
 }
 
-// `problem` holds the arguments, and this fills in what follows from them.
-void check_and_dispatch(const Checks& checks, const Context& context, LinearProblem problem,
-                        int64_t expected_rows = 0) {
+// `problem` holds the arguments, and this fills in what follows from them. Returns whether there is
+// anything to compute.
+bool complete(const Checks& checks, const Context& context, LinearProblem& problem,
+              int64_t expected_rows = 0) {
   Groups& groups = problem.groups;
   check_operands(checks, problem);
   check_groups(checks, problem);
   check_epilogue(checks, problem);
   if (groups.count > 0) check_overlaps(checks, context, problem);
-  if (groups.tokens == 0 || problem.rows == 0) return;
-  if (groups.count == 0 && groups.kind != Grouping::kOffsets) return;
+  if (groups.tokens == 0 || problem.rows == 0) return false;
+  if (groups.count == 0 && groups.kind != Grouping::kOffsets) return false;
   groups.expected_tokens = static_cast<int>(expected_tokens(groups, expected_rows));
   problem.epilogue.token_scales = global_scale(problem.x);
   problem.epilogue.token_scale_step = problem.x_steps.global_scale;
-  dispatch(context, problem);
+  return true;
 }
 
 void multiply_groups(const char* name, const Context& context, const GroupedArguments& arguments,
@@ -137,29 +169,50 @@ void multiply_groups(const char* name, const Context& context, const GroupedArgu
   checks.require(arguments.groups >= 0 && arguments.groups <= kMaxDimension,
                  "groups must be from 0 to ", kMaxDimension, ", got ", arguments.groups);
   checks.require(expected_rows >= 0, "expected_rows must not be negative, got ", expected_rows);
-  check_and_dispatch(
-      checks, context,
-      {.groups = {.kind = kind, .count = static_cast<int>(arguments.groups), .index = index},
-       .x = arguments.x,
-       .x_steps = arguments.x_steps,
-       .weight = arguments.weight,
-       .weight_steps = arguments.weight_steps,
-       .epilogue = {.out = arguments.out, .out_step = arguments.out_step},
-       .fp8_columns = fp8_columns(arguments)},
-      expected_rows);
+  LinearProblem problem{
+      .groups = {.kind = kind, .count = static_cast<int>(arguments.groups), .index = index},
+      .x = arguments.x,
+      .x_steps = arguments.x_steps,
+      .weight = arguments.weight,
+      .weight_steps = arguments.weight_steps,
+      .epilogue = {.out = arguments.out, .out_step = arguments.out_step},
+      .fp8_columns = fp8_columns(arguments.x, arguments)};
+  if (complete(checks, context, problem, expected_rows)) dispatch(context, problem);
 }
 
 }  // namespace
 
 void linear(const Context& context, const LinearArguments& arguments) {
-  check_and_dispatch(Checks("linear", context), context,
-                     {.x = arguments.x,
-                      .weight = arguments.weight,
-                      .epilogue = {.out = arguments.out,
-                                   .bias = arguments.bias,
-                                   .alpha = arguments.alpha,
-                                   .device_alpha = arguments.device_alpha},
-                      .fp8_columns = fp8_columns(arguments)});
+  const Checks checks("linear", context);
+  LinearProblem problem{.x = arguments.x,
+                        .weight = arguments.weight,
+                        .epilogue = {.out = arguments.out,
+                                     .bias = arguments.bias,
+                                     .alpha = arguments.alpha,
+                                     .device_alpha = arguments.device_alpha},
+                        .fp8_columns = fp8_columns(arguments.x, arguments)};
+  const bool has_work = complete(checks, context, problem);
+  check_norm(checks, arguments.norm, problem);
+  if (has_work) dispatch(context, SharedInputProblem{{&problem, 1}, arguments.norm});
+}
+
+void multi_linear(const Context& context, const InputView& x, std::span<const Product> products,
+                  const InputNorm& norm) {
+  const Checks checks("multi_linear", context);
+  checks.require(products.size() <= kMaxProducts, "there must be at most ", kMaxProducts,
+                 " weights, got ", products.size());
+  std::vector<LinearProblem> problems;
+  problems.reserve(products.size());
+  for (const Product& product : products) {
+    LinearProblem problem{.x = x,
+                          .weight = product.weight,
+                          .epilogue = {.out = product.out},
+                          .fp8_columns = fp8_columns(x, product)};
+    if (complete(checks, context, problem)) problems.push_back(problem);
+    check_norm(checks, norm, problem);
+  }
+  check_apart(checks, context, problems);
+  if (!problems.empty()) dispatch(context, SharedInputProblem{problems, norm});
 }
 
 void batched_linear(const Context& context, const GroupedArguments& arguments) {

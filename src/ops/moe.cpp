@@ -15,6 +15,8 @@ constexpr int64_t kTypicalMaskedRows = 16;
 Shape check_projection(const Checks& checks, const char* name, const char* bias_name,
                        const Projection& projection, int64_t count) {
   const Shape shape = checks.stack(name, projection.weight, {count, projection.steps});
+  checks.require(!std::holds_alternative<MatrixView>(projection.weight), name,
+                 " must be quantized");
   checks.require(shape.columns > 0 && shape.columns % 16 == 0, name,
                  " must have K a positive multiple of 16, got shape [", shape.rows, ", ",
                  shape.columns, "]");

@@ -27,11 +27,16 @@ constexpr CostModel kFp8 = {1375,  1198,   1065,    13.27,     0.1747,   3.698, 
                             14.62, 52.73,  0.09995, 0.0003281, 7.93e-05, 0.001457,  13.04,
                             3.349, 2.782,  243.9,   4.23,      0.05251,  6.485e-07, 119.7,
                             1,     0.5727, 1.009,   0.2344,    kStages};
+constexpr CostModel kPlain = {1136,     672,       1338,      27.62, 0.2221,    30.32,
+                              0.1527,   44.74,     1.895e-14, 0.198, 0.0003344, 7.13e-05,
+                              0.009405, 90.24,     3.146,     6.096, 1.447e-12, 38.71,
+                              0.03552,  9.612e-08, 0,         1,     1,         0.9467};
 
 }  // namespace
 
 const CostModel& cost_model(Pairing pairing) {
   if (pairing == Pairing::kFp8Fp8) return kFp8;
+  if (pairing == Pairing::kBf16Bf16) return kPlain;
   return pairing == Pairing::kMxfp4Fp8 ? kMxfp4Fp8 : kBf16;
 }
 
@@ -62,7 +67,7 @@ double CostModel::nanoseconds(const LinearShape& shape, const DeviceFacts& devic
                                rounds * (size.slabs * lone * steps + lone_stage + scales * scale));
   const double compute = stages * each_stage;
 
-  const double weight_size = shape.pairing == Pairing::kFp8Fp8 ? 1 : 0.55;
+  const double weight_size = is_packed(shape.pairing) ? 0.55 : weight_bits(shape.pairing) / 8.0;
   const double x_size = has_fp8_input(shape.pairing) ? 1 : 2;
   const double columns = static_cast<double>(shape.columns) * plan.segments;
   const double weight_bytes = static_cast<double>(shape.rows) * columns * weight_size;
@@ -70,7 +75,7 @@ double CostModel::nanoseconds(const LinearShape& shape, const DeviceFacts& devic
   const double sm_bytes = tiles_per_sm * stages * size.stage_k *
                           (size.rows() * weight_size + schedule.tiling.tile_tokens * x_size);
   const double cache_bytes = weight_bytes * plan.token_tiles + x_bytes * schedule.tiling.row_tiles;
-  const bool is_one_line = shape.pairing == Pairing::kFp8Fp8 && size.stage_k == 128;
+  const bool is_one_line = !is_packed(shape.pairing) && size.stage_k * weight_size == 128;
   const double memory =
       (weight_bytes + x_bytes) * memory_byte * (is_one_line ? one_line_memory : 1);
   const double loads = soft_max(soft_max(memory, cache_bytes * cache_byte), sm_bytes * sm_byte);

@@ -63,7 +63,7 @@ bool is_wasteful(const LinearShape& shape, const Tile& size) {
 int prefetch_stages(const LinearShape& shape, const Tile& size, const Schedule& schedule) {
   constexpr int kPrefetchBytes = 3584 << 10;
   if (size.blocks_per_sm == 1 || shape.grouping != Grouping::kBatched) return 0;
-  const int stage_bytes = size.rows() * size.stage_k / (shape.pairing == Pairing::kFp8Fp8 ? 1 : 2);
+  const int stage_bytes = size.rows() * size.stage_k * weight_bits(shape.pairing) / 8;
   return ceil_div(kPrefetchBytes / (schedule.clusters * schedule.split), stage_bytes);
 }
 
@@ -74,7 +74,7 @@ bool keeps_blocks_apart(const LinearShape& shape, const DeviceFacts& device,
   const int room = device.clusters[0].at(schedule.split - 1);
   if (schedule.clusters > room) return false;
   // Two FP4 blocks decode at half the speed, and a small kernel holds just some of the SMs.
-  if (shape.pairing != Pairing::kFp8Fp8) return shape.follows_small_kernel;
+  if (is_packed(shape.pairing)) return shape.follows_small_kernel;
   // FP8 pairs arise when nearly every SM has a block, and add up to a quarter to the time.
   constexpr int64_t kLongColumns = 4096;
   return schedule.split == 1 && schedule.clusters * 8 > room * 7 && shape.columns >= kLongColumns;

@@ -11,9 +11,18 @@
 namespace blockscale::plan {
 
 // The weight's format, then that of x. Those with FP4 weights come first.
-enum class Pairing : uint8_t { kNvfp4Bf16, kMxfp4Bf16, kMxfp4Fp8, kFp8Fp8 };
+enum class Pairing : uint8_t { kNvfp4Bf16, kMxfp4Bf16, kMxfp4Fp8, kFp8Fp8, kBf16Bf16 };
 
-constexpr bool has_fp8_input(Pairing pairing) { return pairing >= Pairing::kMxfp4Fp8; }
+constexpr bool is_packed(Pairing pairing) { return pairing < Pairing::kFp8Fp8; }
+
+constexpr bool has_fp8_input(Pairing pairing) {
+  return pairing == Pairing::kMxfp4Fp8 || pairing == Pairing::kFp8Fp8;
+}
+
+// Of a weight, without its scales.
+constexpr int weight_bits(Pairing pairing) {
+  return is_packed(pairing) ? 4 : pairing == Pairing::kFp8Fp8 ? 8 : 16;
+}
 
 // Only of a pairing with FP4 weights.
 constexpr Format packed_format(Pairing pairing) {
@@ -24,6 +33,7 @@ constexpr Format packed_format(Pairing pairing) {
     case Pairing::kMxfp4Fp8:
       return Format::kMxfp4;
     case Pairing::kFp8Fp8:
+    case Pairing::kBf16Bf16:
       break;
   }
   return Format{kFormatCount};
@@ -42,10 +52,10 @@ constexpr std::optional<Pairing> pairing_of(const PackedView& weight) {
 
 template <Pairing kPairing>
 constexpr auto make_unit() {
-  if constexpr (has_fp8_input(kPairing)) {
-    return slab::E4m3Unit{};
-  } else {
+  if constexpr (is_packed(kPairing) && !has_fp8_input(kPairing)) {
     return slab::Unit<packed_format(kPairing)>{};
+  } else {
+    return slab::E4m3Unit{};
   }
 }
 
@@ -133,14 +143,21 @@ inline constexpr std::array kFp8Tiles = {
     Tile{256, 2, 2, 128, 1, Form::kTokenSlabs, 128},
 };
 
-// They come last.
+inline constexpr std::array kPlainTiles = {
+    Tile{16, 1, 1, 128, 2}, Tile{32, 1, 1, 128, 2}, Tile{32, 2, 1, 64, 2},  Tile{64, 1, 1, 64, 2},
+    Tile{64, 1, 1, 128, 1}, Tile{64, 2, 1, 128, 1}, Tile{96, 2, 1, 64, 1},  Tile{128, 1, 1, 128, 1},
+    Tile{128, 2, 1, 64, 1}, Tile{160, 2, 1, 64, 1}, Tile{192, 2, 1, 64, 1}, Tile{208, 2, 1, 64, 1},
+    Tile{256, 2, 1, 64, 1},
+};
+
+// They come last in kFp8Tiles.
 inline constexpr int kTokenSlabTiles =
     std::ranges::count(kFp8Tiles, Form::kTokenSlabs, &Tile::form);
 
 constexpr std::span<const Tile> tiles(Pairing pairing) {
   if (pairing == Pairing::kFp8Fp8) return kFp8Tiles;
   if (pairing == Pairing::kMxfp4Fp8) return kMxfp4Fp8Tiles;
-  return kBf16Tiles;
+  return pairing == Pairing::kBf16Bf16 ? std::span<const Tile>(kPlainTiles) : kBf16Tiles;
 }
 
 inline constexpr int kLargestStageK = 256;  // a multiple of all those for bfloat16

@@ -26,6 +26,20 @@ TEST(Api, QuantizePackAndMultiply) {
   for (int i = 0; i < 25; ++i) EXPECT_FLOAT_EQ(out.values[i], 32 + i % 5);
 }
 
+TEST(Api, WeightsOfBothTypesShareANormalizedInput) {
+  Floats x{2, 48, std::vector<float>(96, 3)};
+  Floats gain{1, 48, std::vector<float>(48, 2)};
+  Bfloat16s plain{3, 48, std::vector<uint16_t>(144, float_to_bf16(0.5F))};
+  Fp8 fp8 = random_fp8(5, 48, 128);
+  Floats plain_out{2, 3};
+  Floats fp8_out{2, 5};
+  const Product products[] = {{read_only(plain.view()), plain_out.view()},
+                              {read_only(fp8.view()), fp8_out.view()}};
+  multi_linear({}, read_only(x.view()), products, {read_only(gain.view())});
+  EXPECT_EQ(plain_out.values, std::vector<float>(6, 48));
+  EXPECT_EQ(fp8_out.values, product({2, 48, std::vector<float>(96, 2)}, read_only(fp8.view())));
+}
+
 TEST(Api, AFormatThatDoesNotExistIsRefused) {
   EXPECT_THROW(packed_bytes(DeviceType::kCpu, Format{kFormatCount}, 64, 64), std::invalid_argument);
 }

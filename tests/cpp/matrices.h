@@ -19,6 +19,15 @@ struct Floats {
   MutableMatrixView view() { return {values.data(), DType::kFloat32, rows, columns, columns}; }
 };
 
+struct Bfloat16s {
+  int64_t rows;
+  int64_t columns;
+  std::vector<uint16_t> bits = std::vector<uint16_t>(rows * columns);
+
+  MutableMatrixView view() { return {bits.data(), DType::kBFloat16, rows, columns, columns}; }
+  float last() const { return bf16_to_float(bits.back()); }
+};
+
 struct Quantized {
   Format format;
   int64_t rows;

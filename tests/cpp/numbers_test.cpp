@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "core/quantize/quantizer.h"
+
 namespace blockscale {
 namespace {
 
@@ -53,6 +55,16 @@ TEST(Numbers, NarrowFormatsSaturateAndWideOnesOverflow) {
   }
   EXPECT_EQ(float_to_fp16(65520), 0x7C00);
   EXPECT_EQ(float_to_bf16(3.4e38F), 0x7F80);
+}
+
+TEST(Numbers, AnInputsScaleIsTheQuantizers) {
+  for (uint32_t step = 0; step < 1U << 11; ++step) {
+    for (const uint32_t amax : {step << 20, (step << 20) + 1, (step << 20) + (1U << 20) - 1}) {
+      const InputScale scale = input_scale(amax);
+      ASSERT_EQ(float_bits(scale.value), float_bits(fp8_block_scale(kInputRule, amax))) << amax;
+      ASSERT_TRUE(amax >= kInfinityBits || scale.value * scale.inverse == 1) << amax;
+    }
+  }
 }
 
 TEST(Numbers, NanSurvivesEveryCast) {

@@ -26,6 +26,7 @@ KINDS = {
     "mxfp4-fp8": (("mxfp4", "fp8"), "fp8"),
     "mxfp4-coarse": (("mxfp4", "fp8"), BF16),
     "fp8": (("fp8", "fp8"), "fp8"),
+    "bf16": (("bf16", "bf16"), BF16),
 }
 PACKED_KINDS = ["nvfp4", "mxfp4", "mxfp4-fp8"]
 PORTABLE = {"backend": "portable"}
@@ -103,7 +104,25 @@ def add_portable_products():
         for kind in [*PACKED_KINDS, "fp8"]:
             arguments = checks.product, KINDS[kind][0], "fp8", shape
             add(f"general-{kind}-{tokens}", *arguments, under=PORTABLE)
+        add(f"general-bf16-{tokens}", checks.product, *KINDS["bf16"], shape, under=PORTABLE)
         add(f"general-unpacked-{tokens}", checks.product, *KINDS["nvfp4"], shape, packs=False)
+
+
+def add_floats():
+    kinds = [("fp8", 200), ("bf16", 69)]
+    for tokens, dtype in itertools.product((3, 13, 17), (BF16, FP16)):
+        add(f"floats-{tokens}-{X_NAMES[dtype]}", checks.products, tokens, 2064, kinds, dtype)
+    # One block goes round its ring.
+    arguments = checks.products, 7, 1040, [("bf16", 250)]
+    add("floats-unsplit", *arguments, constant_weights=True, under={"num_sms": 1})
+
+
+def add_hyper():
+    # Each has its own number of warps. One cluster takes all tiles.
+    for width in (320, 4160, 7168):
+        hints = {"constant_weights": width == 320}
+        add(f"hyper-{width}", checks.hyper, 29, width, **hints, under={"num_sms": 1})
+    add("hyper-portable", checks.hyper, 5, 320, under=PORTABLE)
 
 
 def add_quantizers():
@@ -179,6 +198,8 @@ def add_indexer():
 add_tiles()
 add_other_products()
 add_portable_products()
+add_floats()
+add_hyper()
 add_quantizers()
 add_experts()
 add_indexer()

@@ -37,6 +37,7 @@ CALLS = {
     "moe-first_expert": lambda o, n: bs.moe(o.x, *o.experts, *o.routing, first_expert=n),
     "route-top_k-groups": lambda o, n: bs.route(o.logits, n, "sigmoid", groups=(EXPERTS, n)),
     "prenorm_linear-splits": lambda o, n: bs.prenorm_linear(o.x, o.mixer, splits=n),
+    "hyper.pre-iterations": lambda o, n: bs.hyper.pre(o.update[1], *o.hyper_mixer, iterations=n),
     "quantize_fp8-matrices": square_blocks,
     "unswizzle_scales-rows": swizzled_and_back,
 }

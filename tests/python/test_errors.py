@@ -22,7 +22,9 @@ CASES = {
     ),
     "linear: x must have a dimension": lambda: bs.linear(X[0, 0], W),
     "linear: x must be a dense tensor": lambda: bs.linear(X.to_sparse(), W),
-    "linear: w must be a PackedWeight or a QTensor, got torch.float32": lambda: bs.linear(X, X),
+    "linear: w must be a PackedWeight, a QTensor or a bfloat16 tensor, got torch.float32": lambda: (
+        bs.linear(X, X)
+    ),
     "linear: w must have shape [N, K], got shape [1, 8, 64]": lambda: bs.linear(
         X, bs.pack(EXPERTS)
     ),

@@ -44,7 +44,9 @@ def test_the_library_holds_all_of_the_gpu_code_that_its_build_promises():
     whole, ptx_only = {(True, 80), (True, 90), (False, 90)}, {(False, 80)}
     assert device_code() in ([whole, ptx_only] if bs.build_info().has_cuda else [set()])
     names = {re.split("[<(]", kernel)[0] for kernel in compiled_kernels()}
-    tuned = {f"gpu::sm90::{name}_kernel" for name in ("gemm", "experts", "logits")}
+    tuned = {
+        f"gpu::sm90::{name}_kernel" for name in ("gemm", "thin_gemm", "experts", "logits", "hyper")
+    }
     assert names & tuned == (tuned if has_hopper_code() else set())
 
 

@@ -98,6 +98,7 @@ MAY_IMPORT = {
     "_ops": BASE,
     "checks": ["_checks"],
     "distributed": [*BASE, "_ops"],
+    "hyper": [*BASE, "_ops"],
     "indexer": [*BASE, "_ops"],
     "reference": [
         "_checks",

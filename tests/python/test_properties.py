@@ -25,7 +25,9 @@ from support.common import (
     random_fp8,
 )
 from support.experts import MAIN_PAIRINGS, random_layer, reshuffled
+from support.hyper import assert_post, check_post_pre, random_mixer, random_update
 from support.indexer import FORMATS, assert_logits, random_keys, random_paged, random_queries
+from support.products import assert_products, norm_operands, weight_of
 
 WILD_INDICES = (-1, -2, -(2**31), 2**31 - 1, 2**24)
 
@@ -76,8 +78,8 @@ class Case(random.Random):
             return bs.QTensor(value.format, data, scales, value.global_scale, value.block)
         return self._room(value.shape, value.dtype, alignment)[0].copy_(value)
 
-    def output(self, *shape, dtype=None):
-        out, memory = self._room(shape, dtype or self.choice(FLOAT_TYPES))
+    def output(self, *shape, dtype=None, alignment=1):
+        out, memory = self._room(shape, dtype or self.choice(FLOAT_TYPES), alignment)
         self._outputs.append((out, memory))
         return out
 
@@ -155,6 +157,51 @@ def test_linear_and_batched_linear(for_each_case):
         groups, rows, n, k = sizes(case)
         assert_sums(*product(case, "linear", (rows, k), (n, k)))
         assert_sums(*product(case, "batched_linear", (rows, groups, k), (groups, n, k)))
+
+    for_each_case(check)
+
+
+def test_products_of_floats(for_each_case):
+    def check(case):
+        tokens, columns = case.size(case.choice([16, 16, 150])), 16 * case.size(200, 1)
+        x, norm_weight = norm_operands(tokens, columns, case.device, case.choice(FLOAT_TYPES))
+        norm_weight = case.choice([None, case.scatter(norm_weight)])
+        kinds = case.choices(["fp8", "fp8-e8m0", "bf16"], k=case.size(8, 1))
+        ws = [weight_of(kind, case.size(400, 1), columns, device=case.device) for kind in kinds]
+        scattered = [case.scatter(w) if case.random() < 0.3 else w for w in ws]
+        options = {"norm_weight": norm_weight, "constant_weights": case.random() < 0.5}
+        with bs.options(num_sms=case.choice([None, None, case.size(64, 1)])):
+            results = bs.multi_linear(case.scatter(x), scattered, **options)
+            out = case.output(tokens, ws[0].shape[0], dtype=torch.float32)
+            results.append(bs.linear(case.scatter(x), scattered[0], out=out, **options))
+        assert_products(results, x, [*ws, ws[0]], norm_weight)
+
+    for_each_case(check)
+
+
+def test_groups_of_bfloat16_weights(for_each_case):
+    def check(case):
+        groups, rows, n, k = sizes(case)
+        x, w = randn(rows, k, device=case.device), randn(groups, n, k, device=case.device)
+        offsets, out = case.indices(groups + 1, rows).sort().values, case.output(rows, n)
+        bs.grouped_linear(case.scatter(x), case.scatter(w), offsets, out=out)
+        reference = bs.reference.grouped_linear
+        assert_sums(out, reference(x, w, offsets), reference(x.abs(), w.abs(), offsets))
+
+    for_each_case(check)
+
+
+def test_hyper_connections(for_each_case):
+    def check(case):
+        tokens, width = case.size(70), 64 * case.size(case.choice([8, 130]), 1)
+        update = [case.scatter(each) for each in random_update(tokens, width, case.device)]
+        mixer = [case.scatter(each) for each in random_mixer(width, case.device)]
+        weight = randn(width, device=case.device, dtype=case.choice(FLOAT_TYPES))
+        outs = [case.output(tokens, 4 * width, dtype=torch.bfloat16, alignment=8) for _ in "ab"]
+        first, second = (out.unflatten(1, (4, width)) for out in outs)
+        assert_post(bs.hyper.post(*update, out=first), *update)
+        with bs.options(num_sms=case.choice([None, case.size(64, 1)])):
+            check_post_pre(update, mixer, case.choice([None, case.scatter(weight)]), second)
 
     for_each_case(check)
 

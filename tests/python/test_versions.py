@@ -48,6 +48,12 @@ WRITES = {
         FLOAT,
         lambda o, t: bs.prenorm_linear(o.x, o.mixer, squares_out=t),
     ),
+    "hyper.post": ((TOKENS, 4, SIZE), BF16, lambda o, t: bs.hyper.post(*o.update, out=t)),
+    "hyper.post_pre": (
+        (TOKENS, 4, SIZE),
+        BF16,
+        lambda o, t: bs.hyper.post_pre(*o.update, *o.hyper_mixer, out=t),
+    ),
     "rmsnorm-fp8": (ROWS, BF16, lambda o, t: bs.rmsnorm_quantize_fp8(o.x, None, residual=t)),
     "rmsnorm-nvfp4": (ROWS, BF16, lambda o, t: bs.rmsnorm_quantize_nvfp4(o.x, None, residual=t)),
     "write_cache": (

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from blockscale._native import operator
 from blockscale._ops.products import (
+    Weight,
     as_index,
     check_operands,
     make_output,
@@ -12,7 +13,6 @@ from blockscale._ops.products import (
     row_hint,
 )
 from blockscale._tensors.matrices import check_writable
-from blockscale._tensors.pack import PackedWeight
 from blockscale._tensors.qtensor import QTensor
 
 _PRODUCT_NUMBERS = {
@@ -27,7 +27,7 @@ _grouped_linear = operator("grouped_linear")
 
 def batched_linear(
     x: Tensor | QTensor,
-    w: PackedWeight | QTensor,
+    w: Weight,
     *,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
@@ -41,7 +41,7 @@ def batched_linear(
 
 def masked_linear(
     x: Tensor | QTensor,
-    w: PackedWeight | QTensor,
+    w: Weight,
     counts: Tensor,
     *,
     expected_rows: int | None = None,
@@ -62,7 +62,7 @@ def masked_linear(
 
 def grouped_linear(
     x: Tensor | QTensor,
-    w: PackedWeight | QTensor,
+    w: Weight,
     offsets: Tensor,
     *,
     out: Tensor | None = None,
@@ -78,7 +78,7 @@ def grouped_linear(
 
 def indexed_linear(
     x: Tensor | QTensor,
-    w: PackedWeight | QTensor,
+    w: Weight,
     row_experts: Tensor,
     *,
     out: Tensor | None = None,
@@ -102,7 +102,7 @@ def _bad_input(operation: str, shape: str, x: Tensor | QTensor) -> ValueError:
 def _multiply(
     operation: str,
     x: Tensor | QTensor,
-    w: PackedWeight | QTensor,
+    w: Weight,
     index: Tensor | None,
     out: Tensor | None,
     out_dtype: torch.dtype | None,

@@ -1,4 +1,4 @@
-"""What the five matrix products share: checking and converting their operands."""
+"""What the matrix products share: checking and converting their operands."""
 
 import torch
 from torch import Tensor
@@ -20,13 +20,15 @@ from blockscale._tensors.matrices import Operand, as_matrix, byte_view, with_con
 from blockscale._tensors.pack import PackedWeight, packed_operand
 from blockscale._tensors.qtensor import QTensor, as_operand, as_stack
 
-Weight = PackedWeight | QTensor
+Weight = PackedWeight | QTensor | Tensor
 
 
 def check_operands(operation: str, x: Tensor | QTensor, w: Weight, axes: str) -> torch.Size:
     """Returns the shape of `w`, whose dimensions are called `axes`."""
     if not isinstance(w, PackedWeight | QTensor):
-        raise bad(operation, "w", "be a PackedWeight or a QTensor", w)
+        if not isinstance(w, Tensor) or w.dtype != torch.bfloat16:
+            raise bad(operation, "w", "be a PackedWeight, a QTensor or a bfloat16 tensor", w)
+        check_floats(operation, "w", w)
     if isinstance(w, PackedWeight) and w.spec.gate_up == "halves":
         raise ValueError(
             f"{operation}: w must keep its row order, got one packed with gate_up='halves'"
@@ -91,15 +93,20 @@ def input_operand(x: Tensor | QTensor, is_stacked: bool, by_rows: bool = False) 
     return as_stack(x) if is_stacked else as_operand(x)
 
 
+def weight_operand(operation: str, w: Weight) -> tuple[Operand, str]:
+    """With its input format."""
+    if isinstance(w, PackedWeight):
+        return packed_operand(operation, w), w.input_format
+    if isinstance(w, Tensor):
+        return (with_contiguous_rows(w), None, None, 0), "bf16"
+    return as_stack(w) if w.data.dim() == 3 else as_operand(w), FORMATS[w.format].input_format
+
+
 def native_operands(
     operation: str, x: Tensor | QTensor, w: Weight, *, is_stacked: bool = False
 ) -> tuple[Tensor | int | bool | None, ...]:
     """x, w, and whether a float x becomes FP8. A stacked x keeps its three dimensions."""
-    if isinstance(w, PackedWeight):
-        weight, input_format = packed_operand(operation, w), w.input_format
-    else:
-        weight = as_stack(w) if w.data.dim() == 3 else as_operand(w)
-        input_format = FORMATS[w.format].input_format
+    weight, input_format = weight_operand(operation, w)
     if input_format == "nvfp4" and isinstance(x, Tensor):
         x = quantize_nvfp4(x, global_scale="row")
     return (*input_operand(x, is_stacked), *weight, input_format == "fp8")

@@ -42,6 +42,15 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return with_contiguous_rows(as_rows(tensor))
 
 
+def as_aligned_matrix(matrix: Tensor) -> Tensor:
+    """With rows that are contiguous and aligned to 16 bytes. Tracing sees no addresses."""
+    size = matrix.element_size()
+    is_aligned = torch.compiler.is_compiling() or matrix.data_ptr() % 16 == 0
+    if is_aligned and matrix.stride(1) == 1 and matrix.stride(0) * size % 16 == 0:
+        return matrix
+    return matrix.clone(memory_format=torch.contiguous_format)
+
+
 def check_writable(operation: str, name: str, tensor: Tensor) -> None:
     if tensor.requires_grad and torch.is_grad_enabled():
         raise bad(operation, name, "not require a gradient", tensor)

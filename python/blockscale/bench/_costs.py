@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import blockscale as bs
-from blockscale.bench import _indexer, _linear, _moe, _quantize
+from blockscale.bench import _floats, _indexer, _linear, _moe, _quantize
 from blockscale.bench._case import Call, Case, Workload
 from blockscale.bench._models import Model
 
@@ -52,6 +52,7 @@ def invariant(model: Model, on_gpu: bool) -> list[Case]:
     cases = [
         *_linear.cases("linear", layers, [1, 16, 512] if on_gpu else [1, 16], ["nvfp4", "fp8"]),
         *_moe.cases(model, on_gpu, ["mxfp4 x to fp8", "nvfp4"], [1, 8, 512] if on_gpu else [1, 8]),
+        *(_floats.thin(model, on_gpu) if on_gpu else []),
     ]
     return _recast("invariant", _prepare_invariant, cases)
 

@@ -9,7 +9,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch
 
-from blockscale.bench import _cache, _costs, _drop_in, _grouped, _indexer, _linear, _moe, _quantize
+from blockscale.bench import (
+    _cache,
+    _costs,
+    _drop_in,
+    _floats,
+    _grouped,
+    _hyper,
+    _indexer,
+    _linear,
+    _moe,
+    _quantize,
+)
 from blockscale.bench._case import Case, Result, Rival, Workload
 from blockscale.bench._models import MODELS, Model
 from blockscale.bench._timing import Timer, extra_bytes, make_timer, microseconds
@@ -21,6 +32,10 @@ OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "fp8": _linear.fp8_square,
     "fp8-layers": _linear.fp8_layers,
     "fp8-sweep": _linear.fp8_sweep,
+    "thin": _floats.thin,
+    "bf16": _floats.plain,
+    "hyper": _hyper.post_pre,
+    "chain": _floats.chain,
     "general": _linear.general,
     "eager": _linear.eager,
     "projection": _grouped.projection,
@@ -45,6 +60,8 @@ ONLY_BY_NAME = [
     "linear-sweep",
     "fp8-layers",
     "fp8-sweep",
+    "bf16",
+    "chain",
     "general",
     "eager",
     "grouped",

@@ -3,13 +3,14 @@
 Values and products are float64. The quantizers' rules are defined in float32, and so are these.
 """
 
-from blockscale.reference import indexer
+from blockscale.reference import hyper, indexer
 from blockscale.reference._linear import (
     batched_linear,
     grouped_linear,
     indexed_linear,
     linear,
     masked_linear,
+    multi_linear,
     prenorm_linear,
 )
 from blockscale.reference._moe import masked_moe, moe, route
@@ -21,12 +22,14 @@ __all__ = [
     "batched_linear",
     "dequantize",
     "grouped_linear",
+    "hyper",
     "indexed_linear",
     "indexer",
     "linear",
     "masked_linear",
     "masked_moe",
     "moe",
+    "multi_linear",
     "prenorm_linear",
     "quantize_fp8",
     "quantize_mxfp4",

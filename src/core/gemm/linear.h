@@ -24,12 +24,22 @@ struct LinearProblem {
   bool zeroes_unused_rows = true;  // under Grouping::kOffsets
 };
 
+// Products of one x, at least one, which are each a single matrix.
+struct SharedInputProblem {
+  std::span<const LinearProblem> products;
+  InputNorm norm;
+
+  bool has_norm() const { return norm.weight.data != nullptr; }
+};
+
 namespace cpu {
 void run(const Target& target, const LinearProblem& problem);
+void run(const Target& target, const SharedInputProblem& problem);
 }  // namespace cpu
 
 namespace gpu {
 void run(const Target& target, const LinearProblem& problem);
+void run(const Target& target, const SharedInputProblem& problem);
 }  // namespace gpu
 
 }  // namespace blockscale

@@ -104,4 +104,18 @@ BS_INLINE float fp8_block_scale(const Fp8Rule& rule, uint32_t amax_bits) {
   return rule.pow2_scales ? bits_float(round_up(float_bits(scale), 1U << 23)) : scale;
 }
 
+struct InputScale {
+  float value;
+  float inverse;  // if the value is finite
+};
+
+// fp8_block_scale() under kInputRule, without the branches of a division. 448 is 1.75 * 2^8.
+BS_INLINE InputScale input_scale(uint32_t amax_bits) {
+  constexpr float kFloor = kInputRule.amax_floor;
+  constexpr uint32_t kQuarter = 1U << 21;
+  const uint32_t bits =
+      ((larger(amax_bits, float_bits(kFloor)) + kQuarter - 1) & kInfinityBits) - (8U << 23);
+  return {bits_float(amax_bits < kInfinityBits ? bits : kNanBits), bits_float((254U << 23) - bits)};
+}
+
 }  // namespace blockscale

@@ -80,6 +80,57 @@ struct Fp8Row {
   }
 };
 
+template <class Isa>
+struct Bf16Row {
+  static constexpr int kRunBytes = 2 * kRun;
+
+  struct Weight {
+    int64_t columns;
+    int64_t code_row_stride;
+  };
+
+  const uint8_t* codes;
+
+  // A vector takes the even columns of its words, and the next one the odd columns.
+  static constexpr int column(int position) {
+    const int vector = position / Isa::kLanes;
+    return vector / 2 * 2 * Isa::kLanes + position % Isa::kLanes * 2 + vector % 2;
+  }
+
+  BS_INLINE static Weight weight(const Task& task) {
+    return {task.bf16_weight.columns, 2 * task.bf16_weight.row_stride};
+  }
+
+  BS_INLINE static Bf16Row of(const Task& task, int row) {
+    const int64_t index = task.first_row + smaller(row, task.rows - 1);
+    return {static_cast<const uint8_t*>(task.bf16_weight.data) +
+            index * weight(task).code_row_stride};
+  }
+
+  BS_INLINE void decode(const Task& /*task*/, int64_t run, RunVectors<Isa>& out) const {
+    widen(codes + run * kRunBytes, out);
+  }
+
+  BS_INLINE void decode_half(const Task& /*task*/, int64_t run, RunVectors<Isa>& out) const {
+    uint8_t padded[kRunBytes] = {};
+    std::memcpy(padded, codes + run * kRunBytes, kRunBytes / 2);
+    widen(padded, out);
+  }
+
+  BS_INLINE void prefetch_scales(const Task& /*task*/, int /*rows_ahead*/, int64_t /*run*/) const {}
+
+  BS_INLINE static void widen(const uint8_t* bytes, RunVectors<Isa>& out) {
+    using Vector = typename Isa::Vector;
+    using Words = decltype(Vector{} < Vector{});
+    for (int v = 0; v < kRun / Isa::kLanes; v += 2, bytes += sizeof(Words)) {
+      Words pairs;
+      std::memcpy(&pairs, bytes, sizeof pairs);
+      out[v] = reinterpret_cast<Vector>(pairs << 16);
+      out[v + 1] = reinterpret_cast<Vector>(pairs & -65536);
+    }
+  }
+};
+
 // Sixteen E4M3 codes, sign-extended to 16 bits, as float16 numbers that are 256 times too small.
 // Adding 1 to NaN's fields carries into the one bit that it lacks to be float16's NaN.
 template <class Halves>

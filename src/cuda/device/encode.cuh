@@ -70,8 +70,8 @@ __device__ __forceinline__ void store_fp4(const MutableQuantizedView& out, int64
     target[i] = static_cast<uint8_t>((i < 4 ? codes.x : codes.y) >> i % 4 * 8);
 }
 
-__device__ __forceinline__ uint4 encode_fp8(const float (&values)[kChunk], float scale) {
-  const float multiplier = reciprocal_magnitude(scale);
+__device__ __forceinline__ uint4 encode_fp8(const float (&values)[kChunk], float scale,
+                                            float multiplier) {
   const auto pair = [&](int i) -> uint32_t {
     return __nv_cvt_float2_to_fp8x2({values[i] * multiplier, values[i + 1] * multiplier},
                                     __NV_SATFINITE, __NV_E4M3);
@@ -80,6 +80,10 @@ __device__ __forceinline__ uint4 encode_fp8(const float (&values)[kChunk], float
     return (pair(i) | pair(i + 2) << 16) & (is_finite(scale) ? ~0U : 0);
   };
   return {word(0), word(4), word(8), word(12)};
+}
+
+__device__ __forceinline__ uint4 encode_fp8(const float (&values)[kChunk], float scale) {
+  return encode_fp8(values, scale, reciprocal_magnitude(scale));
 }
 
 // Writes the codes alone. Columns beyond the row are dropped.

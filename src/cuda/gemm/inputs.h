@@ -14,4 +14,8 @@ void widen(const Stream& stream, const LinearProblem& problem, const MutableMatr
 // From floats to FP8.
 void quantize_input(const Stream& stream, const LinearProblem& problem, const MutableFp8View& out);
 
+// From one matrix of floats to its RMSNorm in bfloat16.
+void normalize_input(const Stream& stream, const MatrixView& x, const InputNorm& norm,
+                     const MutableMatrixView& out);
+
 }  // namespace blockscale::gpu

@@ -1,10 +1,14 @@
 // Prepares x and picks the GEMM kernel.
 #include "cuda/gemm/sm90/linear.h"
 
+#include <algorithm>
+#include <vector>
+
 #include "core/gemm/slab_layout.h"
 #include "cuda/gemm/inputs.h"
 #include "cuda/gemm/sm80/general.h"
 #include "cuda/gemm/sm80/packed.h"
+#include "cuda/gemm/sm90/thin.h"
 #include "cuda/gemm/zero_rows.h"
 #include "cuda/runtime/scratch.h"
 #include "cuda/runtime/tensor_map.h"
@@ -42,9 +46,7 @@ int64_t scratch_bytes(const LinearProblem& problem) {
   }
 }
 
-void prepare_x(const Stream& stream, const LinearProblem& problem, const Scratch& memory,
-               Gemm& gemm) {
-  auto* scratch = memory.as<uint8_t>();
+void prepare_x(const Stream& stream, const LinearProblem& problem, uint8_t* scratch, Gemm& gemm) {
   const int64_t tokens = problem.groups.tokens;
   const int64_t columns = problem.columns;
   const int64_t stacked_tokens = problem.groups.is_stacked() ? tokens : 0;
@@ -76,6 +78,9 @@ void find_row_factors(const PackedView& weight, const Steps& steps, Epilogue& ep
   epilogue.weight_scales = slab::row_factors(weight);
   epilogue.weight_scale_step = steps.data / int64_t{sizeof(float)};
 }
+
+void find_row_factors(const MatrixView& /*weight*/, const Steps& /*steps*/,
+                      Epilogue& /*epilogue*/) {}
 
 template <class View>
 void find_row_factors(const View& weight, const Steps& steps, Epilogue& epilogue) {
@@ -110,25 +115,74 @@ void multiply(const Stream& stream, const Options& options, Gemm gemm, bool foll
   }
 }
 
+// `gemm` has its x already.
+void multiply(const Stream& stream, const Options& options, const LinearProblem& problem,
+              Gemm gemm) {
+  gemm.weight = problem.weight;
+  gemm.weight_steps = problem.weight_steps;
+  gemm.groups = problem.groups;
+  gemm.epilogue = problem.epilogue;
+  std::visit(
+      [&](const auto& weight) { find_row_factors(weight, problem.weight_steps, gemm.epilogue); },
+      problem.weight);
+  // An FP8 x most likely comes straight from a quantizer.
+  multiply(stream, options, gemm,
+           preparation(problem) != Preparation::kNone ||
+               std::holds_alternative<Fp8View>(problem.x) ||
+               problem.groups.kind == Grouping::kOffsets);
+}
+
+// Those that want x in the same form share one copy of it, and the forms take turns in `scratch`.
+void multiply_all(const Stream& stream, const Options& options, std::span<LinearProblem> products,
+                  uint8_t* scratch) {
+  while (!products.empty()) {
+    Gemm gemm{};
+    prepare_x(stream, products.front(), scratch, gemm);
+    const auto is_alike = [form = products.front().fp8_columns](const LinearProblem& product) {
+      return product.fp8_columns == form;
+    };
+    const auto others = std::ranges::partition(products, is_alike).begin();
+    for (const LinearProblem& product : std::span(products.begin(), others))
+      multiply(stream, options, product, gemm);
+    products = {others, products.end()};
+  }
+}
+
 }  // namespace
 
 void run(const Target& target, const LinearProblem& problem) {
   const Stream stream(target.context);
   const Scratch scratch(target.context, stream, scratch_bytes(problem));
-  Gemm gemm{
-      {}, problem.x_steps, problem.weight, problem.weight_steps, problem.groups, problem.epilogue};
-  prepare_x(stream, problem, scratch, gemm);
+  Gemm gemm{};
+  gemm.x_steps = problem.x_steps;
+  prepare_x(stream, problem, scratch.as<uint8_t>(), gemm);
   if (problem.groups.kind == Grouping::kOffsets && problem.zeroes_unused_rows)
     zero_unused_rows(stream, problem.groups, problem.epilogue.out);
-  if (problem.groups.count == 0) return;
-  std::visit(
-      [&](const auto& weight) { find_row_factors(weight, problem.weight_steps, gemm.epilogue); },
-      problem.weight);
-  // An FP8 x most likely comes straight from a quantizer.
-  multiply(stream, target.options, gemm,
-           preparation(problem) != Preparation::kNone ||
-               std::holds_alternative<Fp8View>(problem.x) ||
-               problem.groups.kind == Grouping::kOffsets);
+  if (problem.groups.count > 0) multiply(stream, target.options, problem, gemm);
+}
+
+void run(const Target& target, const SharedInputProblem& problem) {
+  const Stream stream(target.context);
+  if (uses_hopper_kernels(stream, target.options) && sm90::try_thin_linear(stream, target, problem))
+    return;
+  std::vector<LinearProblem> products(problem.products.begin(), problem.products.end());
+  const int64_t tokens = products.front().groups.tokens;
+  const int64_t columns = products.front().columns;
+  MutableMatrixView normalized{nullptr, DType::kBFloat16, tokens, columns, columns};
+  const int64_t normalized_bytes = problem.has_norm() ? tokens * columns * 2 : 0;
+  int64_t most_bytes = 0;
+  for (LinearProblem& product : products) {
+    if (problem.has_norm()) product.x = read_only(normalized), product.out_overlaps_x = false;
+    most_bytes = larger(most_bytes, scratch_bytes(product));
+  }
+  const Scratch scratch(target.context, stream, normalized_bytes + most_bytes);
+  if (normalized_bytes > 0) {
+    normalized.data = scratch.as<void>();
+    normalize_input(stream, std::get<MatrixView>(problem.products.front().x), problem.norm,
+                    normalized);
+    for (LinearProblem& product : products) product.x = read_only(normalized);
+  }
+  multiply_all(stream, target.options, products, scratch.as<uint8_t>() + normalized_bytes);
 }
 
 }  // namespace blockscale::gpu

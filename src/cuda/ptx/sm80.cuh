@@ -102,6 +102,13 @@ __device__ __forceinline__ void store_if(bool condition, float* address, float v
       "l"(address), "f"(value));
 }
 
+__device__ __forceinline__ void store_shared_if(bool condition, void* address, uint4 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          int{condition}),
+      "r"(shared_address(address)), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
 __device__ __forceinline__ void add_if(bool condition, float* address, float value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(
                    int{condition}),

@@ -10,7 +10,7 @@
 namespace blockscale::gpu {
 
 // wgmma_bf16, wgmma_fp16 and wgmma_e4m3(sums, a, b_descriptor, accumulate), for every N. A is in
-// registers, or for E4M3 also in shared memory.
+// registers, or for bfloat16 and E4M3 also in shared memory.
 #include "wgmma_shapes.cuh"
 
 __device__ __forceinline__ void wgmma_fence() {

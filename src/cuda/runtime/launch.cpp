@@ -7,22 +7,31 @@ namespace blockscale::gpu {
 namespace {
 
 // A kernel's allowance only grows, so no launch of another thread can lose its own.
-void allow_shared_bytes(const Stream& stream, const void* kernel, std::size_t bytes) {
-  constexpr std::size_t kAlwaysAllowed = std::size_t{48} << 10;
-  if (bytes <= kAlwaysAllowed) return;
+void allow(const Stream& stream, const void* kernel, const Grid& grid) {
+  struct Allowance {
+    std::size_t shared_bytes = std::size_t{48} << 10;
+    int cluster = 8;
+  };
+  if (grid.shared_bytes <= Allowance{}.shared_bytes && grid.cluster <= Allowance{}.cluster) return;
   struct Allowances {
     std::mutex mutex;
-    std::unordered_map<const void*, std::size_t> of_kernel;
+    std::unordered_map<const void*, Allowance> of_kernel;
   };
   static std::array<Allowances, kMaxDevices> devices;
   Allowances& device = devices.at(stream.device());
   const std::lock_guard lock(device.mutex);
-  std::size_t& allowed = device.of_kernel[kernel];
-  if (bytes <= allowed) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             static_cast<int>(bytes)),
-        "reserving shared memory");
-  allowed = bytes;
+  Allowance& allowed = device.of_kernel[kernel];
+  if (grid.shared_bytes > allowed.shared_bytes) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(grid.shared_bytes)),
+          "reserving shared memory");
+    allowed.shared_bytes = grid.shared_bytes;
+  }
+  if (grid.cluster > allowed.cluster) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+          "allowing a large cluster");
+    allowed.cluster = grid.cluster;
+  }
 }
 
 cudaLaunchAttribute cluster_attribute(const Grid& grid) {
@@ -44,7 +53,7 @@ cudaLaunchConfig_t launch_config(const Grid& grid, cudaLaunchAttribute* attribut
 }  // namespace
 
 void launch_untyped(const Stream& stream, const void* kernel, const Grid& grid, void** arguments) {
-  allow_shared_bytes(stream, kernel, grid.shared_bytes);
+  allow(stream, kernel, grid);
   std::array<cudaLaunchAttribute, 3> attributes{};
   cudaLaunchConfig_t config = launch_config(grid, attributes.data());
   config.stream = stream.handle();
@@ -66,7 +75,7 @@ void launch_untyped(const Stream& stream, const void* kernel, const Grid& grid, 
 }
 
 int resident_clusters(const Stream& stream, const void* kernel, const Grid& grid) {
-  allow_shared_bytes(stream, kernel, grid.shared_bytes);
+  allow(stream, kernel, grid);
   cudaLaunchAttribute attribute = cluster_attribute(grid);
   cudaLaunchConfig_t config = launch_config(grid, &attribute);
   config.numAttrs = 1;

@@ -26,8 +26,8 @@ struct Kernel {
 // On Hopper and later the kernel may start before the prior one has ended, so every kernel must
 // call wait_for_prior_kernel() before it touches global memory.
 //
-// A grid that asks for over 48 KiB of shared memory gets CUDA's opt-in here. A kernel with a
-// smaller one has to keep its static shared memory within those 48 KiB too.
+// A grid that asks for over 48 KiB of shared memory, or over 8 blocks a cluster, gets CUDA's opt-in
+// here. A kernel that asks for less has to keep its static shared memory within those 48 KiB too.
 void launch_untyped(const Stream& stream, const void* kernel, const Grid& grid, void** arguments);
 
 template <class... Parameters>

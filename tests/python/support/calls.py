@@ -4,6 +4,7 @@ import torch
 
 import blockscale as bs
 from support.common import FP8, randn, random_fp4
+from support.hyper import random_mixer, random_update
 
 TOKENS, EXPERTS, SIZE = 4, 16, 128
 
@@ -20,6 +21,8 @@ class Operands:
         self.counts = self.numbers(EXPERTS, TOKENS)
         self.routing = bs.route(self.x[:, :EXPERTS], 4, "softmax")
         self.mixer = randn(8, SIZE, device=device, dtype=torch.float32)
+        self.update = random_update(TOKENS, SIZE, device)
+        self.hyper_mixer = random_mixer(SIZE, device)
 
         self.cache = bs.indexer.new_cache(1, device=device)
         slots = torch.arange(64, device=device)

@@ -19,11 +19,12 @@ from support.common import (
     randn,
     random_fp4,
     random_fp8,
-    random_weight,
     small_integers,
 )
 from support.experts import random_layer, random_routing, reshuffled
+from support.hyper import check_post_pre, random_mixer, random_update
 from support.indexer import assert_logits, poisoned_cache, random_keys, random_paged, random_queries
+from support.products import assert_products, norm_operands, weight_of
 
 CPU = "cpu"
 
@@ -55,10 +56,14 @@ def product(device, pairing, x_type, shape, *, name="linear", index=None, packs=
     *groups, tokens, rows, columns = shape
     leading = {"batched_linear": (tokens, *groups), "masked_linear": (*groups, tokens)}
     x = random_x(x_type, input_format, *leading.get(name, (tokens,)), columns)
-    w = random_weight(format, *groups, rows, columns, device=CPU)
+    w = weight_of(format, *groups, rows, columns, device=CPU)
     indices = [] if index is None else [ints(index)]
     bias = {"bias": randn(rows, device=CPU)} if name == "linear" else {}
-    weight = bs.pack(w.to(device), input_format=input_format) if packs else w.to(device)
+    weight = (
+        bs.pack(w.to(device), input_format=input_format)
+        if packs and format != "bf16"
+        else w.to(device)
+    )
     options |= {key: value.to(device) for key, value in bias.items()}
     got = getattr(bs, name)(x.to(device), weight, *moved(device, *indices), **options).cpu()
     reference = getattr(bs.reference, name)
@@ -69,6 +74,21 @@ def product(device, pairing, x_type, shape, *, name="linear", index=None, packs=
     elif name == "indexed_linear":
         got[indices[0] < 0] = 0
     assert_sums(got, expected, terms)
+
+
+def products(device, tokens, columns, kinds, dtype=torch.bfloat16, **hints):
+    x, norm_weight = norm_operands(tokens, columns, CPU, dtype)
+    ws = [weight_of(kind, rows, columns, device=CPU) for kind, rows in kinds]
+    for weight in (None, norm_weight):
+        on_device, gain, *weights = moved(device, x, weight, *ws)
+        got = bs.multi_linear(on_device, weights, norm_weight=gain, **hints)
+        assert_products(moved(CPU, *got), x, ws, weight)
+
+
+def hyper(device, tokens, width, **hints):
+    update = moved(device, *random_update(tokens, width, CPU))
+    *mixer, weight = moved(device, *random_mixer(width, CPU), randn(width, device=CPU))
+    check_post_pre(update, mixer, weight, **hints)
 
 
 def pack(device, pairing, scale_offset=0):
@@ -121,7 +141,7 @@ def persistent_rmsnorm(device):
 
 
 def dequantize(device, format):
-    q = random_weight(format, 131, 160, device=CPU)
+    q = weight_of(format, 131, 160, device=CPU)
     assert_equal(q.to(device).dequantize(torch.float64).cpu(), bs.reference.dequantize(q))
 
 

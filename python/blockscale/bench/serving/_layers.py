@@ -19,7 +19,9 @@ from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.kernels.mhc.tilelang import mhc_fused_post_pre_tilelang
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
@@ -29,14 +31,15 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
 import blockscale as bs
-from blockscale.bench import _random_llama, _timing
+from blockscale.bench import _hyper, _random_llama, _timing
 from blockscale.bench._case import Call
 from blockscale.bench._random_weights import write
 from blockscale.compat._switches import UNDER_RUN
 
 OURS = "auto"  # the plug-in takes a layer unless a backend is named
-_TOKENS = (1, 8, 64, 512, 2048, 8192)
+_TOKENS = (1, 8, 16, 64, 512, 2048, 8192)
 _ROUTINGS = 16
+_HIDDEN = 4096
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _NVFP4 = {"quant_algo": "NVFP4", "group_size": 16}
 
@@ -120,6 +123,48 @@ def _top_k(length: int, width: int, is_prefill: bool = False) -> Callable[[Any, 
     return calls
 
 
+def _post_pre(config: Any, backend: str) -> _Calls:
+    """The plug-in does not run this, nor plain products, so ours are called directly."""
+
+    def ours(*inputs: torch.Tensor) -> Any:
+        return bs.hyper.post_pre(*inputs[:-1], norm_weight=inputs[-1])
+
+    def theirs(*inputs: torch.Tensor) -> Any:
+        y, streams, post, *rest, gain = inputs
+        settings = (1e-6, 1e-6, 1e-6, 2.0, 20)  # V4's, which are our defaults
+        return mhc_fused_post_pre_tilelang(
+            y, streams, post[..., None], *rest, *settings, norm_weight=gain
+        )
+
+    device = torch.get_default_device()
+    for tokens in _TOKENS:
+        with set_default_torch_dtype(torch.float32):
+            update = _hyper.random_update(tokens, _HIDDEN, device)
+            mixer = _hyper.random_mixer(_HIDDEN, device)
+        yield tokens, Call(ours if backend == OURS else theirs, (*update, *mixer))
+
+
+def _plain(rows: int, is_router: bool) -> Callable[[Any, str], _Calls]:
+    """With float32 results. vLLM has a kernel for routers, and leaves the rest to cuBLAS."""
+
+    def calls(config: Any, backend: str) -> _Calls:
+        def multiply(layer: Any, x: torch.Tensor) -> Any:
+            if backend == OURS:
+                return bs.linear(x, layer.weight.data, out_dtype=torch.float32)
+            return layer(x) if is_router else torch.mm(x, layer.weight.T, out_dtype=torch.float32)
+
+        copies = torch.nn.ModuleList(
+            GateLinear(_HIDDEN, rows, out_dtype=torch.float32)
+            for _ in range(_timing.copy_count(rows * _HIDDEN * 2))
+        )
+        _load(copies, config)
+        for tokens in _TOKENS:
+            turns = [(layer, x) for x in [torch.randn(tokens, _HIDDEN)] for layer in copies]
+            yield tokens, Call(multiply, turns[0], turns=turns)
+
+    return calls
+
+
 _FP4_BACKENDS, _FP8_BACKENDS = (OURS, "humming", "marlin"), (OURS, "triton", "deep_gemm")
 # Experts, slots a token, hidden size and width.
 _V4_SHARDS = {"V4-Flash, TP 8": (256, 6, 4096, 256), "V4-Flash, 32 experts": (32, 6, 4096, 2048)}
@@ -131,6 +176,10 @@ _FP8_SHARDS = _V4_SHARDS | {
 LAYERS = [
     Layer("NVFP4, 7168 x 7168", _FP4_BACKENDS, _dense("modelopt_fp4", _NVFP4, 7168, 7168)),
     Layer("FP8, 4096 x 8192", (OURS, "deep_gemm"), _dense("fp8", _FP8, 4096, 8192)),
+    Layer("FP8, 1536 x 4096", (OURS, "deep_gemm"), _dense("fp8", _FP8, 1536, 4096)),
+    Layer("bfloat16, 2048 x 4096", (OURS, "vllm"), _plain(2048, is_router=False)),
+    Layer("bfloat16, 256 x 4096", (OURS, "vllm"), _plain(256, is_router=True)),
+    Layer("Hyper-connection", (OURS, "vllm"), _post_pre),
     *(
         Layer(f"MXFP4 experts, {name}", _FP4_BACKENDS, _experts("deepseek_v4_fp8", *sizes))
         for name, sizes in _V4_SHARDS.items()

@@ -249,6 +249,8 @@ void general_linear(const Stream& stream, const Gemm& gemm, int max_blocks) {
         *packed, [&]<class Unit>() { launch_gemm<PackedSource<Unit>>(stream, gemm, max_blocks); });
   } else if (std::holds_alternative<Fp8View>(gemm.weight)) {
     launch_gemm<Fp8Source>(stream, gemm, max_blocks);
+  } else if (std::holds_alternative<MatrixView>(gemm.weight)) {
+    launch_gemm<Bf16Source>(stream, gemm, max_blocks);
   } else {
     launch_gemm<Fp4Source>(stream, gemm, max_blocks);
   }

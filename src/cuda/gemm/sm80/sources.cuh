@@ -167,4 +167,48 @@ class Fp8Source {
   int scale_rows_[2];
 };
 
+// Likewise.
+class Bf16Source {
+ public:
+  using View = MatrixView;
+  static constexpr bool kHasQuads = true;
+  static constexpr bool kHasScales = false;
+  struct Share {
+    uint2 quads[2][2];  // by row and half
+  };
+
+  __device__ Bf16Source(const View& weight, int slab) : columns_(static_cast<int>(weight.columns)) {
+    BS_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const int64_t row = smaller(slab::locate(slab, 0, threadIdx.x, 0, r).row, weight.rows - 1);
+      rows_[r] = static_cast<const uint16_t*>(weight.data) + row * weight.row_stride;
+    }
+  }
+
+  __device__ float factor() const { return 1; }
+  static __device__ int quad_column(int half) { return threadIdx.x % 4 * 4 + half * 16; }
+
+  __device__ Share fetch(int index) const {
+    Share share{};
+    BS_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int column = index * slab::kUnitK + quad_column(i % 2);
+      if (column < columns_) {
+        share.quads[i / 2][i % 2] =
+            load_eight_bytes(reinterpret_cast<const uint8_t*>(rows_[i / 2] + column));
+      }
+    }
+    return share;
+  }
+
+  __device__ void decode(const Share& share, int half, uint32_t (&a)[4]) const {
+    BS_UNROLL
+    for (int r = 0; r < 2; ++r) a[r] = share.quads[r][half].x, a[r + 2] = share.quads[r][half].y;
+  }
+
+ private:
+  int columns_;
+  const uint16_t* rows_[2];
+};
+
 }  // namespace blockscale::gpu::sm80

@@ -21,7 +21,7 @@ struct Config {
   static constexpr plan::Tile tile() { return plan::tiles(kPairing)[kTileIndex]; }
 
   static constexpr bool kIsFp8 = plan::has_fp8_input(kPairing);
-  static constexpr bool kIsPacked = kPairing != plan::Pairing::kFp8Fp8;
+  static constexpr bool kIsPacked = plan::is_packed(kPairing);
   using Unit = plan::UnitOf<kPairing>;  // if packed
   static constexpr bool kMayBeExtreme = kIsPacked && Unit::Traits::kMayBeExtreme;
 
@@ -36,7 +36,8 @@ struct Config {
   static constexpr int kBoxColumns = shared_tile::kRowBytes / (kIsFp8 ? 1 : 2);
   static constexpr int kStageBoxes = kStageK / kBoxColumns;
   static constexpr int kStageUnits = kStageK / slab::kUnitK;
-  static constexpr int kRowBlocks = kIsPacked ? 1 : ceil_div(kRows, 128);  // of weight scales
+  static constexpr int kRowBlocks =
+      kIsPacked || !kIsFp8 ? 1 : ceil_div(kRows, 128);  // of weight scales
 
   // After the consumers come the loader's warp, the scale warps and the store warp. Large tiles
   // take registers from those, which therefore have to be a whole warpgroup.

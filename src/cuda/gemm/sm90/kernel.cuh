@@ -16,6 +16,7 @@
 #include "cuda/gemm/sm90/exchange.cuh"
 #include "cuda/gemm/sm90/multiply_fp8.cuh"
 #include "cuda/gemm/sm90/multiply_packed.cuh"
+#include "cuda/gemm/sm90/multiply_plain.cuh"
 #include "cuda/gemm/sm90/token_slab_epilogue.cuh"
 #include "cuda/gemm/sm90/weight_slab_epilogue.cuh"
 
@@ -62,7 +63,9 @@ __device__ __forceinline__ void consume_weight_slabs(const GemmParams& params,
     // The vote tells the compiler that a warp takes one branch.
     const bool is_extreme =
         C::kMayBeExtreme && __any_sync(~0U, footer_of(params, work.group)->is_extreme != 0);
-    if constexpr (!C::kIsPacked) {
+    if constexpr (!C::kIsPacked && !C::kIsFp8) {
+      multiply_plain(shared, me, stages.end - stages.begin, position, sums);
+    } else if constexpr (!C::kIsPacked) {
       multiply_weight_slabs(shared, me, stages.end - stages.begin, position, scales, sums);
     } else if (is_extreme) {
       multiply_packed<true>(params, shared, me, stages, position, scales, sums);

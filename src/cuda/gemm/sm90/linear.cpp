@@ -19,7 +19,8 @@ std::size_t lone_shared_bytes(const Kernel& kernel) {
 
 const Kernel& kernel_of(Pairing pairing, int tile) {
   static constexpr std::array kTables = {kernels<Pairing::kNvfp4Bf16>, kernels<Pairing::kMxfp4Bf16>,
-                                         kernels<Pairing::kMxfp4Fp8>, kernels<Pairing::kFp8Fp8>};
+                                         kernels<Pairing::kMxfp4Fp8>, kernels<Pairing::kFp8Fp8>,
+                                         kernels<Pairing::kBf16Bf16>};
   return kTables.at(static_cast<int>(pairing))()[tile];
 }
 
@@ -48,6 +49,8 @@ ByteStack x_stack(const Gemm& gemm) {
 }
 
 ByteStack weight_stack(const Gemm& gemm) {
+  if (const auto* plain = std::get_if<MatrixView>(&gemm.weight))
+    return {*plain, gemm.groups.count, gemm.weight_steps.data};
   return {std::get<Fp8View>(gemm.weight), gemm.groups.count, gemm.weight_steps.data};
 }
 
@@ -63,6 +66,9 @@ std::optional<Pairing> find_pairing(const Gemm& gemm) {
     if ((x != nullptr) != (packed->input_format == InputFormat::kFp8)) return std::nullopt;
     return plan::pairing_of(*packed);
   }
+  if (std::holds_alternative<MatrixView>(gemm.weight) && x == nullptr &&
+      weight_stack(gemm).suits_tma())
+    return Pairing::kBf16Bf16;
   const auto* weight = std::get_if<Fp8View>(&gemm.weight);
   if (x == nullptr || weight == nullptr || weight->block_rows != 128 || weight->matrices != 1 ||
       !weight_stack(gemm).suits_tma()) {
@@ -118,7 +124,8 @@ void describe_weights(const Gemm& gemm, const plan::Tile& tile, Fetch fetch, Gem
     params.weights = matrix_map(weight_stack(gemm), tile.rows(), fetch);
     if (params.few_tokens > 0 && tile.form == plan::Form::kTokenSlabs)
       params.few_weights = matrix_map(weight_stack(gemm), tile.rows(), Fetch::kTwoLines);
-    params.weight_scales = scale_grid(std::get<Fp8View>(gemm.weight), gemm.weight_steps);
+    if (const auto* fp8 = std::get_if<Fp8View>(&gemm.weight))
+      params.weight_scales = scale_grid(*fp8, gemm.weight_steps);
   }
 }
 

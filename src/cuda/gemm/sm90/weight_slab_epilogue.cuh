@@ -26,7 +26,8 @@ class WeightSlabEpilogue {
     const RawRowTerms raw = kFetchesEarly ? terms_ : fetch_terms();
     if constexpr (!C::kIsPacked) pair_up_rows(sums);
     if (params_.epilogue.token_scales.data != nullptr) scale_tokens(sums);
-    finish_rows(row_terms(params_.epilogue, raw, C::kIsFp8 ? 1 : slab::decode_factor(is_extreme)),
+    finish_rows(row_terms(params_.epilogue, raw,
+                          C::kIsFp8 || !C::kIsPacked ? 1 : slab::decode_factor(is_extreme)),
                 sums);
     if (C::kCanStage && params_.staged &&
         (params_.groups.kind == Grouping::kBatched ||
