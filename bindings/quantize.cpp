@@ -22,6 +22,14 @@ void quantize_nvfp4_op(const Tensor& codes, const Tensor& scales, const Optional
                  source, static_cast<float>(divisor));
 }
 
+void search_scales_op(const Tensor& codes, const Tensor& scales, const OptionalTensor& global_scale,
+                      const Tensor& x, std::int64_t format, const OptionalTensor& importance) {
+  const Call call("search_scales", x);
+  search_scales(call.context(), read_only(call.matrix("x", x)),
+                call.quantized("quantized", to_format(format), codes, scales, global_scale),
+                read_only(call.row("importance", importance)));
+}
+
 void quantize_fp8_op(const Tensor& codes, const Tensor& scales, const Tensor& x,
                      std::int64_t block_rows, std::int64_t block_columns, std::int64_t matrices,
                      bool pow2_scales, double amax_floor) {
@@ -69,6 +77,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
       "quantize_nvfp4(Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? computed, Tensor x,"
       " Tensor? given, bool per_row, float divisor) -> ()");
   library.def(
+      "search_scales(Tensor(a!) codes, Tensor(b!) scales, Tensor? global_scale, Tensor x,"
+      " int format, Tensor? importance) -> ()");
+  library.def(
       "quantize_fp8(Tensor(a!) codes, Tensor(b!) scales, Tensor x, int block_rows,"
       " int block_columns, SymInt matrices, bool pow2_scales, float amax_floor) -> ()");
   library.def(
@@ -84,6 +95,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
 STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {
   library.impl("quantize_mxfp4", TORCH_BOX(&quantize_mxfp4_op));
   library.impl("quantize_nvfp4", TORCH_BOX(&quantize_nvfp4_op));
+  library.impl("search_scales", TORCH_BOX(&search_scales_op));
   library.impl("quantize_fp8", TORCH_BOX(&quantize_fp8_op));
   library.impl("rmsnorm_quantize_nvfp4", TORCH_BOX(&rmsnorm_quantize_nvfp4_op));
   library.impl("rmsnorm_quantize_fp8", TORCH_BOX(&rmsnorm_quantize_fp8_op));

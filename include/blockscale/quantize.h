@@ -37,4 +37,9 @@ void quantize_mxfp4(const Context& context, const MatrixView& x, const MutableQu
 void quantize_nvfp4(const Context& context, const MatrixView& x, const MutableQuantizedView& out,
                     GlobalScale global_scale = GlobalScale::kTensor, float divisor = kNvfp4Divisor);
 
+// Improves what an FP4 quantizer made of x: each block gets the scale with the least squared error,
+// and new codes. `importance` is [1, K] and weighs the columns; without data, they count alike.
+void search_scales(const Context& context, const MatrixView& x,
+                   const MutableQuantizedView& quantized, const MatrixView& importance = {});
+
 }  // namespace blockscale

@@ -95,6 +95,14 @@ def check_not_negative(operation: str, name: str, value: float) -> None:
         raise bad(operation, name, "be finite and not negative", value)
 
 
+def check_search(operation: str, x: Tensor, search: bool, importance: Tensor | None) -> bool:
+    """Returns whether an FP4 quantizer is to search."""
+    check_choice(operation, "search", search, (False, True))
+    if importance is not None:
+        check_fits(operation, "importance", importance, x.shape[-1:], x.device)
+    return search or importance is not None
+
+
 def check_global_scale(
     operation: str, scale: Tensor, leading: torch.Size, device: torch.device
 ) -> Tensor:

@@ -15,6 +15,13 @@
 #define BS_UNROLL
 #endif
 
+// Before a loop whose turns are independent: a CPU runs them in one vector.
+#ifdef __CUDACC__
+#define BS_LANES BS_UNROLL
+#else
+#define BS_LANES _Pragma("omp simd")
+#endif
+
 namespace blockscale {
 
 using std::int64_t;

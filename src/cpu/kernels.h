@@ -5,7 +5,7 @@
 
 #include "blockscale/options.h"
 #include "core/gemm/linear.h"
-#include "core/quantize/quantizer.h"
+#include "core/quantize/search.h"
 #include "cpu/tables.h"
 
 namespace blockscale::cpu {
@@ -63,6 +63,8 @@ struct FloatKernels {
   void (*normalize)(float* values, int64_t count, float inv_rms, const float* weight);
   void (*encode_fp4)(const float* values, const QuantizeProblem& problem, int64_t row,
                      float global_scale);
+  void (*search_fp4)(const float* values, const float* importance,
+                     const MutableQuantizedView& quantized, int64_t row);
   void (*encode_fp8)(const float* values, int64_t count, float scale, uint8_t* codes);
   // The indexer's sums for one page, from `queries` [heads, 128] and `keys` [128, 64].
   void (*score_page)(const float* queries, const float* weights, int64_t heads, const float* keys,
@@ -99,8 +101,9 @@ std::span<const Kernels* const> supported_kernels();
 
 const Kernels& kernels(Backend backend);
 
-// Two of the run() functions with a chosen instruction set.
+// Some of the run() functions with a chosen instruction set.
 void run_with(const FloatKernels& isa, const Context& context, const QuantizeProblem& problem);
+void run_with(const FloatKernels& isa, const Context& context, const SearchProblem& problem);
 void run_with(const Kernels& isa, const Target& target, const LinearProblem& problem);
 
 }  // namespace blockscale::cpu

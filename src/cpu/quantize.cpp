@@ -67,6 +67,21 @@ void run(const Target& target, const QuantizeProblem& problem) {
   run_with(kernels(target.options.backend).floats, target.context, problem);
 }
 
+void run_with(const FloatKernels& isa, const Context& context, const SearchProblem& problem) {
+  const MatrixView& x = problem.x;
+  std::vector<float> importance(x.columns, 1);
+  if (problem.importance.data != nullptr)
+    isa.load_row(problem.importance, 0, false, importance.data());
+  for_each_row(context, x.rows, x.columns, [&](int64_t row, float* values) {
+    isa.load_row(x, row, false, values);
+    isa.search_fp4(values, importance.data(), problem.quantized, row);
+  });
+}
+
+void run(const Target& target, const SearchProblem& problem) {
+  run_with(kernels(target.options.backend).floats, target.context, problem);
+}
+
 void run(const Target& target, const Fp8Problem& problem) {
   const FloatKernels& isa = kernels(target.options.backend).floats;
   const MutableFp8View& out = problem.out;

@@ -3,6 +3,7 @@
 #include "blockscale/rmsnorm.h"
 #include "core/formats.h"
 #include "core/quantize/rmsnorm.h"
+#include "core/quantize/search.h"
 #include "ops/checks.h"
 #include "ops/dispatch.h"
 
@@ -118,6 +119,23 @@ void quantize_nvfp4(const Context& context, const MatrixView& x, const MutableQu
   if (global_scale == GlobalScale::kRow) rule = QuantizerRule::kNvfp4Row;
   check_and_dispatch(Checks("quantize_nvfp4", context), context, Format::kNvfp4,
                      {x, out, rule, divisor});
+}
+
+void search_scales(const Context& context, const MatrixView& x,
+                   const MutableQuantizedView& quantized, const MatrixView& importance) {
+  const Checks checks("search_scales", context);
+  checks.view("x", x);
+  checks.has_shape("quantized", quantized, x.rows, x.columns);
+  checks.view("quantized", quantized);
+  if (importance.data != nullptr) {
+    checks.view("importance", importance);
+    checks.has_shape("importance", importance, 1, x.columns);
+  }
+  for (const MatrixView& input : {x, importance}) {
+    checks.require(!overlaps(extent(input), read_only(quantized)),
+                   "quantized must not overlap x or importance");
+  }
+  if (x.rows > 0 && x.columns > 0) dispatch(context, SearchProblem{x, quantized, importance});
 }
 
 void rmsnorm_quantize_nvfp4(const Context& context, const MatrixView& x, const RmsNorm& norm,

@@ -72,7 +72,7 @@ TEST(CpuKernels, AllDecodeEveryFp8Code) {
   }
 }
 
-TEST(CpuKernels, AllQuantizeToTheSameBytes) {
+TEST(CpuKernels, AllQuantizeAndSearchToTheSameBytes) {
   Floats x{60, 1088};
   for (uint32_t i = 0; i < x.values.size(); ++i) x.values[i] = bf16_to_float(i + 200);
   for (const QuantizerRule rule :
@@ -81,7 +81,12 @@ TEST(CpuKernels, AllQuantizeToTheSameBytes) {
       Quantized out{rule == QuantizerRule::kNvfp4Row ? Format::kNvfp4 : Format::kMxfp4, x.rows,
                     x.columns};
       run_with(isa.floats, {}, {read_only(x.view()), out.view(), rule, kNvfp4Divisor});
-      return std::tuple(out.codes, out.scales, out.global_scales);
+      const Quantized plain = out;
+      MatrixView importance = read_only(x.view());
+      importance.rows = 1;
+      run_with(isa.floats, {}, SearchProblem{read_only(x.view()), out.view(), importance});
+      EXPECT_NE(out.scales, plain.scales);
+      return std::tuple(plain.codes, plain.scales, out.codes, out.scales, out.global_scales);
     };
     for (const Kernels* isa : supported_kernels())
       EXPECT_TRUE(run(*isa) == run(kPortableKernels)) << isa->name;

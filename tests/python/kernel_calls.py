@@ -143,6 +143,8 @@ def add_quantizers():
             for format in ("fp8", "nvfp4"):
                 arguments = checks.rmsnorm, format, dtype, shape
                 add(f"rmsnorm-{format}-{length}-{tag}", *arguments, has_residual=True)
+    for format in ("mxfp4", "nvfp4"):
+        add(f"search-{format}", checks.search, f"quantize_{format}", (37, 160))
     add("rmsnorm-persistent", checks.persistent_rmsnorm)
     for format in ("nvfp4", "fp8"):
         add(f"dequantize-{format}", checks.dequantize, format)

@@ -125,6 +125,21 @@ def test_quantizers(for_each_case):
     for_each_case(check)
 
 
+def test_searches(for_each_case):
+    def check(case):
+        format = case.choice(["nvfp4", "mxfp4"])
+        shape = (*case.choice([(), (2,)]), case.size(12), 32 * case.size(8, 1))
+        x = randn(*shape, device=case.device, dtype=case.choice(FLOAT_TYPES))
+        x *= 2.0 ** case.randint(-12, 12)
+        importance = randn(shape[-1], device=case.device, dtype=case.choice(FLOAT_TYPES)) ** 4
+        options = {"global_scale": case.choice(["tensor", "row"])} if format == "nvfp4" else {}
+        got = QUANTIZE[format](case.scatter(x), importance=case.scatter(importance), **options)
+        reference = getattr(bs.reference, f"quantize_{format}")
+        assert_same_bytes(got, reference(x, importance=importance, **options))
+
+    for_each_case(check)
+
+
 def quantized(case, format, *shape):
     if format != "fp8":
         return random_fp4(format, *shape, device=case.device)

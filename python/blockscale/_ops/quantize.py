@@ -14,15 +14,17 @@ from blockscale._checks import (
     check_global_scale,
     check_not_negative,
     check_positive,
+    check_search,
 )
 from blockscale._native import operator
-from blockscale._tensors.formats import FORMATS, checked_block, scale_shape
+from blockscale._tensors.formats import FORMATS, NUMBERS, checked_block, scale_shape
 from blockscale._tensors.matrices import as_matrix, as_output_matrix, as_row_scales, blocking
 from blockscale._tensors.qtensor import QTensor
 
 _quantize_fp8 = operator("quantize_fp8")
 _quantize_mxfp4 = operator("quantize_mxfp4")
 _quantize_nvfp4 = operator("quantize_nvfp4")
+_search_scales = operator("search_scales")
 _rmsnorm_quantize_fp8 = operator("rmsnorm_quantize_fp8")
 _rmsnorm_quantize_nvfp4 = operator("rmsnorm_quantize_nvfp4")
 
@@ -84,26 +86,51 @@ def quantize_fp8(
     return _fp8_result(x, codes, scales, pair)
 
 
-def quantize_mxfp4(x: Tensor, *, scale_rounding: str = "ceil") -> QTensor:
+def _search(
+    format: str, parts: tuple[Tensor, Tensor, Tensor | None], x: Tensor, importance: Tensor | None
+) -> None:
+    number = NUMBERS[format][FORMATS[format].blocks[0]]
+    _search_scales(*parts, x, number, None if importance is None else importance.contiguous())
+
+
+def quantize_mxfp4(
+    x: Tensor,
+    *,
+    scale_rounding: str = "ceil",
+    search: bool = False,
+    importance: Tensor | None = None,
+) -> QTensor:
     """Quantizes [..., K] with a power-of-two scale for each 32 values.
 
-    "ceil" takes the smallest scale that clips nothing; "floor" is the OCP rule.
+    "ceil" takes the smallest scale that clips nothing; "floor" is the OCP rule. `search` takes the
+    one with the least squared error instead. `importance` [K] weighs that error, and implies it.
     """
     check_choice("quantize_mxfp4", "scale_rounding", scale_rounding, ("ceil", "floor"))
     matrix, codes, scales = _allocate("quantize_mxfp4", "mxfp4", x)
+    search = check_search("quantize_mxfp4", x, search, importance)
     _quantize_mxfp4(codes, scales, matrix, scale_rounding == "ceil")
+    if search:
+        _search("mxfp4", (codes, scales, None), matrix, importance)
     return QTensor("mxfp4", _shaped_like(x, codes), _shaped_like(x, scales))
 
 
 def quantize_nvfp4(
-    x: Tensor, *, global_scale: str | float | Tensor = "tensor", divisor: float = 6 * 448
+    x: Tensor,
+    *,
+    global_scale: str | float | Tensor = "tensor",
+    divisor: float = 6 * 448,
+    search: bool = False,
+    importance: Tensor | None = None,
 ) -> QTensor:
     """Quantizes [..., K] with an E4M3 scale for each 16 values, under a float32 global scale.
 
     That is max(amax, 1e-8) / divisor over the "tensor" or each "row", or else the one given.
+    `search` gives each block the scale with the least squared error. `importance` [K] weighs that
+    error, and implies it.
     """
     check_positive("quantize_nvfp4", "divisor", divisor)
     matrix, codes, scales = _allocate("quantize_nvfp4", "nvfp4", x)
+    search = check_search("quantize_nvfp4", x, search, importance)
     leading = x.shape[:-1]
     if isinstance(global_scale, str):
         check_choice("quantize_nvfp4", "global_scale", global_scale, ("tensor", "row"))
@@ -119,6 +146,8 @@ def quantize_nvfp4(
             scale = x.new_full((), global_scale, dtype=torch.float32)
         given = as_row_scales(scale, leading)
         _quantize_nvfp4(codes, scales, None, matrix, given, False, divisor)
+    if search:
+        _search("nvfp4", (codes, scales, as_row_scales(scale, leading)), matrix, importance)
     return QTensor("nvfp4", _shaped_like(x, codes), _shaped_like(x, scales), scale)
 
 

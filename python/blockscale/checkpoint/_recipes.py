@@ -18,6 +18,7 @@ _LARGEST_WEIGHT = 2.0**127  # whose MXFP4 scale is the largest that `pack` takes
 class Recipe(NamedTuple):
     format: str
     is_by_rows: bool = False  # FP8 with a scale for each row
+    search: bool = False  # for FP4's block scales
 
     @property
     def block(self) -> tuple[int, int] | None:
@@ -25,22 +26,29 @@ class Recipe(NamedTuple):
             return None if self.is_by_rows else (128, 128)
         return bs.FORMATS[self.format].blocks[0]
 
-    def quantize(self, weight: Tensor, amax: float) -> "bs.QTensor":
+    def quantize(
+        self, weight: Tensor, amax: float, importance: Tensor | None = None
+    ) -> "bs.QTensor":
         """NVFP4's global scale comes from `amax`, as the reciprocal of a float32 divisor."""
         weight = weight.float() if weight.dtype == torch.float64 else weight
         divisor = torch.tensor(_NVFP4_RANGE / max(amax, 1e-8), dtype=torch.float32, device="cpu")
+        importance = None if importance is None else importance.to(weight.device)
         quantizers: dict[str, Callable[[], bs.QTensor]] = {
-            "nvfp4": lambda: bs.quantize_nvfp4(weight, global_scale=float(1 / divisor)),
-            "mxfp4": lambda: bs.quantize_mxfp4(weight),
+            "nvfp4": lambda: bs.quantize_nvfp4(
+                weight, global_scale=float(1 / divisor), search=self.search, importance=importance
+            ),
+            "mxfp4": lambda: bs.quantize_mxfp4(weight, search=self.search, importance=importance),
             "fp8": lambda: bs.quantize_fp8(weight, block=(128, 128)),
         }
         return _quantize_rows(weight) if self.is_by_rows else quantizers[self.format]()
 
-    def quantize_expert(self, weights: Sequence[Tensor]) -> list["bs.QTensor"]:
+    def quantize_expert(
+        self, weights: Sequence[Tensor], importances: Sequence[Tensor | None]
+    ) -> list["bs.QTensor"]:
         """Gate, up and down. The first two share their global scale."""
         gate, up, down = map(checked_amax, weights)
         amaxes = (max(gate, up), max(gate, up), down)
-        return [self.quantize(weight, amax) for weight, amax in zip(weights, amaxes, strict=True)]
+        return [self.quantize(*each) for each in zip(weights, amaxes, importances, strict=True)]
 
 
 def checked_amax(weight: Tensor, subject: str = "a weight") -> float:

@@ -66,3 +66,12 @@ def _refuse(
             f"scales must be {rule}, but {int(is_bad.sum())} of them are not; "
             f"the first is {values[is_bad][0]:g} at {place}",
         )
+
+
+def read_floats(
+    tensors: Tensors, stored: Stored, device: torch.device, index: int | None = None
+) -> Tensor:
+    """A weight's values, whether it is quantized or not."""
+    if stored.format is None:
+        return tensors.read(stored.data).to(device)
+    return read_weight(tensors, stored, index).to(device).dequantize()

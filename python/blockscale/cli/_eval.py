@@ -1,8 +1,8 @@
 """`blockscale eval`."""
 
-import copy
 import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,7 +28,9 @@ from blockscale.cli._shared import (
     report,
     track,
 )
+from blockscale.cli._texts import Calibration, CalibrationTokens, read_calibration, read_text
 from blockscale.hf._evaluate import score
+from blockscale.hf._limits import CALIBRATION_TOKENS
 
 SAMPLE_TEXT = Path(__file__).with_name("sample.txt")
 
@@ -39,6 +41,15 @@ def evaluate(
         list[str] | None,
         typer.Option(help=f"Any of {', '.join(FORMATS)}; it may be repeated. By default, all."),
     ] = None,
+    expert_format: Annotated[
+        list[str] | None,
+        typer.Option(help="Another one for the experts, tried with each; it may be repeated."),
+    ] = None,
+    search: Annotated[
+        bool, typer.Option("--search", help="Also try FP4 with the search for block scales.")
+    ] = False,
+    calibration: Calibration = None,
+    calibration_tokens: CalibrationTokens = CALIBRATION_TOKENS,
     text: Annotated[
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="UTF-8. By default, a short sample."),
@@ -54,18 +65,43 @@ def evaluate(
     """Compare perplexity, KL divergence, size and speed with the unquantized model's."""
     for name in format or []:
         check_choice("--format", name, FORMATS)
+    for name in expert_format or []:
+        check_choice("--expert-format", name, FORMATS)
     check_writable("--json", json_path)
     target = choose_device(device)
     with plain_errors():
-        content = _read_text(text or SAMPLE_TEXT)
+        content, other = read_text(text or SAMPLE_TEXT), read_calibration(calibration)
+        if other == content:
+            raise ValueError(f"{calibration}: is the text that is scored, which would flatter it")
         loaded = _load(model, revision, target)
-        from blockscale.hf._tokenizer import tokenize  # which needs transformers
+        # These need transformers.
+        from blockscale.hf._calibration import calibration_windows
+        from blockscale.hf._tokenizer import tokenize
+        from blockscale.hf._variants import variants
 
-        ids = tokenize(Files(model, revision), loaded.config, content)
+        encode = partial(tokenize, Files(model, revision), loaded.config)
+        ids = encode(content)
+        if getattr(loaded, "is_quantized", False):
+            given = {
+                "--format": format,
+                "--expert-format": expert_format,
+                "--search": search,
+                "--calibration": calibration,
+            }
+            if option := next((name for name, value in given.items() if value), None):
+                raise ValueError(f"the model is quantized already, so {option} does not apply")
+            others: Iterable[tuple[str, Any]] = [("as stored", loaded)]
+        else:
+            windows = None
+            if other is not None:
+                windows = calibration_windows(loaded, encode(other), calibration_tokens)
+            progress = partial(track, "Calibrating")
+            others = variants(loaded, format or FORMATS, expert_format, search, windows, progress)
+        reference = _reference(loaded, baseline, target)
         context = min(context, getattr(loaded.config, "max_position_embeddings", None) or context)
         rows = [
             score(name, each, reference, ids, context, partial(track, f"Scoring {name}"))
-            for name, each, reference in _models(loaded, format, baseline, target)
+            for name, each in itertools.chain(_named(reference), others)
         ]
     table = Table("format", "perplexity", "KL", "weights", "tokens/s", box=box.SIMPLE_HEAD)
     for row in rows:
@@ -81,13 +117,6 @@ def evaluate(
         f"{model}: {about['tokens']} tokens in windows of {context}, on {about['device']}",
         table,
     )
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}: is not UTF-8: {error}") from None
 
 
 def _load(source: str, revision: str | None, device: torch.device) -> Any:
@@ -106,26 +135,17 @@ def _load(source: str, revision: str | None, device: torch.device) -> Any:
     return model
 
 
-def _models(
-    model: Any, formats: list[str] | None, baseline: str | None, device: torch.device
-) -> Iterator[tuple[str, Any, Any | None]]:
-    """Each one's name, itself, and the model that it is compared with."""
-    is_quantized = getattr(model, "is_quantized", False)
-    if is_quantized and formats:
-        raise ValueError("the model is quantized already, so --format does not apply")
-    if not is_quantized and baseline is not None:
-        raise ValueError("the model is not quantized, so it is its own --baseline")
-    reference = None if is_quantized else model
+def _reference(model: Any, baseline: str | None, device: torch.device) -> Any | None:
+    """The model that the others are compared with."""
+    if getattr(model, "is_quantized", False):
+        return None if baseline is None else _load(baseline, None, device)
     if baseline is not None:
-        reference = _load(baseline, None, device)
-    if reference is not None:
-        is_plain = not getattr(reference, "is_quantized", False)
-        name = str(reference.dtype).removeprefix("torch.") if is_plain else "baseline"
-        yield name, reference, reference
-    if is_quantized:
-        yield "as stored", model, reference
-        return
-    for format in dict.fromkeys(formats or FORMATS):
-        # The copy shares the parameters, which quantizing only drops.
-        shared: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
-        yield format, bs.hf.quantize(copy.deepcopy(model, shared), format), model
+        raise ValueError("the model is not quantized, so it is its own --baseline")
+    return model
+
+
+def _named(reference: Any | None) -> list[tuple[str, Any]]:
+    if reference is None:
+        return []
+    is_plain = not getattr(reference, "is_quantized", False)
+    return [(str(reference.dtype).removeprefix("torch.") if is_plain else "baseline", reference)]

@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -27,7 +26,9 @@ from blockscale.cli._shared import (
     report,
     track,
 )
+from blockscale.cli._texts import Calibration, CalibrationTokens, read_calibration
 from blockscale.hf import _require_transformers
+from blockscale.hf._limits import CALIBRATION_TOKENS
 
 
 def quantize(
@@ -45,6 +46,11 @@ def quantize(
     experts_only: Annotated[
         bool, typer.Option("--experts-only", help="Leave all but the experts as they are.")
     ] = False,
+    search: Annotated[
+        bool, typer.Option("--search", help="Give each FP4 block the scale with the least error.")
+    ] = False,
+    calibration: Calibration = None,
+    calibration_tokens: CalibrationTokens = CALIBRATION_TOKENS,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint's own files in OUT.")
     ] = False,
@@ -58,18 +64,22 @@ def quantize(
     check_writable("--json", json_path)
     target = choose_device(device)
     with plain_errors(), _unwinding_on_signals():
+        text = read_calibration(calibration)
         _require_transformers()
         from blockscale.hf._choice import Request
         from blockscale.hf._convert import convert
 
+        formats, search = (format, expert_format or format), search or text is not None
         summary = convert(
             model,
             out,
-            Request("quantize", format, expert_format or format, ignore or [], experts_only),
+            Request("quantize", *formats, ignore or [], experts_only, search),
             revision=revision,
             device=target,
             overwrite=overwrite,
-            track=partial(track, "Quantizing"),
+            calibration=text,
+            calibration_tokens=calibration_tokens,
+            track=track,
         )
     left = collections.defaultdict(list)
     for name, reason in summary.reasons.items():
@@ -78,6 +88,10 @@ def quantize(
         dataclasses.asdict(summary),
         json_path,
         f"Wrote {out}: {summary.quantized_matrices} quantized matrices, {decimal(summary.bytes)}",
+        *[f"Calibrated on {summary.calibration_tokens} tokens"] * (text is not None),
+        *_line(
+            "Reached by no token, so only searched", _in_short(summary.not_calibrated, every=True)
+        ),
         *(f"Left unquantized, {why}: {', '.join(_in_short(names))}" for why, names in left.items()),
         *_line("Kept quantized as they were", _in_short(summary.kept_as_stored)),
         *_line("Not copied", summary.files_not_copied),
@@ -86,11 +100,11 @@ def quantize(
     )
 
 
-def _in_short(names: list[str]) -> list[str]:
-    """Names that differ only in their first number are given as one, with their count."""
+def _in_short(names: list[str], *, every: bool = False) -> list[str]:
+    """Names that differ only in their first number, or in `every`, are given as one and counted."""
     alike = collections.defaultdict(list)
     for name in names:
-        alike[re.sub(r"(?<=\.)\d+(?=\.)", "*", name, count=1)].append(name)
+        alike[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name, count=0 if every else 1)].append(name)
     return [f"{name} ({len(each)})" if len(each) > 1 else each[0] for name, each in alike.items()]
 
 

@@ -4,7 +4,12 @@ import importlib.metadata
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from blockscale.hf._limits import CALIBRATION_TOKENS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -36,18 +41,26 @@ def quantize(
     input_format: str | None = None,
     ignore: Sequence[str] = (),
     experts_only: bool = False,
+    search: bool = False,
+    calibration: str | Tensor | Sequence[int] | None = None,
+    calibration_tokens: int = CALIBRATION_TOKENS,
 ) -> "PreTrainedModel":
     """Quantizes a model's linear and expert layers in place, to "nvfp4", "mxfp4" or "fp8".
 
     Experts take `expert_format` if that is given. Layers that match a pattern in `ignore` stay as
     they are, as do all but experts under `experts_only`. A model that is refused is left as it was.
+
+    `search` is the FP4 quantizers'. `calibration` is a text or its token ids; it implies the search,
+    and weighs it by each layer's inputs on up to `calibration_tokens` of them.
     """
     _require_transformers()
     from blockscale.hf._choice import Request
-    from blockscale.hf._quantize import quantize_model
+    from blockscale.hf._quantize import importance_of, quantize_model
 
-    request = Request("hf.quantize", format, expert_format or format, ignore, experts_only)
-    return quantize_model(model, request, input_format)
+    search = search or calibration is not None
+    request = Request("hf.quantize", format, expert_format or format, ignore, experts_only, search)
+    measure = partial(importance_of, model, calibration, calibration_tokens)
+    return quantize_model(model, request, input_format, measure)
 
 
 def _require_transformers() -> None:

@@ -39,11 +39,13 @@ class Request:
     expert_format: str
     ignore: Sequence[str] = ()
     experts_only: bool = False
+    search: bool = False
 
     def __post_init__(self) -> None:
         check_format(self.operation, "format", self.format)
         check_format(self.operation, "expert_format", self.expert_format)
         bs.checks.check_choice(self.operation, "experts_only", self.experts_only, (False, True))
+        bs.checks.check_choice(self.operation, "search", self.search, (False, True))
         if not isinstance(self.ignore, list | tuple) or not all(
             isinstance(p, str) for p in self.ignore
         ):
@@ -55,6 +57,10 @@ class Request:
                 raise ValueError(
                     f"{self.operation}: the pattern {pattern!r} is bad: {error}"
                 ) from None
+
+    def recipe(self, format: str, needs_rows: bool) -> Recipe:
+        is_fp4 = bs.FORMATS[format].bits == 4
+        return Recipe(format, needs_rows and not is_fp4, self.search and is_fp4)
 
     def matches(self, name: str) -> set[str]:
         return {pattern for pattern in self.ignore if _compile(pattern).match(name)}
@@ -74,6 +80,9 @@ class Choice:
     left: dict[str, str] = dataclasses.field(default_factory=dict)  # and why
     # For a linear layer, all that share its NVFP4 global scale.
     joined: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+
+    def searched(self) -> list[str]:
+        return [name for name, recipe in self.recipes.items() if recipe.search]
 
 
 def choose_layers(
@@ -123,6 +132,10 @@ def choose_layers(
         reasons = "".join(f"; {count} left: {reason}" for reason, count in counts.items())
         kinds = "gated expert" if request.experts_only else "expert or torch.nn.Linear"
         raise ValueError(f"{type(model).__name__} has no {kinds} layers to quantize{reasons}")
+    if request.search and not choice.searched():
+        raise ValueError(
+            f"{request.operation}: the search and calibration serve FP4, but all layers become fp8"
+        )
     return choice
 
 
@@ -182,7 +195,7 @@ def _choose_experts(choice: Choice, request: Request, layers: Mapping[str, nn.Mo
             raise ValueError(f"{error}; ignore 'experts' to quantize the rest") from None
         sizes[name] = [[(width, hidden)] * 2, [(hidden, width)]]
     is_by_rows = not all(fits_blocks(shapes) for each in sizes.values() for shapes in each)
-    recipe = Recipe(request.expert_format, is_by_rows and request.expert_format == "fp8")
+    recipe = request.recipe(request.expert_format, is_by_rows)
     choice.recipes |= dict.fromkeys(sizes, recipe)
 
 
@@ -211,7 +224,7 @@ def _choose_linears(
             sets.append(names)
     # One recipe serves all, since transformers can dequantize no mix of dense ones.
     is_by_rows = not all(fits_blocks([layers[n].weight.shape for n in names]) for names in sets)
-    recipe = Recipe(request.format, (is_by_rows or needs_rows) and request.format == "fp8")
+    recipe = request.recipe(request.format, is_by_rows or needs_rows)
     for names in sets:
         for name in names:
             if must_be_floats(name, recipe.format, recipe.block):

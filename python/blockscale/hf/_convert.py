@@ -1,9 +1,9 @@
 """Quantizes a checkpoint into another, with one layer in memory at a time."""
 
-import collections
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,17 @@ from blockscale.checkpoint._output import Matrix, Output
 from blockscale.checkpoint._recipes import checked_amax
 from blockscale.checkpoint._side_files import copy_side_files
 from blockscale.checkpoint._tensors import Tensors
-from blockscale.checkpoint._weights import read_weight
+from blockscale.checkpoint._weights import read_floats, read_weight
 from blockscale.checkpoint._writer import ShardWriter, write_json
+from blockscale.hf._calibration import Importance, calibration_windows
 from blockscale.hf._choice import FOR_ENGINES, NOT_EXPERTS, Choice, Request, choose_layers
 from blockscale.hf._config import read_config, read_generation_config, unquantized_settings
 from blockscale.hf._matching import Matching
 from blockscale.hf._originals import expert_sizes, is_experts, is_transposed
 from blockscale.hf._saving import new_output, portability_notes, unquantized_matrices
 from blockscale.hf._sources import ExpertSource
+from blockscale.hf._streaming import calibrate_checkpoint
+from blockscale.hf._tokenizer import tokenize
 
 _NUMBER_OF_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
@@ -37,6 +40,9 @@ class Summary:
     out: str
     format: str
     expert_format: str
+    search: bool
+    calibration_tokens: int
+    not_calibrated: list[str]  # layers and experts that no token reached
     quantized_matrices: int
     unquantized_layers: list[str]
     reasons: dict[str, str]  # for each of those
@@ -56,7 +62,9 @@ def convert(
     revision: str | None,
     device: torch.device,
     overwrite: bool,
-    track: Callable[[list[str]], Iterable[str]],
+    calibration: str | None,
+    calibration_tokens: int,
+    track: Callable[[str, list[str]], Iterable[str]],
 ) -> Summary:
     files = Files(source, revision)
     destination = Destination(out, files, overwrite=overwrite)
@@ -64,12 +72,19 @@ def convert(
         tensors = Tensors(files)
         matching = _checked_matching(tensors)
         read_generation_config(tensors)
-        choice = _choose(matching, request)
+        choice = choose_layers(matching.model, request, matching.stored_names(), matching.names)
         not_copied = copy_side_files(files, folder)
+        importance = Importance()
+        if calibration is not None:
+            ids = tokenize(files, matching.model.config, calibration)
+            windows = calibration_windows(matching.model, ids, calibration_tokens)
+            importance = calibrate_checkpoint(
+                matching, choice.searched(), windows, device, partial(track, "Calibrating")
+            )
         writer = ShardWriter(folder)
-        converter = _Converter(matching, choice, request, device, writer)
+        converter = _Converter(matching, choice, request, importance, device, writer)
         previous = None
-        for name in track(sorted(matching.names, key=dot_natural_key)):
+        for name in track("Quantizing", sorted(matching.names, key=dot_natural_key)):
             layer = re.search(r"\.\d+\.", name)
             if layer and previous not in (None, name[: layer.end()]):
                 writer.end_layer()
@@ -86,6 +101,9 @@ def convert(
         out=str(out),
         format=request.format,
         expert_format=request.expert_format,
+        search=request.search,
+        calibration_tokens=importance.tokens,
+        not_calibrated=importance.unreached(matching.model, choice.searched()),
         quantized_matrices=converter.output.matrices,
         unquantized_layers=list(converter.left),
         reasons=converter.left,
@@ -105,16 +123,6 @@ def _checked_matching(tensors: Tensors) -> Matching:
     return matching
 
 
-def _choose(matching: Matching, request: Request) -> Choice:
-    names = collections.defaultdict(list)
-    for data, layer in matching.layers.items():
-        names[layer].append(matching.weights[data].module)
-    for layer, stacks in matching.stacks.items():
-        if {"gate_up_proj", "down_proj"} <= stacks.keys():
-            names[layer] += [stack.name for stack in stacks.values()]
-    return choose_layers(matching.model, request, names, matching.names)
-
-
 class _Converter:
     """Layers go by the model's names, and matrices by the checkpoint's."""
 
@@ -123,12 +131,13 @@ class _Converter:
         matching: Matching,
         choice: Choice,
         request: Request,
+        importance: Importance,
         device: torch.device,
         writer: ShardWriter,
     ) -> None:
         self._matching, self._tensors = matching, matching.tensors
         self._choice, self._request, self._device, self._writer = choice, request, device, writer
-        self._dtype = matching.dtype()
+        self._importance, self._dtype = importance, matching.dtype()
         self._data = {layer: data for data, layer in matching.layers.items()}
         self._experts = {
             layer: ExpertSource(matching, layer, device)
@@ -174,7 +183,8 @@ class _Converter:
                 self._amaxes[joined] = max(self._amax(part, self._read(part)) for part in parts)
             amax = self._amaxes[joined]
         self._quantized.add(layer)
-        self._writer.add(self.output.linear([stored.module, layer], recipe.quantize(weight, amax)))
+        w = recipe.quantize(weight, amax, self._importance.of_linear(layer))
+        self._writer.add(self.output.linear([stored.module, layer], w))
 
     def _quantize_experts(self, layer: str) -> None:
         if layer in self._quantized:
@@ -185,7 +195,8 @@ class _Converter:
         def experts() -> Iterator[list[Matrix]]:
             for number in range(expert_sizes(self._matching.model.get_submodule(layer))[0]):
                 weights, biases = source.read(number)
-                yield list(zip(recipe.quantize_expert(weights), biases, strict=True))
+                ws = recipe.quantize_expert(weights, self._importance.of_expert(layer, number))
+                yield list(zip(ws, biases, strict=True))
 
         for tensors in self.output.experts([source.parent, layer], experts(), source.projections):
             self._writer.add(tensors)
@@ -236,9 +247,7 @@ class _Converter:
         self.left[module] = reason or known or "no plain linear or gated expert layer"
 
     def _read(self, stored: Stored) -> Tensor:
-        if stored.format is None:
-            return self._tensors.read(stored.data).to(self._device)
-        return read_weight(self._tensors, stored).to(self._device).dequantize()
+        return read_floats(self._tensors, stored, self._device)
 
     def _amax(self, stored: Stored, weight: Tensor) -> float:
         try:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_RUN = 8
+
 
 @dataclasses.dataclass
 class Scores:
@@ -31,25 +33,35 @@ def windows(ids: Tensor, context: int) -> list[Tensor]:
 
 
 @torch.no_grad()
-def _log_probabilities(model: Any, window: Tensor) -> Tensor:
+def _logits(model: Any, window: Tensor) -> tuple[Tensor, ...]:
+    """In runs of a few tokens, since each run takes several copies in float32."""
     logits: Tensor = model(window[None, :-1].to(model.device), use_cache=False).logits[0]
-    return logits.float().log_softmax(-1)
+    return logits.split(_RUN)
+
+
+def _sums(model: Any, baseline: Any | None, window: Tensor) -> tuple[float, float]:
+    """Of the loss and of the divergence, over one window."""
+    loss, divergence = 0.0, 0.0
+    others = None if baseline is None or baseline is model else _logits(baseline, window)
+    for run, (logits, ids) in enumerate(
+        zip(_logits(model, window), window[1:, None].split(_RUN), strict=True)
+    ):
+        predicted = logits.float().log_softmax(-1)
+        loss -= float(predicted.gather(1, ids.to(predicted.device)).double().sum())
+        if others is not None:
+            expected = others[run].to(predicted.device).float().log_softmax(-1)
+            if expected.shape != predicted.shape:
+                raise ValueError("the baseline must have the model's vocabulary")
+            divergence += float((expected.exp() * (expected - predicted)).sum(-1).double().sum())
+    return loss, divergence
 
 
 def quality(
     model: Any, baseline: Any | None, parts: Iterable[Tensor]
 ) -> tuple[float, float | None]:
     """Perplexity, and the KL divergence if there is a baseline."""
-    tokens, loss, divergence = 0, 0.0, 0.0
-    for window in parts:
-        predicted = _log_probabilities(model, window)
-        tokens += len(predicted)
-        loss -= float(predicted.gather(1, window[1:, None].to(predicted.device)).double().sum())
-        if baseline is not None and baseline is not model:
-            expected = _log_probabilities(baseline, window).to(predicted.device)
-            if expected.shape != predicted.shape:
-                raise ValueError("the baseline must have the model's vocabulary")
-            divergence += float((expected.exp() * (expected - predicted)).sum(-1).double().sum())
+    sums = [(len(window) - 1, *_sums(model, baseline, window)) for window in parts]
+    tokens, loss, divergence = map(sum, zip(*sums, strict=True))
     return math.exp(min(loss / tokens, 700)), None if baseline is None else divergence / tokens
 
 

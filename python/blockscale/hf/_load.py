@@ -9,13 +9,13 @@ import collections
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from blockscale.checkpoint._checkpoint import check_input_format
@@ -66,24 +66,29 @@ def load_model(
         config = type(config).from_dict({**config.to_dict(), "quantization_config": None})
     matching = Matching(tensors, config, options.get("key_mapping"))
     matching.check_complete()
+    return build_model(matching, config, StoredLayers(matching, input_format), options)
+
+
+def build_model(
+    matching: Matching, config: PreTrainedConfig, layers: "StoredLayers", options: dict[str, Any]
+) -> Any:
     config.dtype = matching.dtype()
-    layers = _StoredLayers(matching, input_format)
     if layers.parts.keys() & {
         key.rpartition(".")[0] for key in matching.model.all_tied_weights_keys
     }:
         config.tie_word_embeddings = False
     if matching.model.can_generate() and "generation_config" not in options:
-        options["generation_config"] = read_generation_config(tensors)
+        options["generation_config"] = read_generation_config(matching.tensors)
 
     loaded: Any = type(matching.model).from_pretrained(
         None,
         config=config,
         state_dict=layers.other_tensors(),
-        **{**options, "quantization_config": Config(layers) if layers.parts else None},
+        **{**options, "quantization_config": Config(layers) if layers.is_needed() else None},
     )
     model = loaded[0] if options.get("output_loading_info") else loaded
     mend_norms(model)
-    model.name_or_path = model.config.name_or_path = files.source
+    model.name_or_path = model.config.name_or_path = matching.tensors.files.source
     # Saving then restores the checkpoint's names for the quantized layers too.
     model._weight_conversions = None
     return loaded
@@ -99,15 +104,26 @@ class _Unread:
         return self._read()[index]
 
 
-class _StoredLayers:
-    def __init__(self, matching: Matching, input_format: str | None) -> None:
+def leave_out(module: nn.Module, keys: Iterable[str]) -> None:
+    """So that transformers neither loads nor misses these parameters."""
+    for key in (key for key in keys if getattr(module, key, None) is not None):
+        delattr(module, key)
+        # Some models' initializers see it, and want a matrix.
+        module.register_buffer(key, torch.empty(1, 1, device="meta"), persistent=False)
+
+
+class StoredLayers:
+    def __init__(
+        self, matching: Matching, input_format: str | None, skipped: Collection[str] = ()
+    ) -> None:
         self._matching, self._tensors = matching, matching.tensors
         self._input_format = input_format
         self._device_map: dict[str, Any] = {}
         self._sizes: dict[str, int] = {}
         found = collections.defaultdict(list)
         for data, layer in matching.layers.items():
-            found[layer].append(matching.weights[data])
+            if layer not in skipped:
+                found[layer].append(matching.weights[data])
         self.parts: dict[str, list[Stored]] = {
             layer: parts for layer, parts in found.items() if any(part.format for part in parts)
         }
@@ -127,10 +143,15 @@ class _StoredLayers:
             if matching.place(parts[0].data) is None
         ]
 
-    def other_tensors(self) -> dict[str, _Unread]:
+    def is_needed(self) -> bool:
+        return bool(self.parts)
+
+    def taken_names(self) -> set[str]:
         parts = [part for parts in self.parts.values() for part in parts]
-        ours = {name for part in parts for name in (part.data, bias_name(part))}
-        others = {}
+        return {name for part in parts for name in (part.data, bias_name(part))}
+
+    def other_tensors(self) -> dict[str, _Unread]:
+        ours, others = self.taken_names(), {}
         for layer in self._unstacked:
             source = ExpertSource(self._matching, layer, torch.device("cpu"))
             ours.update(source.names)
@@ -158,10 +179,7 @@ class _StoredLayers:
         for name, parts in self.parts.items():
             module: Any = model.get_submodule(name)
             keys = EXPERT_PARAMETERS if is_experts(module) else ("weight", "bias")
-            for key in (key for key in keys if getattr(module, key, None) is not None):
-                delattr(module, key)
-                # Some models' initializers see it, and want a matrix.
-                module.register_buffer(key, torch.empty(1, 1, device="meta"), persistent=False)
+            leave_out(module, keys)
             self._sizes[f"{name}.{keys[0]}"] = sum(map(_packed_bytes, parts))
 
     def placeholder_bytes(self, name: str) -> int | None:

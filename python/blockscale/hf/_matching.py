@@ -102,6 +102,16 @@ class Matching:
         dtype: torch.dtype = DTYPES[largest.dtype if largest else "BF16"]
         return dtype
 
+    def stored_names(self) -> dict[str, list[str]]:
+        """The checkpoint's names for each layer that can be read from it by itself."""
+        names = collections.defaultdict(list)
+        for data, layer in self.layers.items():
+            names[layer].append(self.weights[data].module)
+        for layer, stacks in self.stacks.items():
+            if {"gate_up_proj", "down_proj"} <= stacks.keys():
+                names[layer] += [stack.name for stack in stacks.values()]
+        return dict(names)
+
     def place(self, name: str) -> Place | None:
         stored = self.weights.get(name)
         name = f"{stored.module}.weight" if stored and stored.format else name

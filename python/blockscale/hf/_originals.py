@@ -13,6 +13,8 @@ import blockscale as bs
 from blockscale.checkpoint._experts import SEPARATE
 
 EXPERT_PARAMETERS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
+# One expert's gate [I, H], up [I, H] and down [H, I], and their biases.
+ExpertValues = tuple[list[Tensor], list[Tensor | None]]
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -28,6 +30,11 @@ def is_experts(module: nn.Module) -> bool:
     """Whether it has gated experts in the stacks of EXPERT_PARAMETERS."""
     is_hooked = getattr(module, "has_gate", False) and hasattr(module, "is_concatenated")
     return is_hooked or is_unrouted(module)
+
+
+def has_plain_experts(module: nn.Module) -> bool:
+    """Whether an expert is no more than its three matrices, with gated() between them."""
+    return is_experts(module) and not getattr(module, "has_post_expert_norm", False)
 
 
 def is_unrouted(module: nn.Module) -> bool:
@@ -61,16 +68,35 @@ def projection_names(model: PreTrainedModel) -> tuple[str, str, str]:
     return SEPARATE[any(re.search(r"experts.*\.w1", pattern) for pattern in patterns)]
 
 
+def read_expert(module: Any, expert: int) -> ExpertValues:
+    gate_up, down = (
+        w[expert].T if is_transposed(module) else w[expert]
+        for w in (module.gate_up_proj, module.down_proj)
+    )
+    biases: list[Tensor | None] = [None] * 3
+    if has_bias(module):
+        halves = split_rows(module, module.gate_up_proj_bias[expert])
+        biases = [*halves, module.down_proj_bias[expert]]
+    return [*split_rows(module, gate_up), down], biases
+
+
+def gated(module: Any, gate: Tensor, up: Tensor) -> Tensor:
+    """The module's own activation, of two [T, I]."""
+    result: Tensor
+    if is_unrouted(module):
+        result = module.act_fn(gate) * up
+    else:
+        result = module._apply_gate(join_rows(module, gate.T, up.T).T)
+    return result
+
+
 def activation_of(name: str, module: Any) -> bs.SwiGLU:
     """Models state it in many ways, so each candidate is tried against the module's own."""
-    if getattr(module, "has_post_expert_norm", False):
+    if not has_plain_experts(module):
         raise ValueError(f"{name}: each expert's result passes a norm, which is not supported")
     values = torch.tensor([-1e4, -40, -3, -0.5, 1, 6, 40, 1e4], dtype=torch.float32, device="cpu")
     gate, up = torch.cartesian_prod(values, values).T
-    if is_unrouted(module):
-        expected = module.act_fn(gate) * up
-    else:
-        expected = module._apply_gate(join_rows(module, gate, up)[None])[0]
+    expected = gated(module, gate[None], up[None])[0]
 
     def stated(key: str) -> list[float]:
         values = (getattr(module, key, None), getattr(module, f"swiglu_{key}", None))

@@ -1,26 +1,38 @@
 """Quantizes a transformers model in memory."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.utils.logging import tqdm
 
+import blockscale as bs
 from blockscale.checkpoint._checkpoint import check_input_format
+from blockscale.checkpoint._files import Files
 from blockscale.checkpoint._recipes import Recipe, checked_amax
 from blockscale.checkpoint._stacking import Expert, join_gate_and_up, stack_experts
+from blockscale.hf._calibration import Importance, calibrate_model, calibration_windows
 from blockscale.hf._choice import Request, choose_layers
 from blockscale.hf._layers import install_experts, mend_norms, replace_linear
-from blockscale.hf._originals import activation_of, has_bias, is_experts, is_transposed, split_rows
+from blockscale.hf._limits import MOST_CALIBRATION_BYTES
+from blockscale.hf._originals import activation_of, is_experts, read_expert
 from blockscale.hf._quantizer import Config, Quantizer
+from blockscale.hf._tokenizer import tokenize
 
 _OPERATION = "hf.quantize"
 
 
 @torch.no_grad()
 def quantize_model(
-    model: PreTrainedModel, request: Request, input_format: str | None
+    model: PreTrainedModel,
+    request: Request,
+    input_format: str | None,
+    measure: Callable[[list[str]], Importance],
 ) -> PreTrainedModel:
+    """`measure` is given the layers that are searched, once the model has passed all checks."""
     if not isinstance(model, PreTrainedModel):
         raise ValueError(f"{_OPERATION}: model must be a transformers model, got {type(model)}")
     check_input_format(_OPERATION, input_format)
@@ -29,12 +41,15 @@ def quantize_model(
     choice = choose_layers(model, request)
     recipes = choice.recipes
     amaxes = {name: _checked_amax(model, name) for name in recipes}
+    importance = measure(choice.searched())
 
     def convert(name: str, *, keep: bool) -> None:
         module: Any = model.get_submodule(name)
         if is_experts(module):
             experts = stack_experts(
-                partial(_quantize_expert, module, recipes[name]),
+                partial(
+                    _quantize_expert, module, recipes[name], partial(importance.of_expert, name)
+                ),
                 range(len(module.down_proj)),
                 module.down_proj.device,
                 input_format,
@@ -43,7 +58,8 @@ def quantize_model(
             if keep:
                 install_experts(model, name, experts)
         else:
-            w = recipes[name].quantize(module.weight, max(amaxes[n] for n in choice.joined[name]))
+            amax = max(amaxes[n] for n in choice.joined[name])
+            w = recipes[name].quantize(module.weight, amax, importance.of_linear(name))
             replace_linear(model, name, w, module.bias, input_format)
             if not keep:
                 model.set_submodule(name, module)
@@ -78,14 +94,51 @@ def _checked_amax(model: PreTrainedModel, name: str) -> float:
     return largest
 
 
-def _quantize_expert(module: Any, recipe: Recipe, expert: int) -> Expert:
-    gate_up, down = (
-        w[expert].T if is_transposed(module) else w[expert]
-        for w in (module.gate_up_proj, module.down_proj)
-    )
-    gate, up, down = recipe.quantize_expert([*split_rows(module, gate_up), down])
+def _quantize_expert(
+    module: Any, recipe: Recipe, importances: Callable[[int], list[Tensor | None]], expert: int
+) -> Expert:
+    weights, biases = read_expert(module, expert)
+    gate, up, down = recipe.quantize_expert(weights, importances(expert))
     result = Expert(join_gate_and_up(gate, up), down)
-    if has_bias(module):
-        result.gate_up_bias = torch.cat(split_rows(module, module.gate_up_proj_bias[expert]))
-        result.down_bias = module.down_proj_bias[expert]
+    if found := [bias for bias in biases if bias is not None]:
+        result.gate_up_bias, result.down_bias = torch.cat(found[:2]), found[2]
     return result
+
+
+def importance_of(
+    model: PreTrainedModel,
+    calibration: str | Tensor | Sequence[int] | None,
+    tokens: int,
+    layers: list[str],
+) -> Importance:
+    bs.checks.check_count(_OPERATION, "calibration_tokens", tokens, 1)
+    if calibration is None:
+        return Importance()
+    windows = calibration_windows(model, _token_ids(model, calibration), tokens)
+    return calibrate_model(model, layers, windows, partial(tqdm, desc="Calibrating"))
+
+
+def _token_ids(model: PreTrainedModel, calibration: str | Tensor | Sequence[int]) -> Tensor:
+    if isinstance(calibration, str):
+        if not model.name_or_path:
+            raise ValueError(
+                f"{_OPERATION}: the model was not loaded from a checkpoint, so it has no "
+                "tokenizer; give calibration as token ids"
+            )
+        if (length := len(calibration.encode())) > MOST_CALIBRATION_BYTES:
+            rule = f"have at most {MOST_CALIBRATION_BYTES} bytes"
+            raise bs.checks.bad(_OPERATION, "calibration", rule, length)
+        files = Files(model.name_or_path, getattr(model.config, "_commit_hash", None))
+        return tokenize(files, model.config, calibration)
+    is_list = isinstance(calibration, list | tuple) and all(type(i) is int for i in calibration)
+    ids = torch.tensor(calibration) if is_list else calibration
+    if (
+        not isinstance(ids, Tensor)
+        or ids.dtype not in (torch.int32, torch.int64)
+        or ids.numel() == 0
+    ):
+        raise bs.checks.bad(_OPERATION, "calibration", "be a text, or some token ids", calibration)
+    size = model.config.get_text_config().vocab_size
+    for extreme in map(int, ids.aminmax()):
+        bs.checks.check_count(_OPERATION, "each id of calibration", extreme, 0, size - 1)
+    return ids.flatten()

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from blockscale.checkpoint._experts import StoredExperts, bias_name
 from blockscale.checkpoint._recipes import checked_amax
-from blockscale.checkpoint._weights import read_weight
+from blockscale.checkpoint._weights import read_floats
 from blockscale.hf._matching import Matching
 from blockscale.hf._originals import (
     EXPERT_PARAMETERS,
+    ExpertValues,
     expert_sizes,
     has_bias,
     is_transposed,
@@ -47,8 +48,7 @@ class ExpertSource:
             else projection_names(matching.model)
         )
 
-    def read(self, expert: int) -> tuple[list[Tensor], list[Tensor | None]]:
-        """Gate [I, H], up [I, H] and down [H, I], and their biases."""
+    def read(self, expert: int) -> ExpertValues:
         found = self._from_stacks(expert) if self._stacks else self._from_parts(expert)
         for name, weight, _ in found:
             try:
@@ -97,10 +97,7 @@ class ExpertSource:
         tensors, index = self._tensors, expert if self._stored.is_stacked else None
         found = []
         for part in self._stored.parts(expert):
-            if part.format is None:
-                rows = tensors.read(part.data).to(self._device)
-            else:
-                rows = read_weight(tensors, part, index).to(self._device).dequantize()
+            rows = read_floats(tensors, part, self._device, index)
             bias = tensors.read(bias_name(part), index) if bias_name(part) in tensors else None
             found.append((part.data, rows, bias))
         return found

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blockscale._checks import FLOAT32_MAX, bad, check_choice, check_floats
+from blockscale._checks import FLOAT32_MAX, bad, check_choice, check_floats, check_search
 from blockscale._tensors.formats import checked_block
 from blockscale._tensors.matrices import expand_prefix
 from blockscale._tensors.qtensor import QTensor
@@ -19,6 +19,7 @@ from blockscale.reference._numbers import (
     encode,
     floor_log2,
 )
+from blockscale.reference._search import best_scales
 
 _SCALE_VALUES = {torch.float8_e4m3fn: E4M3, torch.float8_e8m0fnu: E8M0}
 
@@ -60,16 +61,22 @@ def _fp4_bytes(scaled: Tensor, has_codes: Tensor) -> Tensor:
     return codes[..., 0::2] | codes[..., 1::2] << 4
 
 
-def quantize_mxfp4(x: Tensor, *, scale_rounding: str = "ceil") -> QTensor:
+def quantize_mxfp4(
+    x: Tensor,
+    *,
+    scale_rounding: str = "ceil",
+    search: bool = False,
+    importance: Tensor | None = None,
+) -> QTensor:
     check_choice("quantize_mxfp4", "scale_rounding", scale_rounding, ("ceil", "floor"))
     blocks, amax = _blocks("quantize_mxfp4", x, 32)
-    if scale_rounding == "ceil":
-        exponent = ceil_log2(divide(amax, 6).clamp(min=2.0**-127))
-    else:
-        exponent = floor_log2(amax.clamp(min=2.0**-125)) - 2
+    ceil = ceil_log2(divide(amax, 6).clamp(min=2.0**-127))
+    exponent = ceil if scale_rounding == "ceil" else floor_log2(amax.clamp(min=2.0**-125)) - 2
     scales = torch.where(amax.isfinite(), exponent + 127, 255).to(torch.uint8)
+    if check_search("quantize_mxfp4", x, search, importance):
+        scales = best_scales(blocks, importance, scales, ceil + 127, E8M0, amax.new_ones(()))
     scaled = (blocks.double() / decode(scales, E8M0)[..., None]).float()
-    return QTensor("mxfp4", _fp4_bytes(scaled, amax.isfinite()), scales)
+    return QTensor("mxfp4", _fp4_bytes(scaled, scales != 255), scales)
 
 
 def _global_scale(x: Tensor, rule: str | float | Tensor, divisor: float) -> Tensor:
@@ -82,12 +89,19 @@ def _global_scale(x: Tensor, rule: str | float | Tensor, divisor: float) -> Tens
 
 
 def quantize_nvfp4(
-    x: Tensor, *, global_scale: str | float | Tensor = "tensor", divisor: float = 6 * 448
+    x: Tensor,
+    *,
+    global_scale: str | float | Tensor = "tensor",
+    divisor: float = 6 * 448,
+    search: bool = False,
+    importance: Tensor | None = None,
 ) -> QTensor:
     blocks, amax = _blocks("quantize_nvfp4", x, 16)
     chosen = _global_scale(x, global_scale, divisor)
     g = expand_prefix(chosen, amax.shape)
     scales = torch.where(amax.isfinite(), encode(amax / (6 * g), E4M3), 0x7F)
+    if check_search("quantize_nvfp4", x, search, importance):
+        scales = best_scales(blocks, importance, scales, scales.clamp(min=8) + 7, E4M3, g)
     s = decode(scales, E4M3).float()
     multiplier = (s * g).reciprocal().clamp(max=FLOAT32_MAX)
     return QTensor("nvfp4", _fp4_bytes(blocks * multiplier[..., None], s > 0), scales, chosen)

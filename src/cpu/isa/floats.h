@@ -4,6 +4,7 @@
 #include "core/access.h"
 #include "core/indexer/problems.h"
 #include "core/quantize/rmsnorm.h"
+#include "cpu/isa/search.h"
 #include "cpu/kernels.h"
 
 namespace blockscale::cpu {
@@ -128,8 +129,15 @@ struct FloatLoops {
   }
 
   static constexpr int kPieceBlocks = 32;
-  static constexpr FloatKernels kKernels = {load_row,      store_row,  amax,       sum_of_squares,
-                                            normalize_row, encode_fp4, encode_fp8, score_page};
+  static constexpr FloatKernels kKernels = {load_row,
+                                            store_row,
+                                            amax,
+                                            sum_of_squares,
+                                            normalize_row,
+                                            encode_fp4,
+                                            SearchLoops<Isa>::search_row,
+                                            encode_fp8,
+                                            score_page};
 };
 
 }  // namespace blockscale::cpu

@@ -118,6 +118,12 @@ def quantize(device, name, dtype, shape, **options):
     assert_same_bytes(got.to(CPU), getattr(bs.reference, name)(x, **options))
 
 
+def search(device, name, shape):
+    x, importance = randn(*shape, device=CPU), torch.rand(shape[-1]) ** 4
+    got = getattr(bs, name)(x.to(device), importance=importance.to(device))
+    assert_same_bytes(got.to(CPU), getattr(bs.reference, name)(x, importance=importance))
+
+
 def rmsnorm(device, format, dtype, shape, has_residual=False):
     """inv_rms is right to float32's accuracy, and given it, every byte is."""
     x, weight = randn(*shape, device=CPU, dtype=dtype), randn(shape[-1], device=CPU, dtype=dtype)
