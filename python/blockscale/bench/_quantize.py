@@ -22,6 +22,8 @@ _QUANTIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "mxfp4": ("quantize_mxfp4", {}),
     "nvfp4 row": ("quantize_nvfp4", {"global_scale": "row"}),
     "nvfp4 tensor": ("quantize_nvfp4", {}),
+    "mxfp4 search": ("quantize_mxfp4", {"search": True}),
+    "nvfp4 search": ("quantize_nvfp4", {"search": True}),
 }
 _EXPERTS = 256
 

@@ -50,8 +50,8 @@ def quantize(
     Experts take `expert_format` if that is given. Layers that match a pattern in `ignore` stay as
     they are, as do all but experts under `experts_only`. A model that is refused is left as it was.
 
-    `search` is the FP4 quantizers'. `calibration` is a text or its token ids; it implies the search,
-    and weighs it by each layer's inputs on up to `calibration_tokens` of them.
+    `search` is the FP4 quantizers'. `calibration` is a text or its token ids; it implies the
+    search, and weighs it by each layer's inputs on up to `calibration_tokens` of them.
     """
     _require_transformers()
     from blockscale.hf._choice import Request
