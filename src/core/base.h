@@ -16,10 +16,10 @@
 #endif
 
 // Before a loop whose turns are independent: a CPU runs them in one vector.
-#ifdef __CUDACC__
-#define BS_LANES BS_UNROLL
-#else
+#if defined(_OPENMP) && !defined(__CUDACC__)
 #define BS_LANES _Pragma("omp simd")
+#else
+#define BS_LANES BS_UNROLL
 #endif
 
 namespace blockscale {
