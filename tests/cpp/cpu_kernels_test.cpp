@@ -74,7 +74,9 @@ TEST(CpuKernels, AllDecodeEveryFp8Code) {
 
 TEST(CpuKernels, AllQuantizeAndSearchToTheSameBytes) {
   Floats x{60, 1088};
-  for (uint32_t i = 0; i < x.values.size(); ++i) x.values[i] = bf16_to_float(i + 200);
+  // Nearly every bfloat16, shuffled so that a block spans a few octaves.
+  for (uint32_t i = 0; i < x.values.size(); ++i)
+    x.values[i] = bf16_to_float(i / 340 * 340 + i * 37 % 340 + 200);
   for (const QuantizerRule rule :
        {QuantizerRule::kMxfp4Ceil, QuantizerRule::kMxfp4Floor, QuantizerRule::kNvfp4Row}) {
     const auto run = [&](const Kernels& isa) {

@@ -96,6 +96,14 @@ def quantized_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield name, module.get_submodule("quantized")
 
 
+def quantized_values(model: nn.Module) -> int:
+    """The number of weights and biases that the quantized layers stand for."""
+    holders: list[Any] = []
+    for _, layer in quantized_layers(model):
+        holders += layer.children() if isinstance(layer, bs.Experts) else [layer]
+    return sum(h.weight.shape.numel() + (0 if h.bias is None else h.bias.numel()) for h in holders)
+
+
 def _run_experts(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:

@@ -1,6 +1,7 @@
 """What transformers knows a blockscale model by."""
 
 import copy
+from functools import partial
 from typing import Any, Protocol, Self
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from blockscale.hf._layers import NAME, needs_experts_hook
+from blockscale.hf._layers import NAME, needs_experts_hook, quantized_values
 from blockscale.hf._saving import state_and_config
 
 
@@ -64,6 +65,10 @@ class Quantizer(HfQuantizer):
         self.quantization_config.source = None
         if needs_experts_hook(model):
             model.set_experts_implementation(NAME)
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel):
+                # A shallow copy sees the same layers, and leaves no cycle to keep them in memory.
+                vars(part)["num_parameters"] = partial(_num_parameters, copy.copy(part))
 
     def is_serializable(self) -> bool:
         return True
@@ -72,9 +77,21 @@ class Quantizer(HfQuantizer):
     def is_trainable(self) -> bool:
         return False
 
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
     def get_state_dict_and_metadata(
         self, model: PreTrainedModel
     ) -> tuple[dict[str, Tensor], dict[str, str]]:
         state, self.quantization_config.saved = state_and_config(model)
         model.config.quantization_config = self.quantization_config
         return state, {}
+
+
+def _num_parameters(
+    model: PreTrainedModel, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    """transformers counts no buffers, which is what quantized layers hold."""
+    floats = type(model).num_parameters(model, only_trainable, exclude_embeddings)
+    return floats + (0 if only_trainable else quantized_values(model))

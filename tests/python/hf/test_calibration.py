@@ -69,7 +69,9 @@ def test_a_quantized_checkpoint_is_calibrated_on_its_values(tmp_path, text, kind
     save_official(tmp_path / "in", model)
     for file in (tmp_path / "floats").glob("tokenizer*"):
         file.rename(tmp_path / "in" / file.name)
-    assert quantize(tmp_path / "in", tmp_path / "out", "--calibration", text, *options).exit_code == 0
+    assert (
+        quantize(tmp_path / "in", tmp_path / "out", "--calibration", text, *options).exit_code == 0
+    )
     which = {"ignore": options[1:], "experts_only": len(options) == 1}
     bs.hf.quantize(model, "nvfp4", calibration=SAMPLE, **which)
     name, got = "model.layers.1.mlp.experts.quantized", bs.hf.load(tmp_path / "out")
