@@ -13,9 +13,9 @@ from blockscale.cli import app
 def bench(monkeypatch):
     """`blockscale bench` on a tiny model."""
     experts = _models.ExpertLayer(32, 2, 128, 64)
-    model = _models.Model(
-        256, dict.fromkeys(["wkv", "gate + up", "down"], (128, 256)), (2, 128, 256), experts, 1024
-    )
+    layers = dict.fromkeys(["wkv", "wq_a + wkv", "gate + up", "down"], (128, 256))
+    layers |= {"wq_b": (1024, 128), "wo_b": (256, 1024)}
+    model = _models.Model(256, layers, (2, 128, 256), experts, 1024)
     monkeypatch.setattr(_moe, "GPT_OSS", dataclasses.replace(experts, has_biases=True))
     monkeypatch.setitem(_models.MODELS, "v4-pro", model)
     monkeypatch.setattr(_runner, "_REST_SECONDS", 0)
