@@ -1,7 +1,7 @@
 """Writes a model in weight-only NVFP4 with llm-compressor, for `blockscale eval --baseline`.
 
-It calibrates on the same tokens as `blockscale quantize`. Run it in an environment of its own, since
-llm-compressor pins its transformers.
+It calibrates on the same tokens as `blockscale quantize`. Run it in an environment of its own,
+since llm-compressor pins its transformers.
 """
 
 import argparse

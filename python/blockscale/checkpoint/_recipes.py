@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import blockscale as bs
+from blockscale.checkpoint._calibrated import Inputs, quantize_for
 from blockscale.checkpoint._stacking import under_row_scales
 
 _E4M3_MAX = 448
@@ -26,29 +28,31 @@ class Recipe(NamedTuple):
             return None if self.is_by_rows else (128, 128)
         return bs.FORMATS[self.format].blocks[0]
 
-    def quantize(
-        self, weight: Tensor, amax: float, importance: Tensor | None = None
-    ) -> "bs.QTensor":
+    def quantize(self, weight: Tensor, amax: float, inputs: Inputs | None = None) -> "bs.QTensor":
         """NVFP4's global scale comes from `amax`, as the reciprocal of a float32 divisor."""
         weight = weight.float() if weight.dtype == torch.float64 else weight
         divisor = torch.tensor(_NVFP4_RANGE / max(amax, 1e-8), dtype=torch.float32, device="cpu")
-        importance = None if importance is None else importance.to(weight.device)
-        quantizers: dict[str, Callable[[], bs.QTensor]] = {
-            "nvfp4": lambda: bs.quantize_nvfp4(
-                weight, global_scale=float(1 / divisor), search=self.search, importance=importance
+        quantizers: dict[str, Callable[..., bs.QTensor]] = {
+            "nvfp4": partial(
+                bs.quantize_nvfp4, global_scale=float(1 / divisor), search=self.search
             ),
-            "mxfp4": lambda: bs.quantize_mxfp4(weight, search=self.search, importance=importance),
-            "fp8": lambda: bs.quantize_fp8(weight, block=(128, 128)),
+            "mxfp4": partial(bs.quantize_mxfp4, search=self.search),
+            "fp8": _quantize_rows
+            if self.is_by_rows
+            else partial(bs.quantize_fp8, block=(128, 128)),
         }
-        return _quantize_rows(weight) if self.is_by_rows else quantizers[self.format]()
+        if inputs is None or not self.search:
+            return quantizers[self.format](weight)
+        block = bs.FORMATS[self.format].blocks[0][1]
+        return quantize_for(inputs, weight, amax, block, quantizers[self.format])
 
     def quantize_expert(
-        self, weights: Sequence[Tensor], importances: Sequence[Tensor | None]
+        self, weights: Sequence[Tensor], inputs: Sequence[Inputs | None]
     ) -> list["bs.QTensor"]:
         """Gate, up and down. The first two share their global scale."""
         gate, up, down = map(checked_amax, weights)
         amaxes = (max(gate, up), max(gate, up), down)
-        return [self.quantize(*each) for each in zip(weights, amaxes, importances, strict=True)]
+        return [self.quantize(*each) for each in zip(weights, amaxes, inputs, strict=True)]
 
 
 def checked_amax(weight: Tensor, subject: str = "a weight") -> float:

@@ -12,7 +12,7 @@ Calibration = Annotated[
     typer.Option(
         exists=True,
         dir_okay=False,
-        help="A text in UTF-8. The search then weighs each column by its inputs on this text.",
+        help="A text in UTF-8. FP4 weights are then fitted to their inputs on this text.",
     ),
 ]
 CalibrationTokens = Annotated[

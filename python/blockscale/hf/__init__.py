@@ -51,15 +51,15 @@ def quantize(
     they are, as do all but experts under `experts_only`. A model that is refused is left as it was.
 
     `search` is the FP4 quantizers'. `calibration` is a text or its token ids; it implies the
-    search, and weighs it by each layer's inputs on up to `calibration_tokens` of them.
+    search, and fits the weights to their inputs on up to `calibration_tokens` of them.
     """
     _require_transformers()
     from blockscale.hf._choice import Request
-    from blockscale.hf._quantize import importance_of, quantize_model
+    from blockscale.hf._quantize import observations_of, quantize_model
 
     search = search or calibration is not None
     request = Request("hf.quantize", format, expert_format or format, ignore, experts_only, search)
-    measure = partial(importance_of, model, calibration, calibration_tokens)
+    measure = partial(observations_of, model, calibration, calibration_tokens)
     return quantize_model(model, request, input_format, measure)
 
 

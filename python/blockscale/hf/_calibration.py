@@ -1,4 +1,4 @@
-"""Runs a model on some text, to learn how much each column of each weight matters."""
+"""Runs a model on some text, to learn what inputs each column of each weight gets."""
 
 import contextlib
 import inspect
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from blockscale.checkpoint._calibrated import Inputs
 from blockscale.hf._originals import (
     ExpertValues,
     expert_sizes,
@@ -31,25 +32,26 @@ ExpertReader = tuple[int, Callable[[int], ExpertValues]]
 _Key = tuple[str, int, bool]  # a layer, an expert or 0, and whether it is that one's down
 
 
-class Importance:
-    """The squares of each matrix's inputs, summed over the tokens."""
+class Observations:
+    """Each matrix's inputs and their squares, summed over the tokens."""
 
     def __init__(self, tokens: int = 0) -> None:
         self.tokens = tokens
         self._sums: dict[_Key, tuple[Tensor, int]] = {}
 
     def add(self, key: _Key, x: Tensor) -> None:
-        norms = torch.linalg.vector_norm(x.reshape(-1, x.shape[-1]), dim=0, dtype=torch.float32)
+        x = x.reshape(-1, x.shape[-1])
+        norms = torch.linalg.vector_norm(x, dim=0, dtype=torch.float32)
         sums, count = self._sums.get(key, (0, 0))
-        total = sums + norms.square().cpu()
+        total = sums + torch.stack([x.sum(0, dtype=torch.float32), norms.square()]).cpu()
         if not total.sum().isfinite():
             raise ValueError(f"{key[0]}: calibration gives it inputs that overflow, or NaN")
-        self._sums[key] = total, count + x.shape[:-1].numel()
+        self._sums[key] = total, count + len(x)
 
-    def of_linear(self, layer: str) -> Tensor | None:
+    def of_linear(self, layer: str) -> Inputs | None:
         return self._of((layer, 0, False))
 
-    def of_expert(self, layer: str, expert: int) -> list[Tensor | None]:
+    def of_expert(self, layer: str, expert: int) -> list[Inputs | None]:
         """For gate, up and down."""
         return [self._of((layer, expert, is_down)) for is_down in (False, False, True)]
 
@@ -63,12 +65,14 @@ class Importance:
                     names.append(f"{layer}.{expert}" if is_experts(module) else layer)
         return names
 
-    def _of(self, key: _Key) -> Tensor | None:
+    def _of(self, key: _Key) -> Inputs | None:
         """None where nothing but zeros arrived."""
         if key not in self._sums:
             return None
-        sums, count = self._sums[key]
-        return sums / sums.mean() + _PRIOR_TOKENS / count if sums.mean() > 0 else None
+        (sums, squares), count = self._sums[key]
+        if (unit := squares.mean()) == 0:
+            return None
+        return Inputs(sums / unit.sqrt() / count**0.5, squares / unit + _PRIOR_TOKENS / count)
 
 
 def calibration_windows(model: Any, ids: Tensor, tokens: int) -> Tensor:
@@ -85,7 +89,7 @@ def calibration_windows(model: Any, ids: Tensor, tokens: int) -> Tensor:
 
 def calibrate_model(
     model: nn.Module, layers: Collection[str], windows: Tensor, track: Track
-) -> Importance:
+) -> Observations:
     """One that is in memory."""
     experts = {
         name: (expert_sizes(module)[0], partial(read_expert, module))
@@ -102,9 +106,9 @@ def calibrate(
     experts: Mapping[str, ExpertReader],
     windows: Tensor,
     track: Track,
-) -> Importance:
+) -> Observations:
     """It observes `layers`, runs `experts` itself, and leaves the model as it was."""
-    importance = Importance(windows.numel())
+    seen = Observations(windows.numel())
     passes = windows.split(_WINDOWS_A_PASS)
     progress = iter(track([*layers] * len(passes)))
     parameters = inspect.signature(model.forward).parameters
@@ -113,7 +117,7 @@ def calibrate(
     def observe(name: str, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         next(progress, None)
         if not is_experts(module):
-            importance.add((name, 0, False), inputs[0])
+            seen.add((name, 0, False), inputs[0])
 
     with contextlib.ExitStack() as undo:
         undo.callback(getattr(progress, "close", lambda: None))
@@ -126,11 +130,11 @@ def calibrate(
         for name, reader in experts.items():
             module = model.get_submodule(name)
             run = _run_unrouted if is_unrouted(module) else _run_routed
-            forward = partial(run, partial(_run_expert, importance, name, module), reader)
+            forward = partial(run, partial(_run_expert, seen, name, module), reader)
             undo.enter_context(_replacing_forward(module, forward))
         for batch in passes:
             model(batch.to(model.device), **options)
-    return importance
+    return seen
 
 
 @contextlib.contextmanager
@@ -148,7 +152,7 @@ def _replacing_forward(module: nn.Module, forward: Callable[..., Tensor]) -> Ite
 
 
 def _run_expert(
-    importance: Importance,
+    seen: Observations,
     layer: str,
     module: nn.Module,
     expert: int,
@@ -162,8 +166,8 @@ def _run_expert(
         for w, bias in zip(*values, strict=True)
     )
     h = gated(module, gate(x), up(x))
-    importance.add((layer, expert, False), x * shares)
-    importance.add((layer, expert, True), h * shares)
+    seen.add((layer, expert, False), x * shares)
+    seen.add((layer, expert, True), h * shares)
     return down(h) * shares
 
 

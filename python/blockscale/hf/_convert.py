@@ -22,7 +22,7 @@ from blockscale.checkpoint._side_files import copy_side_files
 from blockscale.checkpoint._tensors import Tensors
 from blockscale.checkpoint._weights import read_floats, read_weight
 from blockscale.checkpoint._writer import ShardWriter, write_json
-from blockscale.hf._calibration import Importance, calibration_windows
+from blockscale.hf._calibration import Observations, calibration_windows
 from blockscale.hf._choice import FOR_ENGINES, NOT_EXPERTS, Choice, Request, choose_layers
 from blockscale.hf._config import read_config, read_generation_config, unquantized_settings
 from blockscale.hf._matching import Matching
@@ -74,15 +74,15 @@ def convert(
         read_generation_config(tensors)
         choice = choose_layers(matching.model, request, matching.stored_names(), matching.names)
         not_copied = copy_side_files(files, folder)
-        importance = Importance()
+        seen = Observations()
         if calibration is not None:
             ids = tokenize(files, matching.model.config, calibration)
             windows = calibration_windows(matching.model, ids, calibration_tokens)
-            importance = calibrate_checkpoint(
+            seen = calibrate_checkpoint(
                 matching, choice.searched(), windows, device, partial(track, "Calibrating")
             )
         writer = ShardWriter(folder)
-        converter = _Converter(matching, choice, request, importance, device, writer)
+        converter = _Converter(matching, choice, request, seen, device, writer)
         previous = None
         for name in track("Quantizing", sorted(matching.names, key=dot_natural_key)):
             layer = re.search(r"\.\d+\.", name)
@@ -102,8 +102,8 @@ def convert(
         format=request.format,
         expert_format=request.expert_format,
         search=request.search,
-        calibration_tokens=importance.tokens,
-        not_calibrated=importance.unreached(matching.model, choice.searched()),
+        calibration_tokens=seen.tokens,
+        not_calibrated=seen.unreached(matching.model, choice.searched()),
         quantized_matrices=converter.output.matrices,
         unquantized_layers=list(converter.left),
         reasons=converter.left,
@@ -131,13 +131,13 @@ class _Converter:
         matching: Matching,
         choice: Choice,
         request: Request,
-        importance: Importance,
+        seen: Observations,
         device: torch.device,
         writer: ShardWriter,
     ) -> None:
         self._matching, self._tensors = matching, matching.tensors
         self._choice, self._request, self._device, self._writer = choice, request, device, writer
-        self._importance, self._dtype = importance, matching.dtype()
+        self._seen, self._dtype = seen, matching.dtype()
         self._data = {layer: data for data, layer in matching.layers.items()}
         self._experts = {
             layer: ExpertSource(matching, layer, device)
@@ -183,7 +183,7 @@ class _Converter:
                 self._amaxes[joined] = max(self._amax(part, self._read(part)) for part in parts)
             amax = self._amaxes[joined]
         self._quantized.add(layer)
-        w = recipe.quantize(weight, amax, self._importance.of_linear(layer))
+        w = recipe.quantize(weight, amax, self._seen.of_linear(layer))
         self._writer.add(self.output.linear([stored.module, layer], w))
 
     def _quantize_experts(self, layer: str) -> None:
@@ -195,7 +195,7 @@ class _Converter:
         def experts() -> Iterator[list[Matrix]]:
             for number in range(expert_sizes(self._matching.model.get_submodule(layer))[0]):
                 weights, biases = source.read(number)
-                ws = recipe.quantize_expert(weights, self._importance.of_expert(layer, number))
+                ws = recipe.quantize_expert(weights, self._seen.of_expert(layer, number))
                 yield list(zip(ws, biases, strict=True))
 
         for tensors in self.output.experts([source.parent, layer], experts(), source.projections):

@@ -10,11 +10,12 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 import blockscale as bs
+from blockscale.checkpoint._calibrated import Inputs
 from blockscale.checkpoint._checkpoint import check_input_format
 from blockscale.checkpoint._files import Files
 from blockscale.checkpoint._recipes import Recipe, checked_amax
 from blockscale.checkpoint._stacking import Expert, join_gate_and_up, stack_experts
-from blockscale.hf._calibration import Importance, calibrate_model, calibration_windows
+from blockscale.hf._calibration import Observations, calibrate_model, calibration_windows
 from blockscale.hf._choice import Request, choose_layers
 from blockscale.hf._layers import install_experts, mend_norms, replace_linear
 from blockscale.hf._limits import MOST_CALIBRATION_BYTES
@@ -30,7 +31,7 @@ def quantize_model(
     model: PreTrainedModel,
     request: Request,
     input_format: str | None,
-    measure: Callable[[list[str]], Importance],
+    measure: Callable[[list[str]], Observations],
 ) -> PreTrainedModel:
     """`measure` is given the layers that are searched, once the model has passed all checks."""
     if not isinstance(model, PreTrainedModel):
@@ -41,15 +42,13 @@ def quantize_model(
     choice = choose_layers(model, request)
     recipes = choice.recipes
     amaxes = {name: _checked_amax(model, name) for name in recipes}
-    importance = measure(choice.searched())
+    seen = measure(choice.searched())
 
     def convert(name: str, *, keep: bool) -> None:
         module: Any = model.get_submodule(name)
         if is_experts(module):
             experts = stack_experts(
-                partial(
-                    _quantize_expert, module, recipes[name], partial(importance.of_expert, name)
-                ),
+                partial(_quantize_expert, module, recipes[name], partial(seen.of_expert, name)),
                 range(len(module.down_proj)),
                 module.down_proj.device,
                 input_format,
@@ -59,7 +58,7 @@ def quantize_model(
                 install_experts(model, name, experts)
         else:
             amax = max(amaxes[n] for n in choice.joined[name])
-            w = recipes[name].quantize(module.weight, amax, importance.of_linear(name))
+            w = recipes[name].quantize(module.weight, amax, seen.of_linear(name))
             replace_linear(model, name, w, module.bias, input_format)
             if not keep:
                 model.set_submodule(name, module)
@@ -95,25 +94,25 @@ def _checked_amax(model: PreTrainedModel, name: str) -> float:
 
 
 def _quantize_expert(
-    module: Any, recipe: Recipe, importances: Callable[[int], list[Tensor | None]], expert: int
+    module: Any, recipe: Recipe, inputs: Callable[[int], list[Inputs | None]], expert: int
 ) -> Expert:
     weights, biases = read_expert(module, expert)
-    gate, up, down = recipe.quantize_expert(weights, importances(expert))
+    gate, up, down = recipe.quantize_expert(weights, inputs(expert))
     result = Expert(join_gate_and_up(gate, up), down)
     if found := [bias for bias in biases if bias is not None]:
         result.gate_up_bias, result.down_bias = torch.cat(found[:2]), found[2]
     return result
 
 
-def importance_of(
+def observations_of(
     model: PreTrainedModel,
     calibration: str | Tensor | Sequence[int] | None,
     tokens: int,
     layers: list[str],
-) -> Importance:
+) -> Observations:
     bs.checks.check_count(_OPERATION, "calibration_tokens", tokens, 1)
     if calibration is None:
-        return Importance()
+        return Observations()
     windows = calibration_windows(model, _token_ids(model, calibration), tokens)
     return calibrate_model(model, layers, windows, partial(tqdm, desc="Calibrating"))
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from blockscale.checkpoint._formats import Stored
 from blockscale.checkpoint._weights import read_floats
-from blockscale.hf._calibration import Importance, Track, calibrate
+from blockscale.hf._calibration import Observations, Track, calibrate
 from blockscale.hf._config import read_config
 from blockscale.hf._load import StoredLayers, build_model, leave_out
 from blockscale.hf._matching import Matching
@@ -20,7 +20,7 @@ from blockscale.hf._sources import ExpertSource
 
 def calibrate_checkpoint(
     matching: Matching, layers: Collection[str], windows: Tensor, device: torch.device, track: Track
-) -> Importance:
+) -> Observations:
     streamed = _StreamedLayers(matching, device)
     model = build_model(matching, read_config(matching.tensors, {}), streamed, {})
     model.to(device)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 import blockscale as bs
-from blockscale.hf._calibration import Importance, Track, calibrate_model
+from blockscale.hf._calibration import Observations, Track, calibrate_model
 from blockscale.hf._choice import Request, choose_layers
 from blockscale.hf._originals import is_experts
 from blockscale.hf._quantize import quantize_model
@@ -37,7 +37,7 @@ def variants(
         for name, request in requests.items()
         if any(bs.FORMATS[format].bits == 4 for format in (request.format, request.expert_format))
     }
-    ways = {"searched": Importance()} if search else {}
+    ways = {"searched": Observations()} if search else {}
     if (search or windows is not None) and not searches:
         raise ValueError("the search and calibration serve FP4, but only fp8 is tried")
     if windows is not None:
@@ -48,14 +48,14 @@ def variants(
 
     def each() -> Iterator[tuple[str, Any]]:
         for name, request in requests.items():
-            yield name, _quantized(model, request, Importance())
+            yield name, _quantized(model, request, Observations())
             for way in ways if name in searches else ():
                 yield f"{name}, {way}", _quantized(model, searches[name], ways[way])
 
     return each()
 
 
-def _quantized(model: Any, request: Request, importance: Importance) -> Any:
+def _quantized(model: Any, request: Request, seen: Observations) -> Any:
     # The copy shares the parameters, which quantizing only drops.
     shared: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
-    return quantize_model(copy.deepcopy(model, shared), request, None, lambda _: importance)
+    return quantize_model(copy.deepcopy(model, shared), request, None, lambda _: seen)

@@ -45,7 +45,8 @@ def test_bench_prints_saves_and_plots(auto_device, bench, tmp_path):
     rows = json.loads((tmp_path / "r.json").read_text())["results"]
     assert {row["operation"] for row in rows} == set(operations)
     assert all(row["passed"] for row in rows)
-    assert all(row["peer_us"] for row in rows if row["operation"] != "scaling")
+    without_peers = {row["operation"] for row in rows if not row["peer_us"]}
+    assert without_peers <= {"scaling", "hyper"}
     assert "128 x 256" in result.output
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 

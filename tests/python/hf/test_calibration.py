@@ -6,6 +6,8 @@ import torch
 import transformers
 
 import blockscale as bs
+from blockscale.checkpoint._calibrated import Inputs
+from blockscale.checkpoint._recipes import Recipe
 from blockscale.checkpoint._tensors import Tensors
 from blockscale.hf import _calibration
 from support.checkpoints import read_all
@@ -46,9 +48,9 @@ def measured(model, layers, windows=SAMPLE[None]):
     return _calibration.calibrate_model(model, layers, windows, iter)
 
 
-def expected_importance(x):
-    squares = x.square().sum(0)
-    return squares / squares.mean() + _calibration._PRIOR_TOKENS / len(x)
+def expected_inputs(x):
+    x = x / x.square().mean().sqrt()
+    return Inputs(x.mean(0), x.square().mean(0) + _calibration._PRIOR_TOKENS / len(x))
 
 
 @pytest.mark.parametrize("kind", [*SETTINGS, *UNUSUAL])
@@ -89,6 +91,27 @@ def test_each_step_lowers_the_error_on_other_tokens(auto_device, format, kind):
     assert calibrated < 0.9 * min(plain, searched)
 
 
+@pytest.mark.parametrize("columns", [160, 1024])
+def test_inputs_with_a_mean_get_less_error_than_the_search_gives(auto_device, format, columns):
+    generator = torch.Generator().manual_seed(3)
+    w, x, means = (torch.randn(n, columns, generator=generator) for n in (64, 512, 1))
+    w, x = w.to(auto_device), (x + 2 * means).to(auto_device)
+    inputs, amax = expected_inputs(x[:256]), float(w.abs().max())
+    searched = getattr(bs, f"quantize_{format}")(w, importance=inputs.squares)
+    calibrated = Recipe(format, search=True).quantize(w, amax, inputs)
+    before, after = (x[256:] @ (q.dequantize() - w).T for q in (searched, calibrated))
+    assert after.norm() < 0.8 * before.norm()
+
+
+@pytest.mark.parametrize("columns", [32, 160])
+def test_inputs_without_a_mean_get_the_weighted_search(auto_device, format, columns):
+    w, squares = torch.randn(8, columns, device=auto_device), torch.rand(columns)
+    options = {"global_scale": 2.0**-8} if format == "nvfp4" else {}
+    expected = getattr(bs, f"quantize_{format}")(w, importance=squares.to(auto_device), **options)
+    got = Recipe(format, search=True).quantize(w, 10.5, Inputs(0 * squares, squares))
+    assert torch.equal(got.dequantize(), expected.dequantize())
+
+
 def test_the_search_alone_is_the_quantizers(tmp_path):
     source = save_with_tokenizer(tmp_path / "in", small_model("llama"))
     assert quantize(source, tmp_path / "out", "--search", format="mxfp4").exit_code == 0
@@ -97,13 +120,13 @@ def test_the_search_alone_is_the_quantizers(tmp_path):
     assert torch.equal(bs.Checkpoint(tmp_path / "out").weight(name).data, expected.data)
 
 
-def test_importance_is_the_square_of_a_layers_inputs_over_all_passes():
+def test_a_layers_inputs_are_averaged_over_all_passes():
     model, name, inputs = small_model("llama"), "model.layers.1.mlp.down_proj", []
     windows = torch.randint(96, (_calibration._WINDOWS_A_PASS + 3, 5))
     got = measured(model, [name], windows).of_linear(name)
     model.get_submodule(name).register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
     model(windows)
-    torch.testing.assert_close(got, expected_importance(inputs[0].flatten(0, 1)))
+    torch.testing.assert_close(got, expected_inputs(inputs[0].flatten(0, 1)))
 
 
 def test_an_expert_counts_its_own_tokens_by_their_shares():
@@ -116,9 +139,9 @@ def test_an_expert_counts_its_own_tokens_by_their_shares():
     x, shares = x[(ids == 3).any(1)], weights[ids == 3][:, None]
     g, u = (x @ module.gate_up_proj[3].T).chunk(2, -1)
     assert 0 < len(x) < len(SAMPLE)
-    assert torch.equal(gate, up)
-    torch.testing.assert_close(gate, expected_importance(x * shares))
-    torch.testing.assert_close(down, expected_importance(g * g.sigmoid() * u * shares))
+    assert all(map(torch.equal, gate, up))
+    torch.testing.assert_close(gate, expected_inputs(x * shares))
+    torch.testing.assert_close(down, expected_inputs(g * g.sigmoid() * u * shares))
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v4", "gpt_oss", "llama4_text", "qwen3_vl_moe"])
