@@ -136,9 +136,10 @@ def _chain(
     """Four dependent calls, which stand for an attention half without its attention."""
     of_x, wq_b, wo_b = weights["of_x"], weights["wq_b"], weights["wo_b"]
     fn, scale, base, gain = mixer
-    x = bs.hyper.post_pre(*update, fn, scale, base, norm_weight=gain, constant_weights=is_constant)[
-        1
-    ]
+    y, streams, post, comb = update
+    _, x, *_ = bs.hyper.post_pre(
+        y, streams, post, comb, fn, scale, base, norm_weight=gain, constant_weights=is_constant
+    )
     low = _together(x, of_x, constant_weights=is_constant)[0][:, : wq_b.shape[1]]
     q = bs.linear(low, wq_b, norm_weight=weights["gain"], constant_weights=is_constant)
     return bs.linear(q[:, : wo_b.shape[1]], wo_b, constant_weights=is_constant)

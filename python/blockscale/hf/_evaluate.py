@@ -36,7 +36,7 @@ def windows(ids: Tensor, context: int) -> list[Tensor]:
 def _logits(model: Any, window: Tensor) -> tuple[Tensor, ...]:
     """In runs of a few tokens, since each run takes several copies in float32."""
     logits: Tensor = model(window[None, :-1].to(model.device), use_cache=False).logits[0]
-    return logits.split(_RUN)
+    return tuple(logits.split(_RUN))
 
 
 def _sums(model: Any, baseline: Any | None, window: Tensor) -> tuple[float, float]:

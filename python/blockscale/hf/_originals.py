@@ -82,11 +82,11 @@ def read_expert(module: Any, expert: int) -> ExpertValues:
 
 def gated(module: Any, gate: Tensor, up: Tensor) -> Tensor:
     """The module's own activation, of two [T, I]."""
-    result: Tensor
-    if is_unrouted(module):
-        result = module.act_fn(gate) * up
-    else:
-        result = module._apply_gate(join_rows(module, gate.T, up.T).T)
+    result: Tensor = (
+        module.act_fn(gate) * up
+        if is_unrouted(module)
+        else module._apply_gate(join_rows(module, gate.T, up.T).T)
+    )
     return result
 
 
