@@ -46,7 +46,10 @@ class Entry {
       : tensor_(tensor ? &*tensor : nullptr), axis_(axis) {}
 
   explicit operator bool() const { return tensor_ != nullptr; }
-  const Tensor& whole() const { return *tensor_; }
+  const Tensor& whole() const {
+    if (tensor_ == nullptr) throw std::invalid_argument("a tensor that is needed is None");
+    return *tensor_;
+  }
   int axis() const { return axis_; }
 
   std::int64_t dim() const { return shape_ ? 2 : whole().dim() - (axis_ < 0 ? 0 : 1); }

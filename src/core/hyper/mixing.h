@@ -82,12 +82,11 @@ BS_INLINE float post_weight(float logit) { return 2 * sigmoid(logit); }
 // Sinkhorn's matrix is rows[i] * start[i][j] * columns[j]. To divide a row by its sum plus eps is
 // then to add eps times its divisor to a dot product, which is the shortest chain.
 struct Balance {
-  float rows[kStreams];
-  float columns[kStreams];
+  float rows[kStreams] = {1, 1, 1, 1};
+  float columns[kStreams] = {};
 
   // `start` is the softmax of each row of logits, plus eps.
-  BS_INLINE Balance(const float (&start)[kCombValues], int iterations, float eps)
-      : rows{1, 1, 1, 1}, columns{} {
+  BS_INLINE Balance(const float (&start)[kCombValues], int iterations, float eps) {
     float row_divisors[kStreams] = {1, 1, 1, 1};
     float column_divisors[kStreams] = {1, 1, 1, 1};
     divide<kStreams, 1>(start, rows, eps, column_divisors, columns);
