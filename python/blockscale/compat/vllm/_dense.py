@@ -48,6 +48,7 @@ _FP4_SCHEMES = {
 _METHODS = ("CompressedTensorsLinearMethod", "Fp8LinearMethod", "ModelOptLinearMethod")
 _FORMATS = {
     "Fp8LinearLayerConfig": "FP8",
+    "FP8ScaledMMLinearLayerConfig": "FP8",  # its name in 0.35
     "Mxfp8LinearLayerConfig": "FP8",
     "MxFp4LinearLayerConfig": "MXFP4",
     "NvFp4LinearLayerConfig": "NVFP4",
