@@ -63,7 +63,7 @@ def test_a_loaded_layer_matches_the_reference(vllm_config, kind):
     finish(vllm_config, layer)
     ((what, runner, why),) = rows(layer)
     assert (what, runner) == (f"dense {KINDS[kind].format.upper()}", "blockscale")
-    assert ("DeepGemm" if KINDS[kind].format == "fp8" else "Humming") in why
+    assert ("deepgemm" if KINDS[kind].format == "fp8" else "humming") in why.lower()
     assert sum(p.nbytes for p in layer.parameters()) < 1.1 * plain_bytes
     check(layer, *expected)
 
