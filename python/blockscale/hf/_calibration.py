@@ -38,15 +38,23 @@ class Observations:
     def __init__(self, tokens: int = 0) -> None:
         self.tokens = tokens
         self._sums: dict[_Key, tuple[Tensor, int]] = {}
+        self._spare = torch.empty(2, 0)
 
     def add(self, key: _Key, x: Tensor) -> None:
         x = x.reshape(-1, x.shape[-1])
         norms = torch.linalg.vector_norm(x, dim=0, dtype=torch.float32)
-        sums, count = self._sums.get(key, (0, 0))
-        total = sums + torch.stack([x.sum(0, dtype=torch.float32), norms.square()]).cpu()
-        if not total.sum().isfinite():
+        sums, count = self._sums.get(key) or (self._zeros(x.shape[1]), 0)
+        sums += torch.stack([x.sum(0, dtype=torch.float32), norms.square()]).cpu()
+        if not sums.sum().isfinite():
             raise ValueError(f"{key[0]}: calibration gives it inputs that overflow, or NaN")
-        self._sums[key] = total, count + len(x)
+        self._sums[key] = sums, count + len(x)
+
+    def _zeros(self, columns: int) -> Tensor:
+        """Allocated one by one, they would lie between freed activations and bloat the heap."""
+        if self._spare.shape[1] < columns:
+            self._spare = torch.empty(2, max(columns, 1 << 22), dtype=torch.float32, device="cpu")
+        sums, self._spare = self._spare.tensor_split([columns], 1)
+        return sums.zero_()
 
     def of_linear(self, layer: str) -> Inputs | None:
         return self._of((layer, 0, False))
