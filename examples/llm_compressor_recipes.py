@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=32, help=f"of {WINDOW} tokens")
     parser.add_argument("--observer", default="nvfp4_expanded_imatrix")
     parser.add_argument("--gptq", action="store_true")
-    parser.add_argument("--awq", action="store_true")
+    parser.add_argument("--awq", action="store_true", help="it pins memory, so it needs a GPU")
     arguments = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     ids = tokenizer(arguments.calibration.read_text(encoding="utf-8"), verbose=False).input_ids
