@@ -31,20 +31,19 @@ class Recipe(NamedTuple):
     def quantize(self, weight: Tensor, amax: float, inputs: Inputs | None = None) -> "bs.QTensor":
         """NVFP4's global scale comes from `amax`, as the reciprocal of a float32 divisor."""
         weight = weight.float() if weight.dtype == torch.float64 else weight
+        if self.block is None:
+            return _quantize_rows(weight)
         divisor = torch.tensor(_NVFP4_RANGE / max(amax, 1e-8), dtype=torch.float32, device="cpu")
         quantizers: dict[str, Callable[..., bs.QTensor]] = {
             "nvfp4": partial(
                 bs.quantize_nvfp4, global_scale=float(1 / divisor), search=self.search
             ),
             "mxfp4": partial(bs.quantize_mxfp4, search=self.search),
-            "fp8": _quantize_rows
-            if self.is_by_rows
-            else partial(bs.quantize_fp8, block=(128, 128)),
+            "fp8": partial(bs.quantize_fp8, block=self.block),
         }
         if inputs is None or not self.search:
             return quantizers[self.format](weight)
-        block = bs.FORMATS[self.format].blocks[0][1]
-        return quantize_for(inputs, weight, amax, block, quantizers[self.format])
+        return quantize_for(inputs, weight, amax, self.block[1], quantizers[self.format])
 
     def quantize_expert(
         self, weights: Sequence[Tensor], inputs: Sequence[Inputs | None]
