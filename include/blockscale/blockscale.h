@@ -1,6 +1,7 @@
 // The whole C++ API.
 #pragma once
 
+#include "blockscale/attention.h"
 #include "blockscale/context.h"
 #include "blockscale/dequantize.h"
 #include "blockscale/hyper.h"

@@ -1,7 +1,7 @@
 """Block-scaled low-precision inference kernels for Hopper GPUs and CPUs."""
 
 from blockscale import _old_paths as _old_paths
-from blockscale import checks, distributed, hf, hyper, indexer, reference
+from blockscale import attention, checks, distributed, hf, hyper, indexer, reference
 from blockscale._ops.activation import SwiGLU
 from blockscale._ops.experts_module import Experts
 from blockscale._ops.grouped import batched_linear, grouped_linear, indexed_linear, masked_linear
@@ -38,6 +38,7 @@ __all__ = [
     "PackedWeight",
     "QTensor",
     "SwiGLU",
+    "attention",
     "batched_linear",
     "build_info",
     "checks",

@@ -99,6 +99,7 @@ MAY_IMPORT = {
     "checks": ["_checks"],
     "distributed": [*BASE, "_ops"],
     "hyper": [*BASE, "_ops"],
+    "attention": [*BASE, "_ops", "indexer"],
     "indexer": [*BASE, "_ops"],
     "reference": [
         "_checks",

@@ -3,7 +3,7 @@
 Values and products are float64. The quantizers' rules are defined in float32, and so are these.
 """
 
-from blockscale.reference import hyper, indexer
+from blockscale.reference import attention, hyper, indexer
 from blockscale.reference._linear import (
     batched_linear,
     grouped_linear,
@@ -19,6 +19,7 @@ from blockscale.reference._rmsnorm import rmsnorm, rmsnorm_quantize_fp8, rmsnorm
 from blockscale.reference._swizzle import swizzle_scales, unswizzle_scales
 
 __all__ = [
+    "attention",
     "batched_linear",
     "dequantize",
     "grouped_linear",
