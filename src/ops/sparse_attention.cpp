@@ -137,10 +137,9 @@ class Operands {
                     "fp8 must have rows that are aligned to 16 bytes");
     places_.add_output("fp8's codes",
                        grid_extent(view.codes, 1, {{tokens_, view.code_row_stride}, {columns, 1}}));
-    places_.add_output(
-        "fp8's scales",
-        grid_extent(view.scales, sizeof(float),
-                    {{tokens_, view.scale_row_stride}, {columns / 128, view.scale_column_stride}}));
+    places_.add_output("fp8's scales", grid_extent(view.scales, sizeof(float),
+                                                   {{tokens_, view.scale_row_stride},
+                                                    {columns / 128, view.scale_column_stride}}));
   }
 
   const Checks& checks_;
@@ -156,7 +155,8 @@ void sparse(const Context& context, const Sparse& arguments, const SparseOut& ou
   check_count(checks, "the number of tokens", arguments.token_count, kMaxDimension);
   const int heads = arguments.heads;
   checks.require(heads > 0 && heads <= kMaxHeads && heads % kHeadStep == 0, "q must have from ",
-                 kHeadStep, " to ", kMaxHeads, " heads, a multiple of ", kHeadStep, ", got ", heads);
+                 kHeadStep, " to ", kMaxHeads, " heads, a multiple of ", kHeadStep, ", got ",
+                 heads);
   Operands operands(checks, arguments);
   operands.add_inputs(arguments);
   operands.add_results(out);

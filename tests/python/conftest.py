@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import blockscale as bs
+from support.properties import Case
 
 settings.register_profile(
     "blockscale",
@@ -22,7 +23,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail tests that need a missing GPU"
     )
-    parser.addoption("--cases", type=int, default=40, help="for each of test_properties.py's tests")
+    parser.addoption("--cases", type=int, default=40, help="for each property test")
 
 
 def use_backend(request, name):
@@ -53,6 +54,21 @@ def auto_device(request):
 @pytest.fixture(params=["cuda", "cuda-portable"])
 def gpu(request):
     yield from use_backend(request, request.param)
+
+
+@pytest.fixture
+def for_each_case(request, device):
+    def run(check):
+        for seed in range(request.config.getoption("--cases")):
+            case = Case(seed, device)
+            try:
+                check(case)
+                case.check_guards()
+            except Exception as error:
+                error.add_note(f"The case's seed is {seed}.")
+                raise
+
+    return run
 
 
 @pytest.fixture(params=["nvfp4", "mxfp4"])

@@ -15,6 +15,7 @@ import torch
 
 import blockscale as bs
 from support import kernel_checks as checks
+from support import sparse
 from support.common import FP8_BLOCKS
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -197,6 +198,14 @@ def add_indexer():
     add("top-k-many-rows", checks.top_k_of_many_rows)
 
 
+def add_attention():
+    def call(name, tokens, heads, lengths, under=None, **options):
+        add(f"attention-{name}", sparse.kernel_call, tokens, heads, lengths, **options, under=under)
+
+    call("portable", 3, 24, (70, 37), PORTABLE, page_sizes=(2, None))
+    call("portable-fused", 3, 8, (70, 37), PORTABLE, derived=2, fused=True)
+
+
 add_tiles()
 add_other_products()
 add_portable_products()
@@ -205,6 +214,7 @@ add_hyper()
 add_quantizers()
 add_experts()
 add_indexer()
+add_attention()
 
 
 def main():

@@ -38,6 +38,9 @@ CALLS = {
     "route-top_k-groups": lambda o, n: bs.route(o.logits, n, "sigmoid", groups=(EXPERTS, n)),
     "prenorm_linear-splits": lambda o, n: bs.prenorm_linear(o.x, o.mixer, splits=n),
     "hyper.pre-iterations": lambda o, n: bs.hyper.pre(o.update[1], *o.hyper_mixer, iterations=n),
+    "attention.sparse-window-ratio": lambda o, n: bs.attention.sparse(
+        **o.attention | {"window": n, "extra_ratio": n}
+    ),
     "quantize_fp8-matrices": square_blocks,
     "unswizzle_scales-rows": swizzled_and_back,
 }

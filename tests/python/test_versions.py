@@ -6,6 +6,7 @@ import torch
 import blockscale as bs
 from blockscale import indexer
 from support.calls import EXPERTS, SIZE, TOKENS, Operands
+from support.common import FP8
 
 ROWS, STACK = (TOKENS, SIZE), (EXPERTS, TOKENS, SIZE)
 BF16, FLOAT, INT = torch.bfloat16, torch.float32, torch.int32
@@ -53,6 +54,18 @@ WRITES = {
         (TOKENS, 4, SIZE),
         BF16,
         lambda o, t: bs.hyper.post_pre(*o.update, *o.hyper_mixer, out=t),
+    ),
+    "attention.sparse": (
+        (TOKENS, 8, 512),
+        BF16,
+        lambda o, t: bs.attention.sparse(**o.attention, out=t),
+    ),
+    "attention.sparse-fp8": (
+        (TOKENS, 1, 32),
+        FLOAT,
+        lambda o, t: bs.attention.sparse(
+            **o.attention, out=bs.QTensor("fp8", o.zeros(TOKENS, 1, 4096, dtype=FP8), t)
+        ),
     ),
     "rmsnorm-fp8": (ROWS, BF16, lambda o, t: bs.rmsnorm_quantize_fp8(o.x, None, residual=t)),
     "rmsnorm-nvfp4": (ROWS, BF16, lambda o, t: bs.rmsnorm_quantize_nvfp4(o.x, None, residual=t)),

@@ -5,6 +5,7 @@ import torch
 import blockscale as bs
 from support.common import FP8, randn, random_fp4
 from support.hyper import random_mixer, random_update
+from support.sparse import random_problem
 
 TOKENS, EXPERTS, SIZE = 4, 16, 128
 
@@ -23,6 +24,7 @@ class Operands:
         self.mixer = randn(8, SIZE, device=device, dtype=torch.float32)
         self.update = random_update(TOKENS, SIZE, device)
         self.hyper_mixer = random_mixer(SIZE, device)
+        self.attention = random_problem(TOKENS, 8, (20, 9), device, derived=2)
 
         self.cache = bs.indexer.new_cache(1, device=device)
         slots = torch.arange(64, device=device)

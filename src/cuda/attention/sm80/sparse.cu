@@ -69,7 +69,8 @@ struct Pairs {
   __device__ static Pairs rounded(const float (&values)[kChunk]) {
     Pairs pairs;
     BS_UNROLL
-    for (int i = 0; i < kChunk / 2; ++i) pairs.words[i] = bf16_pair(values[2 * i], values[2 * i + 1]);
+    for (int i = 0; i < kChunk / 2; ++i)
+      pairs.words[i] = bf16_pair(values[2 * i], values[2 * i + 1]);
     return pairs;
   }
 
@@ -239,7 +240,7 @@ __device__ __forceinline__ void finish(const SparseProblem& problem, int head,
   if (result.out.data != nullptr) rounded.store(head_at(result.out, blockIdx.x, head));
   if (result.fp8.codes == nullptr) return;
   rounded.widen(values);
-  const float scale = fp8_block_scale(kInputRule, lanes_max<kFp8Lanes>(chunk_amax(values)));
+  const float scale = input_scale(lanes_max<kFp8Lanes>(chunk_amax(values))).value;
   const int column = head * kEntrySize + lane() * kChunk;
   store_fp8(result.fp8, blockIdx.x, column, values, scale);
   if (lane() % kFp8Lanes == 0) store_block_scale(result.fp8, blockIdx.x, column, scale);
