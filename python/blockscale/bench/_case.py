@@ -25,7 +25,8 @@ class Rival:
     peer: str
     form: str
     adapt: Callable[..., Call]  # takes the workload's operands
-    warm: Callable[[torch.device], None]  # compiles its kernels; pickled to another process
+    # Compiles its kernels, if they need that. It is pickled to another process.
+    warm: Callable[[torch.device], None] | None
     tolerance: float
     warm_bytes: int = 0  # of device memory, where that is much
 

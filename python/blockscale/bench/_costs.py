@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import blockscale as bs
-from blockscale.bench import _floats, _indexer, _linear, _moe, _quantize
+from blockscale.bench import _attention, _floats, _indexer, _linear, _moe, _quantize
 from blockscale.bench._case import Call, Case, Workload
 from blockscale.bench._models import Model
 
@@ -53,6 +53,8 @@ def invariant(model: Model, on_gpu: bool) -> list[Case]:
         *_linear.cases("linear", layers, [1, 16, 512] if on_gpu else [1, 16], ["nvfp4", "fp8"]),
         *_moe.cases(model, on_gpu, ["mxfp4 x to fp8", "nvfp4"], [1, 8, 512] if on_gpu else [1, 8]),
         *(_floats.thin(model, on_gpu) if on_gpu else []),
+        *_attention.cases(model, ["decode"] * on_gpu, [8, 64], [1, 64]),
+        *_attention.cases(model, ["prefill"] * on_gpu, [8, 64], [model.context // 4]),
     ]
     return _recast("invariant", _prepare_invariant, cases)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 import torch
 
 from blockscale.bench import (
+    _attention,
     _cache,
     _costs,
     _drop_in,
@@ -49,6 +50,8 @@ OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "route": _moe.route,
     "logits": _indexer.logits,
     "top-k": _indexer.top_k,
+    "attention": _attention.sparse,
+    "attention-sweep": _attention.sweep,
     "quantize": _quantize.quantize,
     "rmsnorm": _quantize.rmsnorm,
     "dequantize": _quantize.dequantize,
@@ -69,6 +72,7 @@ ONLY_BY_NAME = [
     "drop-in",
     "prenorm",
     "moe-shards",
+    "attention-sweep",
     "invariant",
     "scaling",
 ]

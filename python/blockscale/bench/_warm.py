@@ -28,12 +28,13 @@ def _warm(job: Callable[[torch.device], None], device: torch.device) -> str | No
 
 def warm(rivals: dict[str, Rival], device: torch.device) -> dict[str, str]:
     """Returns the failures, by the same labels. Such kernels get another try when first called."""
-    if not rivals:
+    jobs = {label: rival.warm for label, rival in rivals.items() if rival.warm is not None}
+    if not jobs:
         return {}
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 8 * _WORKER_BYTES
-    workers = max(min(len(os.sched_getaffinity(0)), len(rivals), free // 2 // _WORKER_BYTES), 1)
+    workers = max(min(len(os.sched_getaffinity(0)), len(jobs), free // 2 // _WORKER_BYTES), 1)
     room = free - workers * _WORKER_BYTES
-    waiting = sorted(rivals, key=lambda label: -rivals[label].warm_bytes)
+    waiting = sorted(jobs, key=lambda label: -rivals[label].warm_bytes)
     running: dict[futures.Future[str | None], str] = {}
     failures = {}
     with futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
@@ -42,7 +43,7 @@ def warm(rivals: dict[str, Rival], device: torch.device) -> dict[str, str]:
                 for label in list(waiting):
                     rival = rivals[label]
                     if not running or (len(running) < workers and rival.warm_bytes <= room):
-                        running[pool.submit(_warm, rival.warm, device)] = label
+                        running[pool.submit(_warm, jobs[label], device)] = label
                         waiting.remove(label)
                         room -= rival.warm_bytes
                 for done in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:

@@ -59,9 +59,9 @@ def _choose_peers(
     wanted = {rival.peer for case in cases for rival in case.rivals}
     names = [name for name in _peers.installed() if name in wanted and _peers.can_run_on(device)]
     if names and not is_asked:
-        _say(console, f"Add --peers to time {', '.join(names)} too, which must compile first.")
+        _say(console, f"Add --peers to time {', '.join(names)} too. Some must compile first.")
     elif is_asked and not names:
-        hint = "They need a Hopper GPU, and `pip install blockscale[bench]`."
+        hint = "They need a Hopper GPU, and `pip install blockscale[bench]`; FlashMLA needs vLLM."
         _say(console, f"No peer of these cases can run here. {hint}")
     return names if is_asked else []
 

@@ -3,10 +3,10 @@ import pytest
 from support.sparse import random_problem
 
 
-@pytest.fixture(params=[(2, 8), (3, 64), (40, 24), (150, 128), (290, 8)], ids=str)
+@pytest.fixture(params=["2x8", "3x64", "40x24", "150x128", "290x8"])
 def sized(request, device):
-    """Makes problems of sparse attention, in each size for which a GPU may have another plan."""
-    tokens, heads = request.param
+    """Makes problems of tokens x heads, in each size for which a GPU may have another plan."""
+    tokens, heads = map(int, request.param.split("x"))
     if device == "cpu" and tokens > 3:
         pytest.skip("only a GPU takes many tokens in another way")
 

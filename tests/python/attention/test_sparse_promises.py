@@ -108,8 +108,8 @@ def test_a_nan_entry_harms_only_the_tokens_that_see_it(sized, derived, part):
     spoilt = {"code": values[..., 70:71], "scale": scales[..., 2:3], "rotary": values[..., 500:502]}
     spoilt[part][page, offset] = 0xFF
     results = everything(problem)
-    assert results[0][-1].isnan().all()
     assert_same_results(*([each[:-1] for each in both] for both in (results, expected)))
+    assert results[0][-1].isnan().all(), "the token that sees the NaN hides it"
 
 
 def test_strided_q_and_out_give_the_same_bits(sized):

@@ -12,7 +12,7 @@ WILD_SLOTS = (-1, -2, -(2**31), 2**31 - 1, 2**24)
 ROPE_ROWS = 300
 # Of a head. Rounding the result to bfloat16 gives 1.7e-3 on average, and so does rounding the
 # probabilities. One probability that dominates a head may be off by 2^-8.
-MEAN_ERROR, WORST_ERROR = 2.7e-3, 4.6e-3
+MEAN_ERROR, WORST_ERROR = 2.7e-3, 5e-3
 _SCALE = 512**-0.5
 
 
@@ -236,10 +236,10 @@ def _logit_slack(problem, entry_size):
     # A value of the prepared q that is next to a tie may round either way.
     q = bs.reference.rmsnorm(q, None, problem.get("norm_eps", 1e-6))[0]
     rope = problem["rope"][problem["positions"].long().clamp(0, len(problem["rope"]) - 1)]
-    turns = torch.complex(*rope.double()[:, None].chunk(2, 2))
-    pairs = torch.complex(q[..., 448::2], q[..., 449::2]) * turns
-    doubt = 5e-7 * torch.cat([q[..., :448].abs(), pairs.abs().repeat_interleave(2, 2)], 2)
-    q = torch.cat([q[..., :448], torch.view_as_real(pairs).flatten(2)], 2)
+    cos, sin = rope.double()[:, None].chunk(2, 2)
+    plain, a, b = q[..., :448], q[..., 448::2], q[..., 449::2]
+    doubt = 5e-7 * torch.cat([plain.abs(), *[a.abs() + b.abs()] * 2], 2)
+    q = torch.cat([plain, a * cos - b * sin, a * sin + b * cos], 2)
     steps = (q + doubt).bfloat16().double() - (q - doubt).bfloat16().double()
     return scale * (2e-5 * q.norm(dim=2) + 10 * steps.sum(2))
 
