@@ -1,5 +1,6 @@
 // Operators for the sparse-attention indexer. Scales travel as rows of four bytes.
 #include <string>
+#include <utility>
 
 #include "tensors.h"
 
@@ -125,6 +126,57 @@ void unpaged_op(const Tensor& out, const Tensor& q, const OptionalTensor& q_scal
   logits(call.context(), unpaged, {call.matrix("out", out), fill}, from_starts);
 }
 
+attention::PageTable page_table(const Call& call, const char* name, const Tensor& table) {
+  const Rows<std::int32_t> pages = call.rows<std::int32_t>(name, table, -1, -1);
+  return {pages.data, pages.count, pages.columns, pages.stride};
+}
+
+RawQueries raw_queries(const Call& call, const Tensor& q, const Tensor& weights,
+                       const Tensor& rope) {
+  const MatrixView factors = read_only(call.matrix("weights", weights));
+  const MatrixView first = read_only(call.matrix("q", {q, 0}));
+  call.require(
+      first.dtype == DType::kBFloat16 && first.rows == factors.columns && first.columns == kKeySize,
+      "q", "have 128 bfloat16 values for each weight", q);
+  return {factors, first.data, call.step("q", {q, 0}, factors.rows), first.row_stride,
+          read_only(call.matrix("rope", rope))};
+}
+
+int small_number(const char* name, int64_t number) {
+  if (!std::in_range<int>(number))
+    throw std::invalid_argument(std::string("select_slots: ") + name +
+                                " must fit in 32 bits, got " + std::to_string(number));
+  return static_cast<int>(number);
+}
+
+void select_slots_op(const Tensor& out, const Tensor& lengths, const Tensor& q,
+                     const Tensor& weights, const Tensor& rope, const Tensor& positions,
+                     const OptionalTensor& requests, const OptionalTensor& window_slots,
+                     const Tensor& cache, const Tensor& table, int64_t max_len, int64_t ratio,
+                     const Tensor& slot_table, int64_t page_size, bool is_fast,
+                     int64_t workspace_bytes) {
+  const Call call("select_slots", out);
+  const RawQueries view = raw_queries(call, q, weights, rope);
+  const int64_t tokens = view.weights.rows;
+  const Rows<std::int32_t> slots = call.rows<std::int32_t>("out", out, tokens, -1);
+  select_slots(
+      call.context(),
+      {view,
+       {call.ids("positions", positions, tokens, 1), call.numbers("requests", requests, tokens),
+        call.ids("window_slots", window_slots, tokens, 1)},
+       read_only(cache_view(call, cache)),
+       page_table(call, "block_table", table),
+       max_len,
+       small_number("ratio", ratio),
+       page_table(call, "slot_table", slot_table),
+       small_number("page_size", page_size),
+       is_fast ? Precision::kFast : Precision::kExact},
+      {slots.columns, slots.data, slots.stride,
+       static_cast<std::int32_t*>(
+           call.contiguous("lengths_out", lengths, ScalarType::Int, tokens))},
+      workspace_bytes);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
@@ -146,6 +198,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
        "Tensor codes, Tensor scales, Tensor starts, Tensor ends, bool from_starts, bool fill,"
        " SymInt? workspace_bytes) -> ()")
           .c_str());
+  library.def(
+      "select_slots(Tensor(a!) out, Tensor(b!) lengths, Tensor q, Tensor weights, Tensor rope, "
+      "Tensor positions, Tensor? requests, Tensor? window_slots, Tensor cache, Tensor table, "
+      "SymInt max_len, SymInt ratio, Tensor slot_table, SymInt page_size, bool is_fast, "
+      "SymInt workspace_bytes) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {
@@ -154,6 +211,7 @@ STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {
   library.impl("top_k", TORCH_BOX(&top_k_op));
   library.impl("paged_indexer", TORCH_BOX(&paged_op));
   library.impl("unpaged_indexer", TORCH_BOX(&unpaged_op));
+  library.impl("select_slots", TORCH_BOX(&select_slots_op));
 }
 
 }  // namespace blockscale::bindings

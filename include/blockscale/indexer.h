@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "blockscale/attention_views.h"
 #include "blockscale/quantize.h"
 #include "blockscale/route.h"
 
@@ -151,5 +152,47 @@ void paged_select(const Context& context, const Paged& arguments, const Selectio
                   std::int64_t workspace_bytes = kDefaultWorkspaceBytes);
 void select(const Context& context, const Unpaged& arguments, const Selection& out,
             std::int64_t workspace_bytes = kDefaultWorkspaceBytes);
+
+inline constexpr std::int64_t kMaxRawHeads = 128;
+
+// As DeepSeek-V4's projections give them. The last 64 values of each head get RoPE, and the head
+// becomes FP8 under a power of two. That and (128 heads)^-0.5 are folded into its weight.
+struct RawQueries {
+  MatrixView weights;             // [T, heads]; heads is a multiple of 8
+  const void* values = nullptr;   // bfloat16 [T, heads, 128], with heads aligned to 16 bytes
+  std::int64_t token_stride = 0;  // in values
+  std::int64_t head_stride = kKeySize;
+  // float32 [positions, 64], cosines then sines, with rows aligned to 16 bytes. A position outside
+  // it is clamped.
+  MatrixView rope;
+};
+
+// A token at position p sees the first (p + 1) / ratio keys of its request, as far as `max_len` and
+// both tables reach. Padding sees none, nor does a token whose request is outside the tables.
+struct Ragged {
+  RawQueries q;
+  attention::Tokens tokens;
+  CacheView cache;  // FP8
+  attention::PageTable table;
+  std::int64_t max_len = 0;  // in keys
+  int ratio = 4;
+  // The pages of the attention's cache, which has an entry for each key.
+  attention::PageTable slot_table;
+  int page_size = kPageKeys;
+  Precision precision = Precision::kExact;
+};
+
+// For each token, the slots of its best k keys, in the keys' order, and then -1.
+struct SlotLists {
+  std::int64_t k = 0;
+  std::int32_t* slots = nullptr;
+  std::int64_t stride = 0;          // in entries
+  std::int32_t* lengths = nullptr;  // [T]
+};
+
+// It holds the logits of 512 tokens with a max_len of 2^18, so a decode batch takes two launches.
+inline constexpr std::int64_t kDefaultRaggedWorkspaceBytes = std::int64_t{512} << 20;
+void select_slots(const Context& context, const Ragged& arguments, const SlotLists& out,
+                  std::int64_t workspace_bytes = kDefaultRaggedWorkspaceBytes);
 
 }  // namespace blockscale::indexer

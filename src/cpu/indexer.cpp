@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "core/indexer/problems.h"
+#include "core/indexer/ragged.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 
@@ -28,18 +28,44 @@ void decode(KeyFormat format, const KeyPlace<Access::kRead>& place, float* value
         format == KeyFormat::kFp8 ? kE4m3[place.codes[i]] : key_value(format, place, i);
 }
 
-// `buffer` has room for the row's queries and weights, and for a page.
-void score(const FloatKernels& isa, const LogitsProblem& problem, int row, Range part, float* out,
-           float* buffer) {
-  const KeySource& keys = problem.keys;
-  const int64_t heads = problem.heads();
+// A task's buffer: a row's queries, then its weights, then a page.
+constexpr int64_t buffer_floats(int64_t heads) {
+  return heads * (kKeySize + 1) + kKeySize * kPageKeys;
+}
+
+void load_queries(const FloatKernels& isa, const Queries& q, int row, float* buffer) {
+  const int64_t heads = q.weights.columns;
+  for (int64_t h = 0; h < heads; ++h)
+    decode(q.format, head_of(q, row, h), buffer + h * kKeySize, 1);
+  isa.load_row(q.weights, row, false, buffer + heads * kKeySize);
+}
+
+void load_queries(const FloatKernels& isa, const RaggedLogitsProblem& problem, int row,
+                  float* buffer) {
+  const RawQueries& q = problem.q;
+  const int token = problem.rows.first + row;
+  const float* turns = problem.turns_of(token);
+  for (int h = 0; h < problem.heads(); ++h) {
+    float* values = buffer + int64_t{h} * kKeySize;
+    std::ranges::transform(std::span(problem.head_of(token, h), kKeySize), values, bf16_to_float);
+    for (int64_t pair = 0; pair < attention::kRotaryPairs; ++pair) {
+      float* two = values + kPlainValues + 2 * pair;
+      rotate_query(two[0], two[1], turns[pair], turns[attention::kRotaryPairs + pair]);
+    }
+    const float scale = query_scale(isa.amax(values, kKeySize)).value;
+    uint8_t codes[kKeySize];
+    isa.encode_fp8(values, kKeySize, scale, codes);
+    decode(KeyFormat::kFp8, {codes, nullptr}, values, 1);
+    buffer[problem.heads() * kKeySize + h] = problem.folded(load(q.weights, token, h), scale);
+  }
+}
+
+// `buffer` holds the row's queries and weights.
+void score(const FloatKernels& isa, const KeySource& keys, const std::int32_t* table, int64_t heads,
+           Range part, float* out, float* buffer) {
   float* weights = buffer + heads * kKeySize;
   float* page_values = weights + heads;
-  for (int64_t h = 0; h < heads; ++h)
-    decode(problem.q.format, head_of(problem.q, row, h), buffer + h * kKeySize, 1);
-  isa.load_row(problem.q.weights, row, false, weights);
   std::fill_n(page_values, kKeySize * kPageKeys, 0);
-  const std::int32_t* table = keys.pages_of(row);
   for (int position = part.start; position < part.end;) {
     const int page = table == nullptr ? position / kPageKeys : table[position / kPageKeys];
     const int first = position % kPageKeys;
@@ -59,6 +85,45 @@ void score(const FloatKernels& isa, const LogitsProblem& problem, int row, Range
 // Leaves the best k merits, in no order.
 void keep_best(std::span<uint64_t> merits, int64_t k) {
   if (std::ssize(merits) > k) std::ranges::nth_element(merits, merits.begin() + k, std::greater());
+}
+
+// The candidates are cut back to k whenever they fill this room.
+constexpr int64_t kRoom = 2 * kMaxSelected;
+
+// Returns the merits of the row's best k logits, by position. They lie in `merits`.
+std::span<uint64_t> best_of(const float* logits, int length, int64_t k,
+                            std::span<uint64_t> merits) {
+  int64_t count = 0;
+  uint64_t bar = 0;
+  for (int p = 0; p < length; ++p) {
+    const uint64_t merit = merit_of(rank_of(logits[p]), p);
+    if (merit > bar) merits[count++] = merit;
+    if (count < kRoom) continue;
+    keep_best(merits, k);
+    bar = merits[k];
+    count = k;
+  }
+  keep_best(merits.first(count), k);
+  const std::span best = merits.first(smaller(count, k));
+  std::ranges::sort(best, {}, [](uint64_t merit) { return position_of(merit); });
+  return best;
+}
+
+// Calls body(row, room for its candidates).
+template <class Body>
+void select_rows(const Context& context, int rows, int longest, const Body& body) {
+  std::vector<uint64_t> memory(thread_count(context) * kRoom);
+  parallel_for(context, rows, row_grain(longest), [&](int64_t begin, int64_t end) {
+    const std::span merits(&memory[thread_index() * kRoom], kRoom);
+    for (int64_t row = begin; row < end; ++row) body(static_cast<int>(row), merits);
+  });
+}
+
+int longest_scored(const RaggedRows& rows) {
+  int longest = 0;
+  for (int row = 0; row < rows.count; ++row)
+    longest = larger(longest, rows.scored_by(rows.place_of(row)).count);
+  return longest;
 }
 
 }  // namespace
@@ -96,7 +161,7 @@ void run(const Target& target, const GatherCacheProblem& problem) {
 void run(const Target& target, const LogitsProblem& problem) {
   const FloatKernels& isa = kernels(target.options.backend).floats;
   const int64_t runs = ceil_div(problem.columns, kTaskKeys);
-  const int64_t floats = problem.heads() * (kKeySize + 1) + kKeySize * kPageKeys;
+  const int64_t floats = buffer_floats(problem.heads());
   for_each_row(target.context, problem.rows() * runs, floats, [&](int64_t task, float* buffer) {
     const auto row = static_cast<int>(task / runs);
     const Range range = problem.ranges.of(row);
@@ -106,40 +171,53 @@ void run(const Target& target, const LogitsProblem& problem) {
     float* out = problem.out + row * problem.out_stride;
     if (problem.fill) std::fill(out + first, out + end, -INFINITY);
     const Range seen{larger(range.start - origin, first), smaller(range.end - origin, end)};
-    if (seen.start < seen.end)
-      score(isa, problem, row, {seen.start + origin, seen.end + origin}, out + seen.start, buffer);
+    if (seen.start >= seen.end) return;
+    load_queries(isa, problem.q, row, buffer);
+    score(isa, problem.keys, problem.keys.pages_of(row), problem.heads(),
+          {seen.start + origin, seen.end + origin}, out + seen.start, buffer);
+  });
+}
+
+void run(const Target& target, const RaggedLogitsProblem& problem) {
+  const FloatKernels& isa = kernels(target.options.backend).floats;
+  const int64_t runs = ceil_div(longest_scored(problem.rows), kTaskKeys);
+  const int64_t floats = buffer_floats(problem.heads());
+  for_each_row(target.context, problem.rows.count * runs, floats, [&](int64_t task, float* buffer) {
+    const auto row = static_cast<int>(task / runs);
+    const TokenKeys seen = problem.rows.scored_by(problem.rows.place_of(row));
+    const auto first = static_cast<int>(task % runs * kTaskKeys);
+    if (first >= seen.count) return;
+    load_queries(isa, problem, row, buffer);
+    score(isa, problem.keys, problem.keys.pages_of(seen.request), problem.heads(),
+          {first, smaller(first + kTaskKeys, seen.count)},
+          problem.out + problem.rows.start_of(row) + first, buffer);
   });
 }
 
 void run(const Target& target, const TopKProblem& problem) {
-  // The candidates are cut back to k whenever they fill this room.
-  constexpr int64_t kRoom = 2 * kMaxSelected;
   const int64_t k = problem.out.k;
-  std::vector<uint64_t> memory(thread_count(target.context) * kRoom);
-  parallel_for(target.context, problem.rows, row_grain(problem.ranges.limit),
-               [&](int64_t begin, int64_t end) {
-                 const std::span merits(&memory[thread_index() * kRoom], kRoom);
-                 for (int64_t row = begin; row < end; ++row) {
-                   const Range range = problem.ranges.of(row);
-                   int64_t count = 0;
-                   uint64_t bar = 0;
-                   for (int p = range.start; p < range.end; ++p) {
-                     const uint64_t merit = merit_of(
-                         rank_of(problem.logits[row * problem.stride + p]), p - range.start);
-                     if (merit > bar) merits[count++] = merit;
-                     if (count < kRoom) continue;
-                     keep_best(merits, k);
-                     bar = merits[k];
-                     count = k;
-                   }
-                   keep_best(merits.first(count), k);
-                   count = smaller(count, k);
-                   std::ranges::sort(merits.first(count), {},
-                                     [](uint64_t merit) { return position_of(merit); });
-                   for (int i = 0; i < k; ++i)
-                     problem.write(row, i, i < count ? position_of(merits[i]) : -1);
-                 }
-               });
+  const auto select_row = [&](int row, std::span<uint64_t> room) {
+    const Range range = problem.ranges.of(row);
+    const std::span best = best_of(problem.logits + row * problem.stride + range.start,
+                                   range.end - range.start, k, room);
+    for (int i = 0; i < k; ++i)
+      problem.write(row, i, i < std::ssize(best) ? position_of(best[i]) : -1);
+  };
+  select_rows(target.context, problem.rows, problem.ranges.limit, select_row);
+}
+
+void run(const Target& target, const RaggedTopKProblem& problem) {
+  const RaggedRows& rows = problem.rows;
+  const auto select_row = [&](int row, std::span<uint64_t> room) {
+    const TokenKeys seen = rows.seen_by(rows.place_of(row));
+    std::span<uint64_t> best;
+    if (seen.count > rows.k)
+      best = best_of(problem.logits + rows.start_of(row), seen.count, rows.k, room);
+    for (int i = 0; i < rows.k; ++i)
+      problem.write(row, seen, i, best.empty() ? i : position_of(best[i]));
+    problem.write_length(row, seen);
+  };
+  select_rows(target.context, rows.count, larger(longest_scored(rows), rows.k), select_row);
 }
 
 }  // namespace blockscale::cpu

@@ -46,11 +46,8 @@ LogitsProblem make_problem(const Checks& checks, const Paged& paged, Inputs& inp
   inputs.add_numbers("lengths", paged.lengths, rows);
   check_table(checks, paged.table, rows, inputs);
   check_count(checks, "max_len", paged.max_len, kMaxDimension);
-  const int64_t stride = cache.pages > 1 ? cache.page_stride : 0;
-  const KeyPlace first = place_of(cache, 0);
   return {paged.q,
-          {cache.format, first.codes, first.scales, stride, stride, code_bytes(cache.format),
-           kScaleBytes, static_cast<int>(cache.pages), paged.table},
+          paged_keys(cache, paged.table),
           {nullptr, paged.lengths,
            static_cast<int>(smaller(paged.max_len, paged.table.width * kPageKeys))},
           paged.precision};
@@ -97,16 +94,9 @@ void write_logits(const Checks& checks, const Context& context, LogitsProblem pr
 
 void check_selection(const Checks& checks, const Selection& out, int64_t rows, Inputs& inputs) {
   check_count(checks, "k", out.k, kMaxSelected);
-  const auto check = [&](const char* name, const std::int32_t* numbers, int64_t stride) {
-    checks.memory(name, numbers, rows * out.k, sizeof(std::int32_t));
-    checks.require(rows <= 1 || stride >= out.k, name,
-                   " must not have overlapping rows, got a stride of ", stride, " for ", out.k,
-                   " columns");
-    return grid_extent(numbers, sizeof(std::int32_t), {{rows, stride}, {out.k, 1}});
-  };
-  inputs.add_output("out", check("out", out.positions, out.position_stride));
+  check_output_rows(checks, "out", out.positions, {rows, out.k}, out.position_stride, inputs);
   if (out.slots != nullptr)
-    inputs.add_output("slots_out", check("slots_out", out.slots, out.slot_stride));
+    check_output_rows(checks, "slots_out", out.slots, {rows, out.k}, out.slot_stride, inputs);
 }
 
 // `first` is that of a sequence, or the rows lie within one.

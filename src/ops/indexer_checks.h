@@ -41,6 +41,16 @@ inline void check_count(const Checks& checks, const char* name, int64_t count, i
   checks.require(count >= 0 && count <= most, name, " must be from 0 to ", most, ", got ", count);
 }
 
+inline void check_output_rows(const Checks& checks, const char* name, const std::int32_t* numbers,
+                              Shape shape, int64_t stride, Inputs& inputs) {
+  checks.memory(name, numbers, shape.rows * shape.columns, sizeof(std::int32_t));
+  checks.require(shape.rows <= 1 || stride >= shape.columns, name,
+                 " must not have overlapping rows, got a stride of ", stride, " for ",
+                 shape.columns, " columns");
+  inputs.add_output(
+      name, grid_extent(numbers, sizeof(std::int32_t), {{shape.rows, stride}, {shape.columns, 1}}));
+}
+
 inline Extent check_cache(const Checks& checks, const CacheView& cache) {
   check_count(checks, "the cache's pages", cache.pages, (int64_t{1} << 31) / kPageKeys);
   checks.memory("cache", cache.bytes, cache.pages, kScaleBytes);

@@ -1,6 +1,7 @@
 // The indexer, as a program without PyTorch uses it.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "matrices.h"
@@ -54,6 +55,36 @@ TEST(Indexer, ScoresAndSelectsTheKeysOfACache) {
     EXPECT_EQ(positions, (std::vector<std::int32_t>{1, 2}));
     EXPECT_EQ(slots, (std::vector<std::int32_t>{65, 66}));
   }
+}
+
+TEST(Indexer, GivesRaggedTokensTheSlotsOfAnotherCache) {
+  constexpr int64_t kTokens = 4;
+  constexpr int64_t kHeads = Example::kHeads;
+  const Example example(KeyFormat::kFp8);
+  const std::vector<uint16_t> ones(kHeads * kKeySize, 0x3F80);
+  alignas(16) float rope[64] = {};
+  std::fill_n(rope, 32, 1.0F);
+  const int64_t positions[kTokens] = {11, 4, 2, 11};
+  const std::int32_t requests[kTokens] = {};
+  const std::int32_t window_slots[kTokens] = {0, 1, 2, -1};
+  const std::int32_t slot_pages[] = {7, 3};
+  const Ragged ragged{
+      .q = {{example.weights.data(), DType::kFloat32, kTokens, kHeads, 0},
+            ones.data(),
+            0,
+            kKeySize,
+            {rope, DType::kFloat32, 1, 64, 64}},
+      .tokens = {{positions, IdType::kInt64, 1}, requests, {window_slots, IdType::kInt32, 1}},
+      .cache = read_only(example.cache),
+      .table = {&example.page, 1, 1, 1},
+      .max_len = 1 << 18,
+      .slot_table = {slot_pages, 1, 2, 2},
+      .page_size = 2};
+  std::vector<std::int32_t> slots(2 * kTokens);
+  std::vector<std::int32_t> lengths(kTokens);
+  select_slots({}, ragged, {2, slots.data(), 2, lengths.data()});
+  EXPECT_EQ(slots, (std::vector<std::int32_t>{15, 6, 14, -1, -1, -1, -1, -1}));
+  EXPECT_EQ(lengths, (std::vector<std::int32_t>{2, 1, 0, 0}));
 }
 
 TEST(Indexer, RefusesAnOutputOfAnotherSize) {

@@ -6,6 +6,7 @@ logit[row, p] = sum over heads h of weights[row, h] * max(0, q[row, h] . key[p])
 from blockscale.indexer._cache import KEY_SIZE, PAGE_KEYS, gather_cache, new_cache, write_cache
 from blockscale.indexer._logits import logits, paged_logits
 from blockscale.indexer._select import paged_select, select, top_k
+from blockscale.indexer._slots import select_slots
 
 __all__ = [
     "KEY_SIZE",
@@ -16,6 +17,7 @@ __all__ = [
     "paged_logits",
     "paged_select",
     "select",
+    "select_slots",
     "top_k",
     "write_cache",
 ]

@@ -53,11 +53,13 @@ def _queries(
     )
 
 
-def as_table(operation: str, table: Tensor, device: torch.device) -> Tensor:
-    check_tensor(operation, "block_table", table, INDEX_TYPES)
-    check_device(operation, "block_table", table, device)
+def as_table(
+    operation: str, table: Tensor, device: torch.device, name: str = "block_table"
+) -> Tensor:
+    check_tensor(operation, name, table, INDEX_TYPES)
+    check_device(operation, name, table, device)
     if table.dim() != 2:
-        raise bad(operation, "block_table", "have shape [sequences, pages]", table)
+        raise bad(operation, name, "have shape [sequences, pages]", table)
     return with_contiguous_rows(
         table.clamp(-1, MOST_ROWS).int() if table.dtype == torch.int64 else table
     )

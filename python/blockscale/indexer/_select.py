@@ -10,9 +10,9 @@ from blockscale._tensors.matrices import with_contiguous_rows
 from blockscale._tensors.qtensor import QTensor
 from blockscale.indexer._arguments import as_table, paged, result, unpaged
 
-_MOST_SELECTED = 4096
+MOST_SELECTED = 4096
 _WORKSPACE_BYTES = 256 << 20
-_MOST_BYTES = 1 << 62
+MOST_BYTES = 1 << 62
 
 _paged_indexer = operator("paged_indexer")
 _top_k = operator("top_k")
@@ -27,7 +27,7 @@ def _results(
     out: Tensor | None,
     slots: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    check_count(operation, "k", k, 0, _MOST_SELECTED)
+    check_count(operation, "k", k, 0, MOST_SELECTED)
     if slots is not None:
         slots = result(operation, "slots_out", slots, (rows, k), torch.int32, device)
     return result(operation, "out", out, (rows, k), torch.int32, device), slots
@@ -80,7 +80,7 @@ def paged_select(
     """`top_k` of `paged_logits`, of which no more than `workspace_bytes` exist at a time."""
     name = "paged_select"
     arguments = paged(name, q, cache, weights, lengths, block_table, max_len, precision)
-    check_count(name, "workspace_bytes", workspace_bytes, 1, _MOST_BYTES)
+    check_count(name, "workspace_bytes", workspace_bytes, 1, MOST_BYTES)
     out, slots = _results(name, q.shape[0] * q.shape[1], k, q.device, out, slots_out)
     _paged_indexer(out, slots, *arguments, False, workspace_bytes)
     return out
@@ -100,7 +100,7 @@ def select(
 ) -> Tensor:
     """`top_k` of `logits`, of which no more than `workspace_bytes` exist at a time."""
     arguments = unpaged("select", q, keys, weights, starts, ends, precision)
-    check_count("select", "workspace_bytes", workspace_bytes, 1, _MOST_BYTES)
+    check_count("select", "workspace_bytes", workspace_bytes, 1, MOST_BYTES)
     out = _results("select", q.shape[0], k, q.device, out, None)[0]
     _unpaged_indexer(out, *arguments, False, False, workspace_bytes)
     return out

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from blockscale._tensors.qtensor import QTensor
 from blockscale.reference._moe import best_places
-from blockscale.reference._quantize import dequantize
+from blockscale.reference._quantize import dequantize, quantize_fp8
 
-__all__ = ["gather_cache", "logits", "paged_logits", "top_k"]
+__all__ = ["gather_cache", "logits", "paged_logits", "prepare_queries", "select_slots", "top_k"]
 
 _PAGE_KEYS = 64
 
@@ -95,3 +95,54 @@ def top_k(logits: Tensor, ends: Tensor, k: int, *, starts: Tensor | None = None)
         best = best_places(logits[row, start:end], k).sort().values
         result[row, : len(best)] = best
     return result
+
+
+def prepare_queries(
+    q: Tensor, weights: Tensor, positions: Tensor, rope: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The FP8 queries and float32 weights with which `select_slots` scores.
+
+    The rotation is in float32, as the model's is: its rounding decides the codes.
+    """
+    cos, sin = rope[positions.long().clamp(0, len(rope) - 1), None].chunk(2, -1)
+    a, b = q[..., 64::2].float(), q[..., 65::2].float()
+    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2).bfloat16()
+    heads = quantize_fp8(torch.cat([q[..., :64], turned], -1), pow2_scales=True, amax_floor=1e-4)
+    return heads.data, weights.float() * (128 * q.shape[1]) ** -0.5 * heads.scales[..., 0]
+
+
+def select_slots(
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    positions: Tensor,
+    block_table: Tensor,
+    max_len: int,
+    k: int,
+    *,
+    rope: Tensor,
+    requests: Tensor | None = None,
+    window_slots: Tensor | None = None,
+    ratio: int = 4,
+    slot_table: Tensor | None = None,
+    page_size: int = _PAGE_KEYS,
+) -> tuple[Tensor, Tensor]:
+    slot_table = block_table if slot_table is None else slot_table
+    limit = min(max_len, block_table.shape[1] * _PAGE_KEYS, slot_table.shape[1] * page_size)
+    codes, folded = prepare_queries(q, weights, positions, rope)
+    slots = q.new_full((len(q), k), -1, dtype=torch.int32)
+    lengths = slots.new_zeros(len(q))
+    for t, position in enumerate(positions.tolist()):
+        request = t if requests is None else int(requests[t])
+        is_padding = window_slots is not None and window_slots[t] < 0
+        if is_padding or position < 0 or not 0 <= request < len(block_table):
+            continue
+        count = min((position + 1) // ratio, limit)
+        seen, table = lengths.new_full((1,), count), block_table[request, None]
+        scores = paged_logits(codes[t, None, None], cache, folded[t], seen, table, count)
+        keys = best_places(scores[0], k).sort().values
+        pages = slot_table[request, keys // page_size].long()
+        exists = (pages >= 0) & (pages < 2**31 // page_size)
+        slots[t, : len(keys)] = (pages * page_size + keys % page_size).where(exists, -1)
+        lengths[t] = len(keys)
+    return slots, lengths

@@ -86,6 +86,16 @@ struct KeySource {
   }
 };
 
+inline KeySource paged_keys(const CacheView& cache, const BlockTable& table) {
+  const int64_t stride = cache.pages > 1 ? cache.page_stride : 0;
+  const KeyPlace first = place_of(cache, 0);
+  return {cache.format, first.codes,
+          first.scales, stride,
+          stride,       code_bytes(cache.format),
+          kScaleBytes,  static_cast<int>(cache.pages),
+          table};
+}
+
 struct Range {
   int start;
   int end;

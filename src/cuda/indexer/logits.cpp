@@ -13,4 +13,13 @@ void run(const Target& target, const indexer::LogitsProblem& problem) {
   }
 }
 
+void run(const Target& target, const indexer::RaggedLogitsProblem& problem) {
+  const Stream stream(target.context);
+  if (uses_hopper_kernels(stream, target.options) && sm90::takes(problem)) {
+    sm90::logits(stream, target.options, problem);
+  } else {
+    sm80::logits(stream, problem);
+  }
+}
+
 }  // namespace blockscale::gpu

@@ -6,9 +6,10 @@
 // Most rows are read twice.
 #include <cooperative_groups.h>
 
-#include "core/indexer/problems.h"
+#include "core/indexer/ragged.h"
 #include "cuda/device/block_scan.cuh"
 #include "cuda/device/elementwise.cuh"
+#include "cuda/indexer/raw_queries.cuh"
 
 namespace blockscale::gpu {
 namespace {
@@ -18,11 +19,12 @@ using namespace blockscale::indexer;
 constexpr int kFirstDigitBits = 12;  // the sign, the exponent and three more
 constexpr int kDigitBits = 10;
 constexpr int kBins = 1 << kFirstDigitBits;
-constexpr int kRoom = 6144;      // for candidates
-constexpr int kBatch = 16;       // loads that a thread has in flight
-constexpr int kSlice = 1 << 14;  // no shorter row is worth a second block
-static_assert(kRoom >= kMaxSelected && (32 - kFirstDigitBits) % kDigitBits == 0 &&
-              kPositionBits % kDigitBits == 0);
+constexpr int kRoom = 6144;           // for candidates
+constexpr int kBatch = 16;            // loads that a thread has in flight
+constexpr int kSlice = 1 << 14;       // no shorter row is worth a second block
+constexpr int kLongRow = 2 * kSlice;  // nor is a cluster worth it up to here
+static_assert(kRoom >= kMaxSelected && kLongRow >= kMaxSelected &&
+              (32 - kFirstDigitBits) % kDigitBits == 0 && kPositionBits % kDigitBits == 0);
 
 // What is known of the k-th merit: its bits from `shift` up. `above` merits beat those bits, and
 // `level` have them.
@@ -297,25 +299,72 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
                 [&](int index, int position) { problem.write(row, index, position); });
 }
 
+struct RaggedStorage {
+  Storage selection;
+  int winners[kMaxSelected];
+};
+
+// The host knows only a bound of the lengths, so the choice of a cluster is made again here. The
+// winners pass through shared memory, for all threads to share the reads of the page table.
 template <int kThreads>
-void launch_top_k(const Stream& stream, const TopKProblem& problem, int cluster_shift) {
-  launch(stream, top_k_kernel<kThreads>,
-         {dim3(problem.rows << cluster_shift), kThreads, sizeof(Storage), 1 << cluster_shift},
-         problem, cluster_shift);
+__global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+    ragged_top_k_kernel(const RaggedTopKProblem problem, int cluster_shift) {
+  extern __shared__ __align__(16) uint8_t shared_bytes[];
+  Storage& shared = reinterpret_cast<RaggedStorage*>(shared_bytes)->selection;
+  int* winners = reinterpret_cast<RaggedStorage*>(shared_bytes)->winners;
+  const int row = blockIdx.x >> cluster_shift;
+  const int k = problem.rows.k;
+  if (threadIdx.x == 0) {
+    prefetch_token(problem.rows, row);
+    shared.count = 0;
+  }
+  for (int i = threadIdx.x; i < kBins; i += kThreads) shared.bins[i] = 0;
+  __syncthreads();
+  begin_kernel();
+  const TokenKeys seen = problem.rows.seen_by(load_token(problem.rows, row));
+  const Team team{seen.count > kLongRow ? 1 << cluster_shift : 1,
+                  static_cast<int>(blockIdx.x) - (row << cluster_shift)};
+  if (team.rank >= team.size) return;
+  const bool chooses = seen.count > k;
+  if (chooses) {
+    if (const int key = threadIdx.x * kLineNumbers << problem.page_shift; key < seen.count)
+      prefetch_to_l2(problem.page_of(seen, key));
+    Selector<kThreads> selector(shared, k);
+    const Bar bar =
+        selector.narrow_down(team, problem.logits + problem.rows.start_of(row), seen.count);
+    if (team.rank > 0) return;
+    selector.list(selector.finish(bar), seen.count, [&](int i, int key) { winners[i] = key; });
+  }
+  for (int i = threadIdx.x; i < k; i += kThreads)
+    problem.write(row, seen, i, chooses ? winners[i] : i);
+  if (threadIdx.x == 0) problem.write_length(row, seen);
+}
+
+// `few` is the kernel of 1024 threads, and `many` that of 512.
+template <class Problem>
+void launch_top_k(const Target& target, const Problem& problem, int rows, int limit,
+                  void (*few)(Problem, int), void (*many)(Problem, int), size_t shared_bytes) {
+  const Stream stream(target.context);
+  const int sms = stream.info().sms;
+  if (rows > sms) return launch(stream, many, {dim3(rows), 512, shared_bytes}, problem, 0);
+  int shift = 0;
+  while (uses_hopper_kernels(stream, target.options) && shift < 3 && rows << (shift + 1) <= sms &&
+         limit > kLongRow << shift) {
+    ++shift;
+  }
+  launch(stream, few, {dim3(rows << shift), 1024, shared_bytes, 1 << shift}, problem, shift);
 }
 
 }  // namespace
 
 void run(const Target& target, const TopKProblem& problem) {
-  const Stream stream(target.context);
-  const int sms = stream.info().sms;
-  if (problem.rows > sms) return launch_top_k<512>(stream, problem, 0);
-  int shift = 0;
-  while (uses_hopper_kernels(stream, target.options) && shift < 3 &&
-         problem.rows << (shift + 1) <= sms && problem.ranges.limit > 2 * kSlice << shift) {
-    ++shift;
-  }
-  launch_top_k<1024>(stream, problem, shift);
+  launch_top_k(target, problem, problem.rows, problem.ranges.limit, top_k_kernel<1024>,
+               top_k_kernel<512>, sizeof(Storage));
+}
+
+void run(const Target& target, const RaggedTopKProblem& problem) {
+  launch_top_k(target, problem, problem.rows.count, problem.rows.limit, ragged_top_k_kernel<1024>,
+               ragged_top_k_kernel<512>, sizeof(RaggedStorage));
 }
 
 }  // namespace blockscale::gpu

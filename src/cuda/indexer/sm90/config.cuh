@@ -48,6 +48,9 @@ struct LogitsParams {
   Eviction eviction;
 };
 
+// All but `thread_entries`, which depends on the kernel.
+LogitsParams make_params(const indexer::LogitsProblem& problem, int blocks);
+
 // Position p of the row goes to out[p], if it is one of the `count` from `start` on. There is one
 // for each tile, or half of one. A negative start says that the row has further tiles.
 struct alignas(16) LogitsRow {

@@ -82,4 +82,16 @@ class PageLoader {
   int loaded_ = 0;
 };
 
+// Every warp calls this, and a barrier of the block follows.
+template <class C>
+__device__ __forceinline__ void prepare_loads(const LogitsParams& params, LogitsStorage<C>& shared,
+                                              int warp) {
+  if (warp == 4 * C::kWarpgroups && elect_one()) prefetch_tensor_map(params.codes);
+  if (warp >= 4 && warp < 4 + C::kWarpgroups) {
+    shared.rings[warp - 4].initialize(PageLoader<C>::kArrivals, 4 * kWarpThreads);
+    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+  }
+  if (warp == 4 + C::kWarpgroups) shared.first_queries.initialize(C::kScorers, 1);
+}
+
 }  // namespace blockscale::gpu::sm90

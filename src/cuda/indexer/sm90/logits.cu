@@ -45,12 +45,7 @@ __global__ void __maxnreg__(C::kRegisters)
   const int warp = uniform(threadIdx.x / kWarpThreads);
 
   prefetch_start(params, warp);
-  if (warp == 4 * C::kWarpgroups && elect_one()) prefetch_tensor_map(params.codes);
-  if (warp >= 4 && warp < 4 + C::kWarpgroups) {
-    shared.rings[warp - 4].initialize(PageLoader<C>::kArrivals, 4 * kWarpThreads);
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-  }
-  if (warp == 4 + C::kWarpgroups) shared.first_queries.initialize(C::kScorers, 1);
+  prepare_loads(params, shared, warp);
   wait_for_prior_kernel();
   allow_next_kernel();
   plan::Share share = find_share(params, shared);
@@ -116,19 +111,23 @@ bool takes(const LogitsProblem& problem) {
          larger(q.row_stride, q.head_stride) < kMaxDimension && most_work < kMaxDimension;
 }
 
-void logits(const Stream& stream, const Options& options, const LogitsProblem& problem) {
+LogitsParams make_params(const LogitsProblem& problem, int blocks) {
   const plan::LogitsPlan plan(problem);
-  const int blocks = usable_sms(stream, options);
   const ByteStack codes = codes_of(problem);
   const bool is_read_once = problem.keys.table.pages != nullptr && plan.family_entries == 1;
-  const LogitsParams params{problem.keys.format == KeyFormat::kFp8 ? matrix_map(codes, kPageKeys)
-                                                                   : plain_map(codes, kPageKeys),
-                            problem,
-                            plan,
-                            0,
-                            std::nextafter(1.0F / static_cast<float>(blocks), 2.0F),
-                            ceil_div(plan.rows, plan.family_rows),
-                            is_read_once ? Eviction::kFirst : Eviction::kNormal};
+  return {problem.keys.format == KeyFormat::kFp8 ? matrix_map(codes, kPageKeys)
+                                                 : plain_map(codes, kPageKeys),
+          problem,
+          plan,
+          0,
+          std::nextafter(1.0F / static_cast<float>(blocks), 2.0F),
+          ceil_div(plan.rows, plan.family_rows),
+          is_read_once ? Eviction::kFirst : Eviction::kNormal};
+}
+
+void logits(const Stream& stream, const Options& options, const LogitsProblem& problem) {
+  const int blocks = usable_sms(stream, options);
+  const LogitsParams params = make_params(problem, blocks);
   auto* run = problem.precision == Precision::kFast
                   ? launch_logits<Operand::kE4m3, KeyFormat::kFp8>
                   : launch_logits<Operand::kFp16, KeyFormat::kFp8>;
