@@ -1,4 +1,4 @@
-"""Cases for the indexer. A shape of the logits is (rows, next_n, keys)."""
+"""Cases for the indexer. A shape of the logits, or of the slots, is (rows, next_n, keys)."""
 
 import dataclasses
 import functools
@@ -18,6 +18,9 @@ _KEY_SIZE = 128
 _PAGE_KEYS = 64
 _SELECTED = 1024
 _CHECKED_ROWS = 4
+_RATIO = 4
+_SLOTS = 512
+_MOST_KEYS = 262144  # of the model's 2^20 positions
 # Of |error| / (5 + |logit|).
 _TOLERANCES = {"exact": 1e-5, "fast": 2e-2}
 
@@ -161,6 +164,85 @@ def _prepare_select(batch: int, context: int, device: torch.device) -> Workload:
 def paged_select_case(batch: int, context: int) -> Case:
     prepare = functools.partial(_prepare_select, batch, context)
     return Case("select", "paged", (batch, 1, context), prepare)
+
+
+def _prepare_slots(
+    requests: int, chunk: int, keys: int, max_len: int, device: torch.device
+) -> Workload:
+    """Each request brings the last `chunk` tokens of a context that has so many keys."""
+    tokens, pages, k = requests * chunk, keys // _PAGE_KEYS, min(_SLOTS, keys // 2)
+    cache = bs.indexer.new_cache(requests * pages, device=device)
+    slots = torch.arange(len(cache) * _PAGE_KEYS, device=device)
+    bs.indexer.write_cache(cache, random_values(len(slots), _KEY_SIZE, device=device), slots)
+    table = torch.zeros(requests, max_len // _PAGE_KEYS, dtype=torch.int32, device=device)
+    table[:, :pages] = torch.randperm(len(cache), device=device).view(requests, pages)
+    positions = torch.arange(keys * _RATIO - chunk, keys * _RATIO, device=device).repeat(requests)
+    owners = torch.arange(requests, device=device).int().repeat_interleave(chunk)
+    angles = torch.rand(keys * _RATIO, 32, device=device) * math.tau
+    rope = torch.cat([angles.cos(), angles.sin()], 1)
+    q = random_values(tokens, _HEADS, _KEY_SIZE, device=device)
+    weights = random_values(tokens, _HEADS, device=device)
+    lengths = ((positions + 1) // _RATIO).int()
+
+    def ours(*inputs: Tensor) -> Tensor:
+        q, cache, weights, positions, table, owners, window = inputs
+        return bs.indexer.select_slots(
+            q,
+            cache,
+            weights,
+            positions,
+            table,
+            max_len,
+            k,
+            rope=rope,
+            requests=owners,
+            window_slots=window,
+        )[0]
+
+    def error(got: Tensor) -> float:
+        """Of the last token's chosen logits, in units of their deviation."""
+        codes, folded = bs.reference.indexer.prepare_queries(
+            q[-1:], weights[-1:], positions[-1:], rope
+        )
+        exact = bs.reference.indexer.paged_logits(
+            codes[None], cache, folded, lengths[-1:], table[-1:], keys
+        )[0]
+        seen = slots.view(-1, _PAGE_KEYS)[table[-1, :pages]].flatten()
+        chosen = exact[torch.isin(seen, got[-1])].sort(descending=True).values
+        if len(chosen) != k:
+            return math.inf
+        return float((chosen - exact.topk(k).values).abs().max() / exact.std())
+
+    # The same selection from queries that another launch has prepared.
+    codes, folded = bs.reference.indexer.prepare_queries(q, weights, positions, rope)
+    prepared = (
+        codes.unflatten(0, (requests, chunk)),
+        cache,
+        folded,
+        lengths.view(requests, chunk),
+        table,
+    )
+    paged = functools.partial(bs.indexer.paged_select, max_len=max_len, k=k)
+    scored = int(lengths[lengths > k].sum())
+    return Workload(
+        Call(ours, (q, cache, weights, positions, table, owners, torch.zeros_like(positions))),
+        {"paged_select": Call(paged, prepared)},
+        error,
+        1e-4,
+        moved_bytes=cache.nbytes + q.nbytes + 8 * scored + 4 * tokens * k,
+        flops=2 * scored * _HEADS * _KEY_SIZE,
+    )
+
+
+def slots(model: Model, on_gpu: bool) -> list[Case]:
+    shrink = 1 if on_gpu else 16
+    shapes = [(batch, 1, keys) for batch in (1, 64 // shrink) for keys in (1024, 32768 // shrink)]
+    shapes += [(8, 3, 32768 // shrink), (1, 8192 // shrink, 8192 // shrink // _RATIO)]
+    return [
+        Case("slots", variant, shape, functools.partial(_prepare_slots, *shape, max_len))
+        for shape in shapes
+        for variant, max_len in (("tight max_len", shape[2]), ("max_len 2^18", _MOST_KEYS))
+    ]
 
 
 def _prepare_top_k(rows: int, length: int, device: torch.device) -> Workload:
