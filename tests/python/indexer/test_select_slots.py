@@ -176,6 +176,20 @@ def test_the_batch_that_vllm_hands_a_layer(device):
     assert_selection(got, arguments)
 
 
+def test_sparse_attention_takes_the_lists():
+    """A query of zeros gives the mean of its entries."""
+    arguments = random_ragged([(900, 2), (20, 1)], 16, padding=1)
+    slots, lengths = indexer.select_slots(**arguments)
+    cache = bs.attention.new_cache(int(arguments["slot_table"].max()) + 1, 16)
+    entries = torch.randint(-4, 5, (len(cache) * 16, 512)).bfloat16()
+    bs.attention.write_cache(cache, entries, torch.arange(len(entries)))
+    lists = {"extra_cache": cache, "extra_slots": slots, "extra_lengths": lengths}
+    got = bs.attention.sparse(entries.new_zeros(4, 8, 512), cache, slots[:, :0], **lists)
+    sums = (entries[slots].float() * (slots >= 0)[..., None]).sum(1)
+    assert lengths.tolist() == [16, 16, 5, 0]
+    torch.testing.assert_close(got[:, 0], (sums / lengths.clamp(min=1)[:, None]).bfloat16())
+
+
 def random_case(draw):
     ratio = draw.choice([1, 3, 4, 4])
     chunks = [
