@@ -7,6 +7,14 @@
 
 namespace blockscale::bindings {
 
+inline void require_device(const Call& call, const char* name, const Tensor& tensor) {
+  const Context& context = call.context();
+  call.require(context.device_type == DeviceType::kCuda
+                   ? tensor.is_cuda() && tensor.get_device_index() == context.device_index
+                   : tensor.is_cpu(),
+               name, "be on the device of the other tensors", tensor);
+}
+
 // Strides count elements.
 struct Pages {
   void* data;
@@ -18,11 +26,7 @@ struct Pages {
 // [pages, rows, columns] or [pages, rows, 1, columns], in which each page is contiguous.
 inline Pages to_pages(const Call& call, const char* name, const Tensor& tensor, ScalarType type,
                       std::int64_t columns) {
-  const Context& context = call.context();
-  call.require(context.device_type == DeviceType::kCuda
-                   ? tensor.is_cuda() && tensor.get_device_index() == context.device_index
-                   : tensor.is_cpu(),
-               name, "be on the device of the other tensors", tensor);
+  require_device(call, name, tensor);
   const std::int64_t last = tensor.dim() - 1;
   call.require(tensor.scalar_type() == type && (last == 2 || (last == 3 && tensor.size(2) == 1)) &&
                    tensor.size(last) == columns && tensor.size(1) <= kMaxDimension,
