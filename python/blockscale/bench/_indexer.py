@@ -236,8 +236,9 @@ def _prepare_slots(
 
 def slots(model: Model, on_gpu: bool) -> list[Case]:
     shrink = 1 if on_gpu else 16
-    shapes = [(batch, 1, keys) for batch in (1, 64 // shrink) for keys in (1024, 32768 // shrink)]
-    shapes += [(8, 3, 32768 // shrink), (1, 8192 // shrink, 8192 // shrink // _RATIO)]
+    short, prompt, long = (max(model.context // part // shrink, _PAGE_KEYS) for part in (32, 16, 1))
+    shapes = [(batch, 1, keys) for batch in (1, 64 // shrink) for keys in sorted({short, long})]
+    shapes += [(8, 3, long), (1, _RATIO * prompt, prompt)]
     return [
         Case("slots", variant, shape, functools.partial(_prepare_slots, *shape, max_len))
         for shape in shapes
