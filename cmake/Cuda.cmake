@@ -2,7 +2,8 @@
 enable_language(CUDA)
 find_package(CUDAToolkit 12.8 REQUIRED)
 include(cmake/Wgmma.cmake)
-blockscale_generate_wgmma("${PROJECT_BINARY_DIR}/generated/wgmma_shapes.cuh")
+blockscale_generate_wgmma(wgmma_shape)
+blockscale_generate_wgmma(wgmma_transposed_shape)
 
 # CMake 3.25 knows neither CUDA_STANDARD 20 nor the architecture 90a, so flags say both.
 function(blockscale_cuda_target target)

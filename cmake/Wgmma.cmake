@@ -1,7 +1,8 @@
 # Inline assembly has to list every accumulator register, so the wgmma wrappers are generated: one
 # overload for each token count.
-function(blockscale_generate_wgmma output)
-  set(template_file "${PROJECT_SOURCE_DIR}/src/cuda/ptx/wgmma_shape.cuh.in")
+function(blockscale_generate_wgmma name)
+  set(template_file "${PROJECT_SOURCE_DIR}/src/cuda/ptx/${name}.cuh.in")
+  set(output "${PROJECT_BINARY_DIR}/generated/${name}s.cuh")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${template_file}")
   file(READ "${template_file}" template)
   set(text "")

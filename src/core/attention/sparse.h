@@ -34,21 +34,37 @@ struct List {
   int request = 0;
 };
 
-BS_INLINE List list_of(const Source& source, const Tokens& tokens, int64_t token) {
-  const bool is_empty = is_padding(tokens, token);
-  if (!is_derived(source)) {
-    const auto width = static_cast<int>(source.width);
-    const int length = source.lengths == nullptr ? width : source.lengths[token];
-    return {is_empty ? 0 : larger(smaller(length, width), 0)};
-  }
-  const int64_t request = request_of(tokens, token);
-  const int64_t position = smaller(position_of(tokens, token), kMaxDimension);
-  if (is_empty || position < 0 || request < 0 || request >= source.table.requests) return {};
+// What the device's memory says of a token. Only a derived list needs the last two.
+struct Standing {
+  bool is_padding = false;
+  int64_t position = 0;
+  int64_t request = 0;
+};
+
+// `given_length` is the token's entry in `source.lengths`, or else the width.
+BS_INLINE List list_of(const Source& source, const Standing& standing, int given_length) {
+  if (standing.is_padding) return {};
+  if (!is_derived(source))
+    return {larger(smaller(given_length, static_cast<int>(source.width)), 0)};
+  const int64_t request = standing.request;
+  const int64_t position = smaller(standing.position, kMaxDimension);
+  if (position < 0 || request < 0 || request >= source.table.requests) return {};
   const int end = static_cast<int>(position + 1) / source.ratio;
   const int first = source.window > 0 ? larger(end - source.window, 0) : 0;
   const int64_t mapped = source.table.width * source.cache.page_size;
   return {larger(static_cast<int>(smaller<int64_t>(end, mapped)) - first, 0), first,
           static_cast<int>(request)};
+}
+
+BS_INLINE List list_of(const Source& source, const Tokens& tokens, int64_t token) {
+  Standing standing{is_padding(tokens, token)};
+  if (is_derived(source)) {
+    standing.position = position_of(tokens, token);
+    standing.request = request_of(tokens, token);
+  }
+  return list_of(
+      source, standing,
+      source.lengths == nullptr ? static_cast<int>(source.width) : source.lengths[token]);
 }
 
 // The slot at `index` of a list, which is below its length, or -1 if there is no such entry.

@@ -22,7 +22,7 @@ BS_INLINE int64_t request_of(const Tokens& tokens, int64_t token) {
 
 // The cosines of a position, and then its sines.
 BS_INLINE const float* rope_row(const MatrixView& rope, int64_t position) {
-  const int64_t row = larger<int64_t>(smaller(position, rope.rows - 1), 0);
+  const int64_t row = larger(smaller(position, rope.rows - 1), int64_t{0});
   return static_cast<const float*>(rope.data) + row * rope.row_stride;
 }
 
