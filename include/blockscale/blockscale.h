@@ -2,6 +2,8 @@
 #pragma once
 
 #include "blockscale/attention.h"
+#include "blockscale/attention_append.h"
+#include "blockscale/attention_cache.h"
 #include "blockscale/context.h"
 #include "blockscale/dequantize.h"
 #include "blockscale/hyper.h"

@@ -16,7 +16,9 @@ import torch
 import blockscale as bs
 from support import kernel_checks as checks
 from support import sparse
+from support.append import add_append_calls
 from support.common import FP8_BLOCKS
+from support.ragged_indexer import add_ragged_calls
 
 BF16, FP16 = torch.bfloat16, torch.float16
 X_NAMES = {BF16: "bf16", FP16: "fp16", "fp8": "fp8", "nvfp4": "nvfp4"}
@@ -220,7 +222,9 @@ add_hyper()
 add_quantizers()
 add_experts()
 add_indexer()
+add_ragged_calls(add)
 add_attention()
+add_append_calls(add)
 
 
 def main():

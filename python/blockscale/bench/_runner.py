@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 import torch
 
 from blockscale.bench import (
+    _append,
     _attention,
     _cache,
     _costs,
@@ -50,6 +51,8 @@ OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "route": _moe.route,
     "logits": _indexer.logits,
     "top-k": _indexer.top_k,
+    "slots": _indexer.slots,
+    "append": _append.append,
     "attention": _attention.sparse,
     "attention-sweep": _attention.sweep,
     "quantize": _quantize.quantize,
