@@ -8,16 +8,22 @@ namespace {
 
 using std::int64_t;
 
+// One expert's weight, which may be the first of a stack.
+SharedProjection make_single(const Call& call, const Operand& w, int64_t activations, int64_t rows,
+                             int64_t columns) {
+  const Activations format = to_choice("input format", activations, Activations::kNvfp4);
+  return {weight_view(call, w, format == Activations::kFp8, rows, columns), format};
+}
+
 Projection make_projection(const Call& call, const Operand& w, int64_t activations,
                            const OptionalTensor& bias, int64_t count, int64_t rows,
                            int64_t columns) {
-  const Activations format = to_choice("input format", activations, Activations::kNvfp4);
-  return {weight_view(call, w, format == Activations::kFp8, rows, columns),
-          steps_of(call, w, count), format,
+  const auto [weight, format] = make_single(call, w, activations, rows, columns);
+  return {weight, steps_of(call, w, count), format,
           bias ? read_only(call.matrix("a bias", bias)) : MatrixView{}};
 }
 
-// What both operators make of the arguments that they share.
+// What all operators make of the arguments that they share.
 struct Layer {
   Experts experts;
   ExpertInput x;
@@ -25,6 +31,7 @@ struct Layer {
   MutableMatrixView out;
   int64_t out_step;
   Workspace workspace;
+  std::optional<SharedExpert> shared = std::nullopt;
 };
 
 struct Routed {
@@ -41,7 +48,32 @@ struct Routed {
                           .expert_map = call.numbers("expert_map", expert_map, map_size),
                           .map_size = map_size,
                           .scale = static_cast<float>(scale)};
-    moe(call.context(), {layer.experts, layer.x, routing, layer.out, layer.workspace});
+    moe(call.context(),
+        {layer.experts, layer.x, routing, layer.out, layer.workspace, layer.shared});
+  }
+};
+
+// An operator of its own, so that calls without a shared expert pass none of these arguments.
+struct RoutedAndShared {
+  static constexpr const char* kName = Routed::kName;
+  static constexpr int kAxis = Routed::kAxis;
+
+  template <class... Routes>
+  static void run(const Call& call, Layer layer, const Tensor& gate_up,
+                  const OptionalTensor& gate_up_scales, const OptionalTensor& gate_up_global_scale,
+                  int64_t gate_up_format, int64_t gate_up_activations, const Tensor& down,
+                  const OptionalTensor& down_scales, const OptionalTensor& down_global_scale,
+                  int64_t down_format, int64_t down_activations, int64_t width, bool is_halves,
+                  const Routes&... routes) {
+    const int64_t hidden = layer.out.columns;
+    layer.shared = SharedExpert{
+        make_single(
+            call, {"shared gate_up", gate_up, gate_up_scales, gate_up_global_scale, gate_up_format},
+            gate_up_activations, 2 * width, hidden),
+        make_single(call, {"shared down", down, down_scales, down_global_scale, down_format},
+                    down_activations, hidden, width),
+        is_halves ? GateUpOrder::kHalves : GateUpOrder::kInterleaved};
+    Routed::run(call, layer, routes...);
   }
 };
 
@@ -98,33 +130,47 @@ void layer_op(const Tensor& out, const OptionalTensor& workspace, const Tensor& 
             own...);
 }
 
+int64_t workspace_bytes_op(int64_t hidden, int64_t width, int64_t rows, int64_t shared_width) {
+  return moe_workspace_bytes(hidden, width, rows, shared_width);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
-  const auto projection = [](const std::string& name) {
+  const auto weight = [](const std::string& name) {
     return "Tensor " + name + ", Tensor? " + name + "_scales, Tensor? " + name +
-           "_global_scale, int " + name + "_format, int " + name + "_activations, Tensor? " + name +
-           "_bias, ";
+           "_global_scale, int " + name + "_format, int " + name + "_activations, ";
   };
-  library.def("moe_workspace_bytes(int hidden, int width, int rows) -> int");
+  const auto projection = [&](const std::string& name) {
+    return weight(name) + "Tensor? " + name + "_bias, ";
+  };
+  library.def("moe_workspace_bytes(int hidden, int width, int rows, int shared_width=0) -> int");
   const std::string layer =
       "(Tensor(a!) out, Tensor(b!)? workspace, Tensor x, Tensor? x_scales,"
       " Tensor? x_global_scale, int x_format, " +
       projection("gate_up") + projection("down") +
       "int width, bool is_halves, float limit, float alpha, float up_offset, ";
-  library.def(
-      ("moe" + layer +
-       "Tensor weights, Tensor ids, SymInt first_expert, Tensor? expert_map, float scale) -> ()")
-          .c_str());
+  const std::string routing =
+      "Tensor weights, Tensor ids, SymInt first_expert, Tensor? expert_map, float scale) -> ()";
+  library.def(("moe" + layer + routing).c_str());
+  library.def(("moe_with_shared" + layer + weight("shared_gate_up") + weight("shared_down") +
+               "int shared_width, bool shared_is_halves, " + routing)
+                  .c_str());
   library.def(("masked_moe" + layer + "Tensor counts, SymInt expected_rows) -> ()").c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {
-  library.impl("moe_workspace_bytes", TORCH_BOX(&moe_workspace_bytes));
+  library.impl("moe_workspace_bytes", TORCH_BOX(&workspace_bytes_op));
   constexpr auto& kMoe =
       layer_op<Routed, const Tensor&, const Tensor&, int64_t, const OptionalTensor&, double>;
+  using Optional = const OptionalTensor&;
+  constexpr auto& kMoeWithShared =
+      layer_op<RoutedAndShared, const Tensor&, Optional, Optional, int64_t, int64_t, const Tensor&,
+               Optional, Optional, int64_t, int64_t, int64_t, bool, const Tensor&, const Tensor&,
+               int64_t, Optional, double>;
   constexpr auto& kMaskedMoe = layer_op<Masked, const Tensor&, int64_t>;
   library.impl("moe", TORCH_BOX(&kMoe));
+  library.impl("moe_with_shared", TORCH_BOX(&kMoeWithShared));
   library.impl("masked_moe", TORCH_BOX(&kMaskedMoe));
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <variant>
 
 #include "blockscale/linear.h"
@@ -43,6 +44,19 @@ struct Experts {
   SwiGlu activation = {};
 };
 
+struct SharedProjection {
+  WeightView weight;  // quantized
+  Activations activations = Activations::kBf16;
+};
+
+// A dense expert that every token takes with weight 1. It has the routed experts' activation, but
+// its own formats and width I'. On Hopper, FP8 weights are fast only with FP8 activations.
+struct SharedExpert {
+  SharedProjection gate_up;  // [2 I', H]
+  SharedProjection down;     // [H, I']
+  GateUpOrder weight_order = GateUpOrder::kHalves;
+};
+
 // An FP8 x has a scale for each row. It is not quantized again: unless the activations are FP8,
 // its values are rounded to bfloat16.
 using ExpertInput = std::variant<MatrixView, Fp8View>;
@@ -70,9 +84,11 @@ struct MoeArguments {
   Routing routing;
   MutableMatrixView out;  // [T, H]. It may be a float x itself, but overlaps nothing else.
   Workspace workspace = {};
+  std::optional<SharedExpert> shared = std::nullopt;  // to which the routing's scale does not apply
 };
 
-// Each expert's result is rounded to bfloat16. They are weighted and summed in float32, in order.
+// Each expert's result is rounded to bfloat16. They are weighted and summed in float32, in order,
+// and the shared expert's comes last.
 void moe(const Context& context, const MoeArguments& arguments);
 
 struct MaskedMoeArguments {
@@ -91,5 +107,9 @@ void masked_moe(const Context& context, const MaskedMoeArguments& arguments);
 
 // `rows` is T * top_k, or E * C. Beyond a bound, calls work in chunks and need no more.
 std::int64_t moe_workspace_bytes(std::int64_t hidden, std::int64_t width, std::int64_t rows);
+
+// With a shared expert of that width, or 0 for none. If top_k is 0, its `rows` are T.
+std::int64_t moe_workspace_bytes(std::int64_t hidden, std::int64_t width, std::int64_t rows,
+                                 std::int64_t shared_width);
 
 }  // namespace blockscale

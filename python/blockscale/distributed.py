@@ -25,7 +25,8 @@ class ExpertParallel(torch.nn.Module):
 
     Each rank holds the contiguous run of experts that starts at its `experts.first_expert`, and
     passes its own tokens, possibly none. Building and calling are collective, and all ranks must
-    pass the same type of x and the same k.
+    pass the same type of x and the same k. If there is a shared expert, every rank holds it, and
+    adds it last to its own tokens.
 
     With `max_tokens`, every rank gets that many rows from each other one, and a call can be
     captured. Without, a token goes only where it is needed, which reads counts on the host.
@@ -55,6 +56,7 @@ class ExpertParallel(torch.nn.Module):
         self.max_tokens = max_tokens
         first = experts.first_expert
         facts = [first, first + experts.num_experts, experts.hidden_size, max_tokens or 0]
+        facts.append(experts.shared_intermediate_size)
         mine = torch.tensor(facts, device=experts.down.device)
         parts = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
         dist.all_gather(parts, mine, group)
@@ -78,12 +80,16 @@ class ExpertParallel(torch.nn.Module):
         fields = [field.reshape(tokens, field.shape[-1]) for field in fields]
         exchange = self._exchange_needed if self.max_tokens is None else self._exchange_all
         sums = exchange(fields, x.block if isinstance(x, QTensor) else None)
-        return sums.view(x.shape).to(x.dtype if isinstance(x, Tensor) else torch.bfloat16)
+        sums = sums.view(x.shape)
+        if self.experts.shared_intermediate_size > 0:
+            # Without slots, a token takes only the shared expert.
+            sums = sums + self.experts(x, weights[..., :0], ids[..., :0], out_dtype=torch.float32)
+        return sums.to(x.dtype if isinstance(x, Tensor) else torch.bfloat16)
 
     def _serve(self, messages: Tensor, like: list[Tensor], block: Sequence[int] | None) -> Tensor:
         ids, weights, data, *scales = _unpack(messages, like)
         x = data if block is None else QTensor("fp8", data, scales[0], scales[1][:, 0], block)
-        results: Tensor = self.experts(x, weights, ids - 1, out_dtype=torch.float32)
+        results: Tensor = self.experts(x, weights, ids - 1, shared=None, out_dtype=torch.float32)
         return results
 
     def _all_to_all(
@@ -117,7 +123,7 @@ class ExpertParallel(torch.nn.Module):
 
 
 def _check_ranks(facts: list[list[int]]) -> None:
-    for column, name in ((2, "hidden size"), (3, "max_tokens")):
+    for column, name in ((2, "hidden size"), (3, "max_tokens"), (4, "shared expert width")):
         values = [row[column] or None for row in facts]
         if len(set(values)) > 1:
             raise ValueError(f"ExpertParallel: all ranks must have one {name}, got {values}")

@@ -4,8 +4,8 @@
 #include <numeric>
 #include <vector>
 
-#include "core/moe/layer.h"
 #include "core/moe/routing.h"
+#include "core/moe/shared.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 
@@ -58,13 +58,17 @@ class Chunk {
         isa_(kernels(target.options.backend).floats),
         problem_(problem),
         buffers_(problem, memory, false),
+        shared_(shared_buffers(problem, memory, buffers_)),
         rows_((problem.source.is_masked ? list_masked_rows : sort_rows)(problem.source,
                                                                         memory.plan)) {}
 
   void run() const {
+    if (shared_) run_shared(*shared_);
     for_each_used_row(problem_.hidden, [&](const Row& row, float* values) {
       std::visit(
-          [&](const auto& x) { gather(matrix_at(x, problem_.x_steps, row.matrix), row, values); },
+          [&](const auto& x) {
+            gather(matrix_at(x, problem_.x_steps, row.matrix), buffers_.x, row, values);
+          },
           problem_.x);
     });
     multiply(problem_.experts.gate_up, buffers_.x, buffers_.sums);
@@ -79,6 +83,26 @@ class Chunk {
   void for_each_used_row(int64_t floats, const Body& body) const {
     for_each_row(target_.context, std::ssize(rows_), floats,
                  [&](int64_t index, float* values) { body(rows_[index], values); });
+  }
+
+  void run_shared(const SharedBuffers& shared) const {
+    const int tokens = problem_.source.tokens;
+    for_each_row(target_.context, tokens, problem_.hidden, [&](int64_t token, float* values) {
+      const Row row{.position = static_cast<int>(token),
+                    .expert = 0,
+                    .matrix = 0,
+                    .token = static_cast<int>(token)};
+      std::visit([&](const auto& x) { gather(x, shared.x, row, values); }, problem_.x);
+    });
+    cpu::run(target_, shared.gate_up());
+    const int width = problem_.shared_width;
+    for_each_row(target_.context, tokens, width, [&](int64_t token, float* values) {
+      activate(shared.h, token, values, [&](int channel, int part) {
+        return load(read_only(shared.sums), token,
+                    gate_up_row(shared.expert.weight_order, width, channel, part));
+      });
+    });
+    cpu::run(target_, shared.down());
   }
 
   // `scale` is the row's, unless it is to be found here.
@@ -99,13 +123,12 @@ class Chunk {
     isa_.store_row(values, {target, DType::kBFloat16, 1, out.columns}, 0);
   }
 
-  void gather(const MatrixView& x, const Row& row, float* values) const {
+  void gather(const MatrixView& x, const StagedRows& out, const Row& row, float* values) const {
     isa_.load_row(x, row.token, false, values);
-    stage(buffers_.x, row.position, values);
+    stage(out, row.position, values);
   }
 
-  void gather(const Fp8View& x, const Row& row, float* values) const {
-    const StagedRows& out = buffers_.x;
+  void gather(const Fp8View& x, const StagedRows& out, const Row& row, float* values) const {
     const float global_scale = load(x.global_scale, row.token);
     for (int block = 0; block < out.blocks(); ++block) {
       const int first = block * x.block_columns;
@@ -125,17 +148,22 @@ class Chunk {
       cpu::run(target_, expert_product(problem_, buffers_.plan, projection, input, out));
   }
 
+  // sum(channel, 0) is a gate, and sum(channel, 1) its up.
+  template <class Sum>
+  void activate(const StagedRows& h, int64_t row, float* values, const Sum& sum) const {
+    const SwiGlu& rule = problem_.experts.activation;
+    for (int i = 0; i < h.columns; ++i)
+      values[i] = bf16_to_float(float_to_bf16(swiglu(rule, sum(i, 0), sum(i, 1))));
+    stage(h, row, values);
+  }
+
   void activate(const Row& row, float* values) const {
     const Experts& experts = problem_.experts;
-    for (int i = 0; i < problem_.width; ++i) {
-      const auto sum = [&](int part) {
-        return load(read_only(buffers_.sums), row.position,
-                    gate_up_row(experts.weight_order, problem_.width, i, part)) +
-               gate_up_bias(experts.gate_up.bias, experts.bias_order, row.expert, i, part);
-      };
-      values[i] = bf16_to_float(float_to_bf16(swiglu(experts.activation, sum(0), sum(1))));
-    }
-    stage(buffers_.h, row.position, values);
+    activate(buffers_.h, row.position, values, [&](int channel, int part) {
+      return load(read_only(buffers_.sums), row.position,
+                  gate_up_row(experts.weight_order, problem_.width, channel, part)) +
+             gate_up_bias(experts.gate_up.bias, experts.bias_order, row.expert, channel, part);
+    });
   }
 
   void load_result(int position, int expert, float* values) const {
@@ -164,6 +192,7 @@ class Chunk {
         const float weight = source.routing.scale * load(source.routing.weights, token, slot);
         for (int64_t i = 0; i < hidden; ++i) sums[i] += weight * values[i];
       }
+      if (shared_) isa_.load_row(read_only(shared_->results), token, true, sums);
       isa_.store_row(sums, problem_.out, token);
     });
   }
@@ -172,20 +201,21 @@ class Chunk {
   const FloatKernels& isa_;
   const MoeProblem& problem_;
   ExpertBuffers buffers_;
+  std::optional<SharedBuffers> shared_;
   std::vector<Row> rows_;
 };
 
 }  // namespace
 
 void run(const Target& target, const MoeProblem& problem) {
-  const RowSizes sizes = row_sizes(problem, false);
-  const int64_t rows = ExpertWorkspace::chunk_rows(sizes, problem.source.rows());
-  const auto own = std::make_unique_for_overwrite<uint8_t[]>(
-      problem.workspace == nullptr ? ExpertWorkspace::bytes(sizes, rows) : 0);
-  const ExpertWorkspace memory(problem.workspace == nullptr ? own.get() : problem.workspace, sizes,
-                               rows);
-  for_each_chunk(problem, rows,
-                 [&](const MoeProblem& chunk) { Chunk(target, chunk, memory).run(); });
+  const ChunkSize size(problem, false);
+  const auto own =
+      std::make_unique_for_overwrite<uint8_t[]>(problem.workspace == nullptr ? size.bytes() : 0);
+  const ExpertWorkspace memory =
+      size.lay_out(problem.workspace == nullptr ? own.get() : problem.workspace);
+  for_each_chunk(
+      problem, size.rows, [&](const MoeProblem& chunk) { Chunk(target, chunk, memory).run(); },
+      size.tokens());
 }
 
 }  // namespace blockscale::cpu

@@ -12,14 +12,19 @@ namespace {
 // Guides the choice of kernel when a masked layer's caller gives no hint.
 constexpr int64_t kTypicalMaskedRows = 16;
 
-Shape check_projection(const Checks& checks, const char* name, const char* bias_name,
-                       const Projection& projection, int64_t count) {
-  const Shape shape = checks.stack(name, projection.weight, {count, projection.steps});
-  checks.require(!std::holds_alternative<MatrixView>(projection.weight), name,
-                 " must be quantized");
+Shape check_weight(const Checks& checks, const char* name, const WeightView& weight,
+                   const Stacking& stacking) {
+  const Shape shape = checks.stack(name, weight, stacking);
+  checks.require(!std::holds_alternative<MatrixView>(weight), name, " must be quantized");
   checks.require(shape.columns > 0 && shape.columns % 16 == 0, name,
                  " must have K a positive multiple of 16, got shape [", shape.rows, ", ",
                  shape.columns, "]");
+  return shape;
+}
+
+Shape check_projection(const Checks& checks, const char* name, const char* bias_name,
+                       const Projection& projection, int64_t count) {
+  const Shape shape = check_weight(checks, name, projection.weight, {count, projection.steps});
   checks.require(shape.rows * count <= kMaxDimension, name, " must have at most ", kMaxDimension,
                  " rows in all, got ", shape.rows * count);
   if (projection.bias.data != nullptr) {
@@ -45,6 +50,24 @@ Shape check_experts(const Checks& checks, const Experts& experts) {
                  "the activation's alpha and up_offset must be finite, got ", rule.alpha, " and ",
                  rule.up_offset);
   return down;
+}
+
+// Returns its width.
+int check_shared(const Checks& checks, const SharedExpert& shared, int64_t hidden) {
+  const Shape up = check_weight(checks, "shared gate_up", shared.gate_up.weight, {});
+  const Shape down = check_weight(checks, "shared down", shared.down.weight, {});
+  checks.require(up.columns == hidden, "shared gate_up must have H = ", hidden,
+                 " like the experts, got shape [", up.rows, ", ", up.columns, "]");
+  checks.require(down.rows == hidden && down.columns * 2 == up.rows,
+                 "shared down must be [H, I'] for a gate_up of [2 I', H] = [", up.rows, ", ",
+                 up.columns, "], got [", down.rows, ", ", down.columns, "]");
+  return static_cast<int>(down.columns);
+}
+
+int64_t workspace_bytes(int64_t hidden, int64_t width, int64_t rows, int64_t shared_width) {
+  // There may be a token to each row.
+  return ExpertWorkspace::most_bytes(hidden, width, rows) +
+         (shared_width > 0 ? ExpertWorkspace::most_shared_bytes(hidden, shared_width, rows) : 0);
 }
 
 // Fills in what both forms share, from the fields of `problem` that hold arguments.
@@ -88,6 +111,10 @@ void check_overlaps(const Checks& checks, const Context& context, const MoeProbl
               written.overlaps(extent(each->bias)),
           "the experts");
   }
+  if (problem.shared) {
+    for (const SharedProjection* each : {&problem.shared->gate_up, &problem.shared->down})
+      apart(overlaps(written, each->weight, context.device_type, {}), "the shared expert");
+  }
   apart(written.overlaps(extent(source.counts, source.experts, sizeof(std::int32_t))), "counts");
   apart(written.overlaps(extent(routing.weights)), "weights");
   apart(written.overlaps(extent(routing.ids, {source.tokens, source.top_k()})), "ids");
@@ -102,10 +129,12 @@ void check_and_dispatch(const Checks& checks, const Context& context, MoeProblem
   const Extent out = extent(read_only(problem.out), {matrices, {problem.out_step}});
   check_overlaps(checks, context, problem, "out", out, is_same_place(problem));
   if (workspace.data != nullptr) {
+    const int64_t rows = larger<int64_t>(source.rows(), problem.shared ? source.tokens : 0);
     const int64_t needed =
-        ExpertWorkspace::most_bytes(problem.hidden, problem.width, source.rows());
+        workspace_bytes(problem.hidden, problem.width, rows, problem.shared_width);
     checks.require(workspace.bytes >= needed, "workspace must have at least ", needed,
-                   " bytes, got ", workspace.bytes);
+                   problem.shared ? " bytes with the shared expert, got " : " bytes, got ",
+                   workspace.bytes);
     const Extent scratch = extent(workspace.data, needed, 1);
     check_overlaps(checks, context, problem, "workspace", scratch, false);
     checks.require(!scratch.overlaps(out), "workspace must not overlap out");
@@ -136,8 +165,10 @@ void moe(const Context& context, const MoeArguments& arguments) {
   MoeProblem problem{.experts = arguments.experts,
                      .source = {.is_masked = false, .routing = arguments.routing},
                      .x = arguments.x,
-                     .out = arguments.out};
+                     .out = arguments.out,
+                     .shared = arguments.shared};
   check_layer(checks, 1, problem);
+  if (problem.shared) problem.shared_width = check_shared(checks, *problem.shared, problem.hidden);
   RowSource& source = problem.source;
   check_routing(checks, source.routing, source.tokens);
   const auto sharers = larger<int64_t>(larger(source.experts, 1), source.routing.map_size);
@@ -163,10 +194,15 @@ void masked_moe(const Context& context, const MaskedMoeArguments& arguments) {
 }
 
 int64_t moe_workspace_bytes(int64_t hidden, int64_t width, int64_t rows) {
+  return moe_workspace_bytes(hidden, width, rows, 0);
+}
+
+int64_t moe_workspace_bytes(int64_t hidden, int64_t width, int64_t rows, int64_t shared_width) {
   const Checks checks("moe_workspace_bytes", {});
   checks.dimensions("down", hidden, width);
+  checks.dimensions("shared down", hidden, shared_width);
   checks.require(rows >= 0, "rows must not be negative, got ", rows);
-  return ExpertWorkspace::most_bytes(hidden, width, rows);
+  return workspace_bytes(hidden, width, rows, shared_width);
 }
 
 }  // namespace blockscale

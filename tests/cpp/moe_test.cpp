@@ -71,6 +71,61 @@ TEST(Moe, RoutesAndSumsInAWorkspaceOfExactSize) {
   }
 }
 
+// Without routed rows but for the second token's, and with expert 1 as the shared one.
+struct SharedLayer : UnitLayer {
+  Floats weights{4, 1, {1, 1, 1, 1}};
+  std::vector<std::int32_t> ids = {-1, 0, 2, -1};
+
+  static SharedProjection second(Quantized& both, Activations activations) {
+    QuantizedView view = read_only(both.view());
+    view.rows /= 2;
+    view.codes += view.rows * view.code_row_stride;
+    view.scales += view.rows * view.scale_row_stride;
+    view.global_scale.data += view.rows;
+    return {view, activations};
+  }
+
+  MoeArguments arguments(Activations format = Activations::kBf16) {
+    return {.experts = experts(),
+            .x = read_only(x.view()),
+            .routing = {.weights = read_only(weights.view()),
+                        .ids = {ids.data(), IdType::kInt32, 1},
+                        .scale = 0.5F},
+            .out = out.view(),
+            .shared = SharedExpert{second(gate_up, format), second(down, format),
+                                   GateUpOrder::kInterleaved}};
+  }
+};
+
+TEST(Moe, EveryTokenTakesTheSharedExpertUnscaled) {
+  for (const auto format : {Activations::kBf16, Activations::kFp8, Activations::kNvfp4}) {
+    SharedLayer layer;
+    std::vector<uint8_t> scratch(
+        moe_workspace_bytes(UnitLayer::kHidden, UnitLayer::kWidth, 4, UnitLayer::kWidth), 0xFF);
+    MoeArguments arguments = layer.arguments(format);
+    arguments.workspace = {scratch.data(), std::ssize(scratch)};
+    moe({}, arguments);
+    EXPECT_EQ(layer.results(), (std::vector<float>{2048, 2560, 2048, 2048}));
+  }
+}
+
+TEST(Moe, NamesABadSharedExpertAndWritesNothing) {
+  SharedLayer layer;
+  const auto refusal_of = [&](const WeightView& gate_up, const WeightView& down) {
+    MoeArguments arguments = layer.arguments();
+    arguments.shared = SharedExpert{{gate_up}, {down}};
+    return refusal([&] { moe({}, arguments); });
+  };
+  const WeightView gate_up = layer.experts().gate_up.weight;
+  const WeightView down = layer.experts().down.weight;
+  EXPECT_EQ(refusal_of(down, down),
+            "moe: shared gate_up must have H = 64 like the experts, got shape [64, 32]");
+  EXPECT_EQ(refusal_of(gate_up, gate_up),
+            "moe: shared down must be [H, I'] for a gate_up of [2 I', H] = [64, 64], got [64, 64]");
+  EXPECT_EQ(refusal_of(read_only(layer.x.view()), down), "moe: shared gate_up must be quantized");
+  EXPECT_EQ(layer.results(), std::vector<float>(4, -1));
+}
+
 MaskedMoeArguments masked(UnitLayer& layer, const std::int32_t* counts) {
   MutableMatrixView x = layer.x.view();
   MutableMatrixView out = layer.out.view();

@@ -15,7 +15,7 @@ import torch
 
 import blockscale as bs
 from support import kernel_checks as checks
-from support import sparse
+from support import shared_expert, sparse
 from support.append import add_append_calls
 from support.common import FP8_BLOCKS
 from support.ragged_indexer import add_ragged_calls
@@ -174,6 +174,18 @@ def add_experts():
         add(f"gather-sorted-{tag}", checks.moe, *arguments, 33, top_k=64, all_experts=128)
 
 
+def add_shared_experts():
+    def call(name, routed, shared, x_type, tokens, **options):
+        arguments = KINDS[routed][0], KINDS[shared][0], x_type, tokens
+        add(f"shared-{name}", shared_expert.kernel_call, *arguments, **options)
+
+    for x_type in (BF16, FP16, "fp8"):
+        call(f"gathered-{X_NAMES[x_type]}", "mxfp4-fp8", "fp8", x_type, 9)
+        call(f"staged-{X_NAMES[x_type]}", "nvfp4", "fp8", x_type, 9, biases=True)
+    call("sorted", "mxfp4-fp8", "mxfp4-fp8", BF16, 33, top_k=64)
+    call("unfused", "fp8", "nvfp4", BF16, 9)
+
+
 def add_indexer():
     add("cache-fp8", checks.key_cache, "fp8", page_padding=0)
     add("cache-mxfp4-unaligned", checks.key_cache, "mxfp4", page_padding=4)
@@ -221,6 +233,7 @@ add_floats()
 add_hyper()
 add_quantizers()
 add_experts()
+add_shared_experts()
 add_indexer()
 add_ragged_calls(add)
 add_attention()

@@ -15,6 +15,7 @@ import blockscale as bs
 from blockscale.distributed import ExpertParallel
 from support.common import NAN, assert_equal, capture, randn, random_fp8
 from support.experts import random_layer
+from support.shared_expert import random_shared
 
 HIDDEN = 96
 # For each rank: its experts, and its number of tokens.
@@ -25,13 +26,19 @@ SHARES = {
 }
 
 
-def make_experts(held, device):
+def make_experts(held, device, has_shared=False):
     torch.manual_seed(0)
     layer = random_layer(("mxfp4", "fp8"), 7, HIDDEN, 64, device, biases=True)
     part = slice(held.start, held.stop)
     biases = {name: bias[part] for name, bias in layer.options.items()}
+    shared = random_shared("fp8", HIDDEN, 48, device) if has_shared else None
     return bs.Experts(
-        layer.gate_up[part], layer.down[part], input_format="fp8", first_expert=held.start, **biases
+        layer.gate_up[part],
+        layer.down[part],
+        input_format="fp8",
+        first_expert=held.start,
+        shared=shared,
+        **biases,
     )
 
 
@@ -58,6 +65,15 @@ def check_refusals(rank, experts, device):
         ExpertParallel(make_experts(range(2), device))
     with pytest.raises(ValueError, match=r"one max_tokens, got \[None, 1"):
         ExpertParallel(experts, max_tokens=rank or None)
+    with pytest.raises(ValueError, match=r"one shared expert width, got \[None, 48"):
+        ExpertParallel(make_experts(range(rank, rank + 1), device, has_shared=rank == 1))
+
+
+def check_the_shared_expert_is_added_once(rank, held, tokens, device):
+    experts, whole = (make_experts(each, device, has_shared=True) for each in (held, range(7)))
+    torch.manual_seed(1 + rank)
+    for max_tokens in (None, 11):
+        compare_with_one_process(ExpertParallel(experts, None, max_tokens), whole, tokens, device)
 
 
 def check_a_subgroup(rank, whole):
@@ -94,6 +110,7 @@ def run_rank(rank, ranks, backend, store):
         graph.replay()
         assert_equal(result, fixed(x, *routing))
         del graph
+    check_the_shared_expert_is_added_once(rank, held, tokens, device)
     if ranks == 2:
         compiled = torch.compile(fixed, fullgraph=True, backend="aot_eager")
         assert_equal(compiled(x, *routing), fixed(x, *routing))

@@ -9,20 +9,23 @@ from blockscale._checks import bad, check_choice, check_count, check_fits
 from blockscale._ops.activation import PLAIN_SWIGLU, SwiGLU
 from blockscale._ops.holder import WeightHolder
 from blockscale._ops.moe import check_expert_shapes, masked_moe, moe
+from blockscale._ops.shared_expert import Shared, SharedWeight, check_shared, shared_input_format
 from blockscale._tensors.pack import PackedWeight
 from blockscale._tensors.qtensor import QTensor
 
-_PROJECTIONS = ("gate_up_proj", "down_proj")
+_PROJECTIONS = ("gate_up_proj", "down_proj", "shared_gate_up_proj", "shared_down_proj")
 
 
 class Experts(torch.nn.Module):
     """`moe` with packed weights: gate_up [E, 2 I, H] and down [E, H, I].
 
-    `layout` is the order of gate_up's rows and of its bias: "halves" or "interleaved". It casts,
-    moves, saves and loads as `Linear` does.
+    `layout` is the order of gate_up's rows and of its bias: "halves" or "interleaved". `shared` is
+    `moe`'s, and is packed too. It casts, moves, saves and loads as `Linear` does.
     """
 
     __module__ = "blockscale"  # as pickles name it
+
+    shared_intermediate_size = 0  # without a shared expert, as in pickles that lack it
 
     def __init__(
         self,
@@ -35,6 +38,7 @@ class Experts(torch.nn.Module):
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         first_expert: int = 0,
+        shared: Shared | None = None,
     ) -> None:
         super().__init__()
         parts = (("gate_up", gate_up, gate_up_bias), ("down", down, down_bias))
@@ -52,10 +56,17 @@ class Experts(torch.nn.Module):
             raise bad("Experts", "activation", "be a SwiGLU", activation)
         check_count("Experts", "first_expert", first_expert, 0)
         self.num_experts, self.hidden_size, self.intermediate_size = down.shape
+        if shared is not None:
+            self.shared_intermediate_size = check_shared(
+                "Experts", shared, self.hidden_size, down.device
+            )
         self.activation = activation
         self.first_expert = first_expert
         self.gate_up_proj = WeightHolder(gate_up, gate_up_bias, input_format, layout)
         self.down_proj = WeightHolder(down, down_bias, input_format, None)
+        if shared is not None:
+            self.shared_gate_up_proj = _hold_shared(shared[0], self.gate_up, input_format)
+            self.shared_down_proj = _hold_shared(shared[1], self.down, input_format)
 
     @property
     def gate_up(self) -> PackedWeight:
@@ -65,6 +76,12 @@ class Experts(torch.nn.Module):
     def down(self) -> PackedWeight:
         return self.down_proj.weight
 
+    @property
+    def shared(self) -> tuple[PackedWeight, PackedWeight] | None:
+        if self.shared_intermediate_size == 0:
+            return None
+        return self.shared_gate_up_proj.weight, self.shared_down_proj.weight
+
     def _options(self) -> dict[str, Any]:
         return {
             "activation": self.activation,
@@ -73,25 +90,33 @@ class Experts(torch.nn.Module):
         }
 
     def forward(self, x: Tensor | QTensor, weights: Tensor, ids: Tensor, **options: Any) -> Tensor:
-        """`options` are `moe`'s: expert_map, scale, workspace, out and out_dtype."""
-        options = {"first_expert": self.first_expert, **self._options(), **options}
-        return moe(x, self.gate_up, self.down, weights, ids, **options)
+        """`options` are `moe`'s: expert_map, scale, workspace, out and out_dtype.
+
+        `shared=None` leaves the shared expert out.
+        """
+        own = {"first_expert": self.first_expert, "shared": self.shared, **self._options()}
+        return moe(x, self.gate_up, self.down, weights, ids, **{**own, **options})
 
     def masked(self, x: Tensor | QTensor, counts: Tensor, **options: Any) -> Tensor:
-        """`options` are `masked_moe`'s: expected_rows, workspace, out and out_dtype."""
+        """`options` are `masked_moe`'s: expected_rows, workspace, out and out_dtype.
+
+        Its rows are not tokens, so the shared expert takes no part.
+        """
         return masked_moe(x, self.gate_up, self.down, counts, **self._options(), **options)
 
     def extra_repr(self) -> str:
+        width = self.shared_intermediate_size
+        shared = f"shared_intermediate_size={width}, " if width > 0 else ""
         return (
             f"num_experts={self.num_experts}, first_expert={self.first_expert}, "
             f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}, "
-            f"activation={self.activation}"
+            f"{shared}activation={self.activation}"
         )
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles name only public classes, so that later releases can open them."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        holders = {name: getattr(self, name) for name in _PROJECTIONS}
+        holders = {name: getattr(self, name) for name in _PROJECTIONS if name in self._modules}
         state["_modules"] = {
             **state["_modules"],
             **{n: (h.weight, h.bias) for n, h in holders.items()},
@@ -100,7 +125,16 @@ class Experts(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         modules = state["_modules"]
-        for name in _PROJECTIONS:
+        for name in modules.keys() & _PROJECTIONS:
             w, bias = modules[name]
             modules[name] = WeightHolder(w, bias, None, w.spec.gate_up)
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+
+def _hold_shared(w: SharedWeight, routed: PackedWeight, asked: str | None) -> WeightHolder:
+    if isinstance(w, PackedWeight):
+        return WeightHolder(w, None, None, w.spec.gate_up)
+    # Its scales may not fit FP8 where the routed experts' do.
+    is_free = asked == "fastest" and routed.input_format == "fp8"
+    input_format = asked if is_free else shared_input_format(w, routed.input_format)
+    return WeightHolder(w, None, input_format, None)

@@ -18,6 +18,7 @@ from blockscale._checks import (
 from blockscale._native import operator, ops
 from blockscale._ops.activation import PLAIN_SWIGLU, SwiGLU
 from blockscale._ops.products import as_index, input_operand, make_output, row_hint
+from blockscale._ops.shared_expert import Shared, SharedWeight, check_shared, shared_input_format
 from blockscale._tensors.matrices import (
     as_matrix,
     as_output_matrix,
@@ -25,7 +26,7 @@ from blockscale._tensors.matrices import (
     with_contiguous_rows,
 )
 from blockscale._tensors.pack import PackedWeight, packed_operand
-from blockscale._tensors.qtensor import QTensor
+from blockscale._tensors.qtensor import QTensor, as_operand
 
 _ACTIVATION_NUMBERS = {"bf16": 0, "fp8": 1, "nvfp4": 2}
 _MOST_BYTES = 1 << 62
@@ -34,6 +35,7 @@ _Arguments = tuple[Tensor | int | float | bool | None, ...]
 
 _masked_moe = operator("masked_moe")
 _moe = operator("moe")
+_moe_with_shared = operator("moe_with_shared")
 
 
 def moe(
@@ -49,6 +51,7 @@ def moe(
     first_expert: int = 0,
     expert_map: Tensor | None = None,
     scale: float = 1.0,
+    shared: Shared | None = None,
     workspace: Tensor | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
@@ -58,8 +61,13 @@ def moe(
     `gate_up` is [E, 2 I, H], packed with `gate_up=`, and `down` is [E, H, I]. `weights` and `ids`
     are [T, k]. The local expert is expert_map[id], or else id - first_expert; one that does not
     exist adds nothing. `out` may be `x`.
+
+    `shared` is a dense expert, ([2 I', H], [H, I']), that every token takes with weight 1 and
+    without `scale`. Its weights are QTensors, with the gate rows first, or packed.
     """
     experts = _expert_arguments("moe", gate_up, down, activation, gate_up_bias, down_bias)
+    if shared is not None:
+        experts += _shared_arguments(shared, gate_up, down)
     check_routed_input("moe", x, down, weights, ids)
     check_count("moe", "first_expert", first_expert, 0)
     check_finite("moe", "scale", scale)
@@ -69,7 +77,7 @@ def moe(
             raise bad("moe", "expert_map", "be a vector with an entry for each id", expert_map)
         expert_map = as_index("moe", "expert_map", expert_map, len(expert_map), down.device)
     out = make_output("moe", x, x.shape[-1], out, out_dtype)
-    _moe(
+    (_moe if shared is None else _moe_with_shared)(
         as_output_matrix("moe", "out", out),
         _workspace_bytes("moe", workspace, down.device),
         *input_operand(x, is_stacked=False, by_rows=True),
@@ -117,14 +125,21 @@ def masked_moe(
     return out
 
 
-def moe_workspace_bytes(gate_up: PackedWeight, down: PackedWeight, rows: int) -> int:
+def moe_workspace_bytes(
+    gate_up: PackedWeight, down: PackedWeight, rows: int, *, shared: Shared | None = None
+) -> int:
     """The size of a `workspace` that serves up to `rows`: T * k for `moe`, E * C for `masked_moe`.
 
-    It does not depend on the number of experts, and stops growing near 2 GiB.
+    It does not depend on the number of experts, and stops growing near 2 GiB. A shared expert
+    adds up to 512 MiB, and needs T rows even if k is 0.
     """
     _check_weights("moe_workspace_bytes", gate_up, down)
     check_count("moe_workspace_bytes", "rows", rows, 0, _MOST_BYTES)
-    return int(ops.moe_workspace_bytes(*down.shape[1:], rows))
+    _, hidden, width = down.shape
+    shared_width = 0
+    if shared is not None:
+        shared_width = check_shared("moe_workspace_bytes", shared, hidden, down.device)
+    return int(ops.moe_workspace_bytes(hidden, width, rows, shared_width))
 
 
 def _check_weights(operation: str, gate_up: PackedWeight, down: PackedWeight) -> None:
@@ -187,6 +202,25 @@ def _expert_arguments(
         math.inf if activation.limit is None else activation.limit,
         activation.alpha,
         activation.up_offset,
+    )
+
+
+def _shared_projection(name: str, w: SharedWeight, routed: PackedWeight) -> _Arguments:
+    operand = as_operand(w) if isinstance(w, QTensor) else packed_operand("moe", w, name)
+    return (*operand, _ACTIVATION_NUMBERS[shared_input_format(w, routed.input_format)])
+
+
+def _shared_arguments(shared: Shared, gate_up: PackedWeight, down: PackedWeight) -> _Arguments:
+    width = check_shared("moe", shared, down.spec.rows, down.device)
+    first, second = shared
+    order = first.spec.gate_up if isinstance(first, PackedWeight) else None
+    # Packing with either order interleaves FP4, and leaves FP8 as it is.
+    is_halves = order is None or (order == "halves" and first.format == "fp8")
+    return (
+        *_shared_projection("shared gate_up", first, gate_up),
+        *_shared_projection("shared down", second, down),
+        width,
+        is_halves,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blockscale._checks import check_choice
+from blockscale._checks import bad, check_choice
 from blockscale._ops.activation import PLAIN_SWIGLU, SwiGLU
 from blockscale._tensors.qtensor import QTensor
 from blockscale.reference._quantize import dequantize, quantize_nvfp4, through_fp8
@@ -104,9 +104,16 @@ def moe(
     first_expert: int = 0,
     expert_map: Tensor | None = None,
     scale: float = 1.0,
+    shared: Sequence[QTensor] | None = None,
+    shared_layout: str = "halves",
+    shared_input_format: str | None = None,
     out_dtype: torch.dtype = torch.float64,
 ) -> Tensor:
-    """With an `input_format`, a float x and h are rounded as the native layer rounds them."""
+    """With an `input_format`, a float x and h are rounded as the native layer rounds them.
+
+    The shared expert's format follows from it as for plain weights there. `shared_layout` and
+    `shared_input_format` stand for what packing would choose.
+    """
     layer = _Layer(gate_up, down, layout, input_format, activation, gate_up_bias, down_bias)
     values = layer.input_values(x)
     local = ids.long() - first_expert
@@ -119,7 +126,41 @@ def moe(
             is_chosen = (local == e).any(-1)
             shares = weights.double().where(local == e, 0).sum(-1)[is_chosen]
             result[is_chosen] += scale * shares[:, None] * layer.expert(e, values[is_chosen])
+    if shared is not None:
+        _check_shared(shared, shared_layout)
+        first, second = (shared_input_format or _shared_format(w, input_format) for w in shared)
+        sums = _input_values(x, first) @ dequantize(shared[0]).T
+        result += _hidden(sums, shared_layout, activation, second) @ dequantize(shared[1]).T
     return result.to(out_dtype)
+
+
+def _check_shared(shared: Sequence[QTensor], layout: str) -> None:
+    check_choice("reference", "shared_layout", layout, ("halves", "interleaved"))
+    is_pair = isinstance(shared, tuple | list) and len(shared) == 2
+    if not is_pair or not all(isinstance(w, QTensor) and len(w.shape) == 2 for w in shared):
+        raise bad("reference", "shared", "be a pair of QTensors, [2 I', H] and [H, I']", shared)
+
+
+def _shared_format(w: QTensor, routed: str | None) -> str | None:
+    if routed is not None and w.format == "fp8":
+        return "fp8"
+    return "bf16" if (w.format, routed) == ("nvfp4", "fp8") else routed
+
+
+def _input_values(x: Tensor | QTensor, input_format: str | None) -> Tensor:
+    if isinstance(x, Tensor):
+        return _rounded(x.double(), input_format)
+    return _rounded(dequantize(x), None if input_format in (None, "fp8") else "bf16")
+
+
+def _hidden(sums: Tensor, layout: str, rule: SwiGLU, input_format: str | None) -> Tensor:
+    gate, up = sums.chunk(2, -1) if layout == "halves" else (sums[..., ::2], sums[..., 1::2])
+    if rule.limit is not None:
+        gate, up = gate.clamp(max=rule.limit), up.clamp(-rule.limit, rule.limit)
+    h = gate * (rule.alpha * gate).sigmoid() * (up + rule.up_offset)
+    if input_format is None:
+        return h
+    return _rounded(h.bfloat16().double(), input_format, pow2_scales=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,21 +175,12 @@ class _Layer:
 
     def input_values(self, x: Tensor | QTensor) -> Tensor:
         check_choice("reference", "layout", self.layout, ("halves", "interleaved"))
-        if isinstance(x, Tensor):
-            return _rounded(x.double(), self.input_format)
-        is_kept = self.input_format in (None, "fp8")
-        return _rounded(dequantize(x), None if is_kept else "bf16")
+        return _input_values(x, self.input_format)
 
     def expert(self, e: int, x: Tensor) -> Tensor:
         sums = x @ dequantize(self.gate_up[e]).T
         if self.gate_up_bias is not None:
             sums += self.gate_up_bias[e].double()
-        gate, up = sums.chunk(2, -1) if self.layout == "halves" else (sums[:, ::2], sums[:, 1::2])
-        rule = self.activation
-        if rule.limit is not None:
-            gate, up = gate.clamp(max=rule.limit), up.clamp(-rule.limit, rule.limit)
-        h = gate * (rule.alpha * gate).sigmoid() * (up + rule.up_offset)
-        if self.input_format is not None:
-            h = _rounded(h.bfloat16().double(), self.input_format, pow2_scales=False)
+        h = _hidden(sums, self.layout, self.activation, self.input_format)
         result = h @ dequantize(self.down[e]).T
         return result if self.down_bias is None else result + self.down_bias[e].double()

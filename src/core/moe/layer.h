@@ -1,7 +1,7 @@
 // A validated expert layer, its chunks, and its two products as the GEMMs take them.
 //
 // A chunk runs in five steps: gather x into rows sorted by expert, multiply by gate and up, stage
-// the hidden rows, multiply by down, and combine.
+// the hidden rows, multiply by down, and combine. shared.h has the shared expert's part in them.
 #pragma once
 
 #include "core/gemm/linear.h"
@@ -37,6 +37,8 @@ struct MoeProblem {
   MutableMatrixView out;
   int64_t out_step = 0;
   void* workspace = nullptr;
+  std::optional<SharedExpert> shared = std::nullopt;  // never in a masked layer
+  int shared_width = 0;
 };
 
 namespace cpu {
@@ -82,12 +84,43 @@ inline MoeProblem expert_range(MoeProblem problem, int64_t first, int64_t count)
   return problem;
 }
 
-// Calls visit(a problem of at most that many rows) until all is covered.
+// Of the gate and up sums, unfused. For FP8 experts, which never fuse, memory traffic matters, and
+// h is about to be rounded far more.
+template <class AnyExperts>
+DType sum_type(const AnyExperts& experts) {
+  const bool is_fp8 = std::holds_alternative<Fp8View>(experts.gate_up.weight) &&
+                      experts.down.activations == Activations::kFp8;
+  return is_fp8 ? DType::kBFloat16 : DType::kFloat32;
+}
+
+// The most that a chunk may hold.
+struct ChunkSize {
+  RowSizes sizes;
+  int64_t rows;
+  SharedRows shared;
+
+  ChunkSize(const MoeProblem& problem, bool is_fused)
+      : sizes(problem.hidden, problem.width,
+              is_fused ? 2 : 2 * element_bytes(sum_type(problem.experts))),
+        rows(ExpertWorkspace::chunk_rows(sizes, problem.source.rows())) {
+    if (!problem.shared) return;
+    shared = ExpertWorkspace::shared_rows(
+        {problem.hidden, problem.shared_width, 2 * element_bytes(sum_type(*problem.shared))},
+        problem.source.tokens);
+  }
+
+  int64_t bytes() const { return ExpertWorkspace::bytes(sizes, rows) + shared.bytes(); }
+  ExpertWorkspace lay_out(void* memory) const { return {memory, sizes, rows, shared}; }
+  int64_t tokens() const { return shared.count > 0 ? shared.count : kMaxDimension; }
+};
+
+// Calls visit(a problem of at most that many rows and tokens) until all is covered.
 template <class Visit>
-void for_each_chunk(const MoeProblem& problem, int64_t rows, Visit visit) {
+void for_each_chunk(const MoeProblem& problem, int64_t rows, Visit visit,
+                    int64_t most_tokens = kMaxDimension) {
   const RowSource& source = problem.source;
   const int64_t per_token = source.is_masked ? 1 : source.top_k();
-  const int64_t most = per_token == 0 ? source.tokens : rows / per_token;
+  const int64_t most = smaller(per_token == 0 ? source.tokens : rows / per_token, most_tokens);
   const int64_t tokens = ceil_div(int64_t{source.tokens}, ceil_div(int64_t{source.tokens}, most));
   for (int64_t token = 0; token < source.tokens; token += tokens) {
     const MoeProblem part = token_range(problem, token, smaller(tokens, source.tokens - token));
@@ -100,17 +133,24 @@ void for_each_chunk(const MoeProblem& problem, int64_t rows, Visit visit) {
   }
 }
 
-// Of the gate and up sums, unfused. For FP8 experts, which never fuse, memory traffic matters, and
-// h is about to be rounded far more.
-inline DType sum_type(const Experts& experts) {
-  const bool is_fp8 = std::holds_alternative<Fp8View>(experts.gate_up.weight) &&
-                      experts.down.activations == Activations::kFp8;
-  return is_fp8 ? DType::kBFloat16 : DType::kFloat32;
+inline StagedRows staged_x(const MoeProblem& problem, Activations format,
+                           const ExpertWorkspace& memory) {
+  StagedRows x{format, problem.hidden, memory.outer, memory.outer_scales};
+  if (const auto* fp8 = std::get_if<Fp8View>(&problem.x)) {
+    if (x.format == Activations::kNvfp4) x.format = Activations::kBf16;
+    if (x.format == Activations::kFp8) x.block_scales = memory.block_scales;
+    x.block_columns = fp8->block_columns;
+  }
+  if (x.format == Activations::kBf16) x.scales = nullptr;
+  return x;
 }
 
-inline RowSizes row_sizes(const MoeProblem& problem, bool is_fused) {
-  return {problem.hidden, problem.width,
-          is_fused ? 2 : 2 * element_bytes(sum_type(problem.experts))};
+inline StagedRows staged_h(StagedRows h) {
+  // Under a limit, much of h may sit at its largest value. A power of two would round it all one
+  // way.
+  h.rule.pow2_scales = false;
+  if (h.format == Activations::kBf16) h.scales = nullptr;
+  return h;
 }
 
 // A chunk's matrices in the workspace.
@@ -123,22 +163,13 @@ struct ExpertBuffers {
 
   ExpertBuffers(const MoeProblem& problem, const ExpertWorkspace& memory, bool is_fused)
       : plan(memory.plan),
-        x{problem.experts.gate_up.activations, problem.hidden, memory.outer, memory.outer_scales},
+        x(staged_x(problem, problem.experts.gate_up.activations, memory)),
         sums{memory.middle, sum_type(problem.experts), problem.source.rows(),
              int64_t{2} * problem.width, int64_t{2} * problem.width},
-        h{problem.experts.down.activations, problem.width, memory.inner, memory.inner_scales},
+        h(staged_h(
+            {problem.experts.down.activations, problem.width, memory.inner, memory.inner_scales})),
         results{memory.outer, DType::kBFloat16, problem.source.rows(), problem.hidden,
                 problem.hidden} {
-    if (const auto* fp8 = std::get_if<Fp8View>(&problem.x)) {
-      if (x.format == Activations::kNvfp4) x.format = Activations::kBf16;
-      if (x.format == Activations::kFp8) x.block_scales = memory.block_scales;
-      x.block_columns = fp8->block_columns;
-    }
-    // Under a limit, much of h may sit at its largest value. A power of two would round it all one
-    // way.
-    h.rule.pow2_scales = false;
-    if (x.format == Activations::kBf16) x.scales = nullptr;
-    if (h.format == Activations::kBf16) h.scales = nullptr;
     if (!is_fused) return;
     const int64_t padded = round_up(problem.width, StagedRows::kAlignment / 2);
     sums = {memory.middle, DType::kBFloat16, sums.rows, problem.width, padded};
@@ -146,28 +177,17 @@ struct ExpertBuffers {
   }
 };
 
-// One of the two products, without its bias.
-inline LinearProblem expert_product(const MoeProblem& problem, const RowPlan& plan,
-                                    const Projection& projection, const StagedRows& input,
-                                    MutableMatrixView out) {
-  const RowSource& source = problem.source;
-  const int64_t rows = source.is_masked ? source.tokens : source.rows();
-  const int64_t step = source.is_masked ? rows : 0;
-  out.rows = rows;
+// Multiplies the first out.rows of `input` by one weight.
+inline LinearProblem staged_product(const WeightView& weight, const StagedRows& input,
+                                    const MutableMatrixView& out) {
+  const int64_t rows = out.rows;
   LinearProblem product{
-      .groups = {source.is_masked ? Grouping::kMasked : Grouping::kOffsets, source.experts,
-                 static_cast<int>(rows), plan.index,
-                 smaller(source.expected_rows, static_cast<int>(rows))},
+      .groups = {.tokens = static_cast<int>(rows)},
       .rows = out.columns,
       .columns = input.columns,
       .x = MatrixView{input.data, DType::kBFloat16, rows, input.columns, input.padded_columns()},
-      .x_steps = {step * input.padded_columns()},
-      .weight = projection.weight,
-      .weight_steps = projection.steps,
-      .epilogue = {.out = out,
-                   .token_scales = {input.scales, 1},
-                   .out_step = step * out.row_stride,
-                   .token_scale_step = step},
+      .weight = weight,
+      .epilogue = {.out = out, .token_scales = {input.scales, 1}},
       .zeroes_unused_rows = false};
   if (input.format != Activations::kFp8) return product;
   Fp8View x{rows, input.columns, input.data, input.row_bytes(), input.block_scales, input.blocks()};
@@ -177,11 +197,31 @@ inline LinearProblem expert_product(const MoeProblem& problem, const RowPlan& pl
     x.scales = input.scales;
     x.scale_row_stride = 1;
     x.scale_column_stride = 0;
-    x.block_columns = std::holds_alternative<Fp8View>(projection.weight) ? 128 : kCoarseColumns;
+    x.block_columns = std::holds_alternative<Fp8View>(weight) ? 128 : kCoarseColumns;
     product.epilogue.token_scales = {};
   }
   product.x = x;
-  product.x_steps.scales = step * x.scale_row_stride;
+  return product;
+}
+
+// One of the routed experts' two products, without its bias.
+inline LinearProblem expert_product(const MoeProblem& problem, const RowPlan& plan,
+                                    const Projection& projection, const StagedRows& input,
+                                    MutableMatrixView out) {
+  const RowSource& source = problem.source;
+  const int64_t rows = source.is_masked ? source.tokens : source.rows();
+  const int64_t step = source.is_masked ? rows : 0;
+  out.rows = rows;
+  LinearProblem product = staged_product(projection.weight, input, out);
+  product.groups = {source.is_masked ? Grouping::kMasked : Grouping::kOffsets, source.experts,
+                    static_cast<int>(rows), plan.index,
+                    smaller(source.expected_rows, static_cast<int>(rows))};
+  product.x_steps = {step * input.padded_columns()};
+  if (const auto* x = std::get_if<Fp8View>(&product.x))
+    product.x_steps.scales = step * x->scale_row_stride;
+  product.weight_steps = projection.steps;
+  product.epilogue.out_step = step * out.row_stride;
+  product.epilogue.token_scale_step = step;
   return product;
 }
 

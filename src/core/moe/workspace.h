@@ -53,6 +53,14 @@ struct RowSizes {
   }
 };
 
+// The shared expert's rows: one for each of a chunk's tokens.
+struct SharedRows {
+  RowSizes sizes = {0, 0, 0};
+  int64_t count = 0;
+
+  constexpr int64_t bytes() const { return count * sizes.total(); }
+};
+
 class ExpertWorkspace {
  public:
   static constexpr int64_t kMostRows = 1 << 17;
@@ -65,6 +73,14 @@ class ExpertWorkspace {
     constexpr int64_t kBudget = int64_t{2} << 30;
 
     return smaller(smaller(rows, kMostRows), larger(kBudget / sizes.total(), kMaxTopK));
+  }
+
+  // There are several routed rows to a token, so a smaller budget seldom shortens a chunk.
+  static constexpr SharedRows shared_rows(const RowSizes& sizes, int64_t tokens) {
+    constexpr int64_t kBudget = int64_t{512} << 20;
+
+    return {sizes,
+            smaller(smaller(tokens, kMostRows), larger<int64_t>(kBudget / sizes.total(), 1))};
   }
 
   static constexpr int64_t bytes(const RowSizes& sizes, int64_t rows) {
@@ -81,17 +97,30 @@ class ExpertWorkspace {
     return most;
   }
 
-  ExpertWorkspace(void* memory, const RowSizes& sizes, int64_t rows)
+  // What a shared expert adds to that.
+  static constexpr int64_t most_shared_bytes(int64_t hidden, int64_t width, int64_t tokens) {
+    int64_t most = 0;
+    for (int middle_bytes = 4; middle_bytes <= kMostMiddleBytes; middle_bytes *= 2)
+      most = larger(most, shared_rows(RowSizes(hidden, width, middle_bytes), tokens).bytes());
+    return most;
+  }
+
+  // The shared expert's rows of x and its scales follow the routed ones, so that one gather can
+  // write both.
+  ExpertWorkspace(void* memory, const RowSizes& sizes, int64_t rows, const SharedRows& shared = {})
       : next_(static_cast<uint8_t*>(memory)) {
     plan = {take<RowSummary>(sizeof(RowSummary)), take<std::int32_t>(kIndexBytes),
             take<RowPlace>(rows * int64_t{sizeof(RowPlace)}),
             take<RowTile>(rows * int64_t{sizeof(RowTile)})};
-    outer_scales = take<float>(rows * 4);
+    outer_scales = take<float>((rows + shared.count) * 4);
     inner_scales = take<float>(rows * 4);
-    block_scales = take<float>(rows * sizes.block_scales);
-    outer = take<uint8_t>((rows + kSpareRows) * sizes.outer);
+    block_scales = take<float>((rows + shared.count) * sizes.block_scales);
+    outer = take<uint8_t>((rows + shared.count + kSpareRows) * sizes.outer);
     middle = take<uint8_t>((rows + kSpareRows) * sizes.middle);
     inner = take<uint8_t>((rows + kSpareRows) * sizes.inner);
+    shared_scales = take<float>(shared.count * 4);
+    shared_middle = take<uint8_t>(shared.count * shared.sizes.middle);
+    shared_inner = take<uint8_t>(shared.count * shared.sizes.inner);
   }
 
   RowPlan plan = {};
@@ -101,6 +130,9 @@ class ExpertWorkspace {
   uint8_t* outer = nullptr;
   uint8_t* middle = nullptr;
   uint8_t* inner = nullptr;
+  float* shared_scales = nullptr;  // of h
+  uint8_t* shared_middle = nullptr;
+  uint8_t* shared_inner = nullptr;
 
  private:
   static constexpr int64_t kIndexBytes = (kMaxExperts + 1) * 4;

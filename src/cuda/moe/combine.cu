@@ -1,4 +1,5 @@
-// The expert layer's last step. A thread takes 8 columns of a token, and adds its slots in order.
+// The expert layer's last step. A thread takes 8 columns of a token, and adds its slots in order,
+// and then the shared expert's result.
 
 #include "cuda/moe/stage_row.cuh"
 #include "cuda/moe/steps.h"
@@ -37,10 +38,10 @@ class Result {
   RawChunk<kColumns> bias_ = {};
 };
 
-template <bool kHasBias>
-__global__ void __launch_bounds__(kThreads, kHasBias ? 5 : 8)
+template <bool kHasBias, bool kHasShared>
+__global__ void __launch_bounds__(kThreads, kHasBias ? 5 : 8 - kHasShared)
     combine_kernel(const RowSource source, const RowPlace* all_places, const Results results,
-                   const MutableMatrixView out) {
+                   const MutableMatrixView out, const MatrixView shared_results) {
   constexpr int kBatch = kHasBias ? 4 : 6;  // slots whose loads are in flight together
   const Routing& routing = source.routing;
   const int token = blockIdx.x;
@@ -64,6 +65,8 @@ __global__ void __launch_bounds__(kThreads, kHasBias ? 5 : 8)
   }
   wait_for_prior_kernel();
   if (column >= out.columns) return;
+  RawChunk<kColumns> shared = {};
+  if constexpr (kHasShared) shared = fetch_chunk<true, kColumns>(shared_results, token, column);
   float sums[kColumns] = {};
 #pragma unroll 1
   for (int first = 0; first < slots; first += kBatch) {
@@ -84,6 +87,12 @@ __global__ void __launch_bounds__(kThreads, kHasBias ? 5 : 8)
       BS_UNROLL
       for (int c = 0; c < kColumns; ++c) sums[c] = fmaf(weight, values[c], sums[c]);
     }
+  }
+  if constexpr (kHasShared) {
+    float values[kColumns];
+    shared.convert(DType::kBFloat16, values);
+    BS_UNROLL
+    for (int c = 0; c < kColumns; ++c) sums[c] += values[c];
   }
   store_chunk<false>(out, token, column, sums);
 }
@@ -106,7 +115,8 @@ __global__ void __launch_bounds__(kFlatThreads)
 
 }  // namespace
 
-void combine(const Stream& stream, const MoeProblem& problem, const ExpertBuffers& buffers) {
+void combine(const Stream& stream, const MoeProblem& problem, const ExpertBuffers& buffers,
+             const MatrixView& shared_results) {
   const RowSource& source = problem.source;
   const Results results{read_only(buffers.results), problem.experts.down.bias};
   if (source.is_masked) {
@@ -114,9 +124,13 @@ void combine(const Stream& stream, const MoeProblem& problem, const ExpertBuffer
            buffers.plan, results, problem.out, problem.out_step);
     return;
   }
-  launch(stream, results.bias.data != nullptr ? combine_kernel<true> : combine_kernel<false>,
+  const bool has_bias = results.bias.data != nullptr;
+  auto kernel = has_bias ? combine_kernel<true, false> : combine_kernel<false, false>;
+  if (shared_results.data != nullptr)
+    kernel = has_bias ? combine_kernel<true, true> : combine_kernel<false, true>;
+  launch(stream, kernel,
          {dim3(source.tokens, ceil_div(problem.hidden, kThreads * kColumns)), kThreads}, source,
-         buffers.plan.places, results, problem.out);
+         buffers.plan.places, results, problem.out, shared_results);
 }
 
 }  // namespace blockscale::gpu

@@ -1,7 +1,8 @@
 // The expert layer's first step. A block converts a token once, and writes it to each of its rows.
 //
 // Block 0 fills the plan. With few pairs of a token and a slot, the other blocks count out their
-// own rows meanwhile; with more, a kernel before this one sorts.
+// own rows meanwhile; with more, a kernel before this one sorts. A shared expert's row is one more
+// slot of each token, which needs no sorting.
 #include "cuda/moe/sort_rows.cuh"
 #include "cuda/moe/stage_row.cuh"
 #include "cuda/moe/steps.h"
@@ -116,7 +117,8 @@ enum class Finding : uint8_t { kMasked, kSorted, kCounted };
 // With more registers, a block would keep the first product off its SM.
 template <class View, bool kIdeal, Finding kFinding>
 __global__ void __maxnreg__(56)
-    gather_kernel(const Sorting sorting, const View x, const Steps steps, const StagedRows out) {
+    gather_kernel(const Sorting sorting, const View x, const Steps steps, const StagedRows out,
+                  const int token_rows) {
   extern __shared__ int numbers[];  // the experts' starts, or a token's rows
   constexpr bool kIsMasked = kFinding == Finding::kMasked;
   const RowSource& source = sorting.source;
@@ -127,7 +129,7 @@ __global__ void __maxnreg__(56)
   if (first < 0) return;
   if constexpr (kIdeal && !kIsMasked) prefetch_chunk<true>(x, first, threadIdx.x * kChunk);
   wait_for_prior_kernel();
-  const int slots = kIsMasked ? 1 : source.top_k();
+  const int slots = kIsMasked ? 1 : token_rows;
   const int tokens = kIsMasked ? source.count(blockIdx.y) : source.tokens;
   const FewIds ids(sorting, 0, kFinding == Finding::kCounted ? sorting.pair_count() : 0);
 #pragma unroll 1
@@ -135,7 +137,11 @@ __global__ void __maxnreg__(56)
     stage_token<kIdeal>(matrix_at(x, steps, kIsMasked ? blockIdx.y : 0), token, out, [&] {
       if constexpr (kFinding == Finding::kSorted) read_rows(sorting, token, numbers);
       if constexpr (kFinding == Finding::kCounted) count_out_rows(sorting, ids, token, numbers);
-      if constexpr (!kIsMasked) __syncthreads();
+      if constexpr (!kIsMasked) {
+        // Only a shared expert's slot reads this.
+        if (threadIdx.x == 0) numbers[source.top_k()] = sorting.pair_count() + token;
+        __syncthreads();
+      }
       return [&source, slots, token](auto visit) {
 #pragma unroll 2
         for (int slot = 0; slot < slots; ++slot) {
@@ -149,10 +155,19 @@ __global__ void __maxnreg__(56)
 }
 
 template <class View, bool kIdeal>
+__global__ void __launch_bounds__(kFlatThreads)
+    stage_tokens_kernel(const View x, const StagedRows out) {
+  const int token = blockIdx.x;
+  allow_next_kernel();
+  wait_for_prior_kernel();
+  stage_token<kIdeal>(x, token, out, OneRow{token});
+}
+
+template <class View, bool kIdeal>
 void launch_gather(const Stream& stream, const Sorting& sorting, const View& x, const Steps& steps,
-                   const StagedRows& out) {
+                   const StagedRows& out, int token_rows) {
   const RowSource& source = sorting.source;
-  const std::size_t shared_bytes = larger(source.experts, source.top_k()) * sizeof(int);
+  const std::size_t shared_bytes = larger(source.experts, source.top_k() + 1) * sizeof(int);
   auto kernel = source.is_masked ? gather_kernel<View, kIdeal, Finding::kMasked>
                                  : gather_kernel<View, kIdeal, Finding::kCounted>;
   if (sorting.pairs.count > kFewPairs) {
@@ -161,23 +176,36 @@ void launch_gather(const Stream& stream, const Sorting& sorting, const View& x, 
   }
   Grid grid{row_blocks(source, source.tokens), kFlatThreads, shared_bytes};
   ++grid.blocks.x;
-  launch(stream, kernel, grid, sorting, x, steps, out);
+  launch(stream, kernel, grid, sorting, x, steps, out, token_rows);
 }
 
 }  // namespace
 
 void gather_rows(const Stream& stream, const MoeProblem& problem, const ExpertBuffers& buffers,
-                 int tile_rows) {
+                 int tile_rows, bool adds_shared_rows) {
   const RowSource& source = problem.source;
   const Sorting sorting{source, buffers.plan, {source.tokens, source.top_k()}, tile_rows};
+  const int token_rows = source.top_k() + (adds_shared_rows ? 1 : 0);
   const auto* x = std::get_if<MatrixView>(&problem.x);
   if (x == nullptr) {
     launch_gather<Fp8View, false>(stream, sorting, std::get<Fp8View>(problem.x), problem.x_steps,
-                                  buffers.x);
+                                  buffers.x, token_rows);
   } else if (is_ideal(*x) && problem.x_steps.data % 8 == 0) {
-    launch_gather<MatrixView, true>(stream, sorting, *x, problem.x_steps, buffers.x);
+    launch_gather<MatrixView, true>(stream, sorting, *x, problem.x_steps, buffers.x, token_rows);
   } else {
-    launch_gather<MatrixView, false>(stream, sorting, *x, problem.x_steps, buffers.x);
+    launch_gather<MatrixView, false>(stream, sorting, *x, problem.x_steps, buffers.x, token_rows);
+  }
+}
+
+void stage_tokens(const Stream& stream, const MoeProblem& problem, const StagedRows& out) {
+  const Grid grid{dim3(problem.source.tokens), kFlatThreads};
+  if (const auto* x = std::get_if<MatrixView>(&problem.x)) {
+    launch(stream,
+           is_ideal(*x) ? stage_tokens_kernel<MatrixView, true>
+                        : stage_tokens_kernel<MatrixView, false>,
+           grid, *x, out);
+  } else {
+    launch(stream, stage_tokens_kernel<Fp8View, false>, grid, std::get<Fp8View>(problem.x), out);
   }
 }
 

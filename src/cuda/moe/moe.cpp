@@ -1,4 +1,7 @@
 // The expert layer, in the five steps of core/moe/layer.h.
+//
+// Each of the shared expert's steps follows the routed experts' own. So the routed first product
+// still stands between the gather and every kernel that reads the plan ahead.
 #include "cuda/moe/sm90/experts.h"
 #include "cuda/moe/steps.h"
 #include "cuda/runtime/scratch.h"
@@ -6,32 +9,78 @@
 namespace blockscale::gpu {
 namespace {
 
-void run_fused(const Stream& stream, const Options& options, const MoeProblem& problem,
-               const ExpertBuffers& buffers, const sm90::ExpertKernels& kernels) {
-  const sm90::ExpertLaunch launch{stream, options, problem, buffers};
-  gather_rows(stream, problem, buffers, kernels.tile_rows());
-  launch.gate_up(kernels.gate_up);
-  if (buffers.h.format != Activations::kBf16) stage_hidden(stream, problem, buffers, true);
-  const MutableMatrixView& out = problem.out;
-  if (problem.source.is_masked && problem.experts.down.bias.data == nullptr &&
-      out.dtype == DType::kBFloat16 && is_aligned(out.data, 16) &&
-      (out.row_stride | problem.out_step) % 8 == 0) {
-    launch.down(kernels.down, out, problem.out_step - problem.source.tokens * out.row_stride);
-    return;
-  }
-  launch.down(kernels.down, buffers.results, 0);
-  combine(stream, problem, buffers);
-}
+// Up to about one wave of blocks, one launch stages both kinds of h. Beyond, the routed rows gain
+// more from their own kernel, which has fewer registers.
+constexpr int64_t kMostJointRows = 1024;
 
-void run_unfused(const Stream& stream, const Target& target, const MoeProblem& problem,
-                 const ExpertBuffers& buffers) {
-  const Experts& experts = problem.experts;
-  gather_rows(stream, problem, buffers, 0);
-  run(target, expert_product(problem, buffers.plan, experts.gate_up, buffers.x, buffers.sums));
-  stage_hidden(stream, problem, buffers, false);
-  run(target, expert_product(problem, buffers.plan, experts.down, buffers.h, buffers.results));
-  combine(stream, problem, buffers);
-}
+class Chunk {
+ public:
+  Chunk(const Stream& stream, const Target& target, const MoeProblem& problem,
+        const ExpertWorkspace& memory, bool is_fused)
+      : stream_(stream),
+        target_(target),
+        problem_(problem),
+        buffers_(problem, memory, is_fused),
+        shared_(shared_buffers(problem, memory, buffers_)) {}
+
+  void run_fused(const sm90::ExpertKernels& kernels) const {
+    const sm90::ExpertLaunch launch{stream_, target_.options, problem_, buffers_};
+    const RowSource& source = problem_.source;
+    gather_rows(stream_, problem_, buffers_, kernels.tile_rows(), gathers_shared_x());
+    launch.gate_up(kernels.gate_up);
+    const bool quantizes = buffers_.h.format != Activations::kBf16;
+    const bool is_joint = quantizes && shared_ && source.rows() <= kMostJointRows;
+    start_shared(gathers_shared_x(), is_joint ? &buffers_ : nullptr);
+    if (quantizes && !is_joint) stage_hidden(stream_, problem_, buffers_, true);
+    const MutableMatrixView& out = problem_.out;
+    if (source.is_masked && problem_.experts.down.bias.data == nullptr &&
+        out.dtype == DType::kBFloat16 && is_aligned(out.data, 16) &&
+        (out.row_stride | problem_.out_step) % 8 == 0) {
+      launch.down(kernels.down, out, problem_.out_step - source.tokens * out.row_stride);
+      return;
+    }
+    launch.down(kernels.down, buffers_.results, 0);
+    finish();
+  }
+
+  void run_unfused() const {
+    const Experts& experts = problem_.experts;
+    const RowPlan& plan = buffers_.plan;
+    gather_rows(stream_, problem_, buffers_, 0, gathers_shared_x());
+    run(target_, expert_product(problem_, plan, experts.gate_up, buffers_.x, buffers_.sums));
+    start_shared(gathers_shared_x(), nullptr);
+    stage_hidden(stream_, problem_, buffers_, false);
+    run(target_, expert_product(problem_, plan, experts.down, buffers_.h, buffers_.results));
+    finish();
+  }
+
+  void run_without_rows() const {
+    start_shared(false, nullptr);
+    finish();
+  }
+
+ private:
+  bool gathers_shared_x() const { return shared_ && shared_->continues_x; }
+
+  // Up to its h.
+  void start_shared(bool has_x, const ExpertBuffers* fused) const {
+    if (!shared_) return;
+    if (!has_x) stage_tokens(stream_, problem_, shared_->x);
+    run(target_, shared_->gate_up());
+    stage_shared_hidden(stream_, problem_, *shared_, fused);
+  }
+
+  void finish() const {
+    if (shared_) run(target_, shared_->down());
+    combine(stream_, problem_, buffers_, shared_ ? read_only(shared_->results) : MatrixView{});
+  }
+
+  const Stream& stream_;
+  const Target& target_;
+  const MoeProblem& problem_;
+  ExpertBuffers buffers_;
+  std::optional<SharedBuffers> shared_;
+};
 
 }  // namespace
 
@@ -39,21 +88,21 @@ void run(const Target& target, const MoeProblem& problem) {
   const Stream stream(target.context);
   const std::optional<sm90::ExpertKernels> kernels =
       uses_hopper_kernels(stream, target.options) ? sm90::choose_kernels(problem) : std::nullopt;
-  const RowSizes sizes = row_sizes(problem, kernels.has_value());
-  const int64_t rows = ExpertWorkspace::chunk_rows(sizes, problem.source.rows());
+  const ChunkSize size(problem, kernels.has_value());
   const bool is_given = problem.workspace != nullptr;
-  const Scratch own(target.context, stream, is_given ? 0 : ExpertWorkspace::bytes(sizes, rows));
-  const ExpertWorkspace memory(is_given ? problem.workspace : own.as<void>(), sizes, rows);
-  for_each_chunk(problem, rows, [&](const MoeProblem& chunk) {
-    const ExpertBuffers buffers(chunk, memory, kernels.has_value());
-    if (chunk.source.experts == 0 || rows == 0) {
-      combine(stream, chunk, buffers);
+  const Scratch own(target.context, stream, is_given ? 0 : size.bytes());
+  const ExpertWorkspace memory = size.lay_out(is_given ? problem.workspace : own.as<void>());
+  const auto run_chunk = [&](const MoeProblem& part) {
+    const Chunk chunk(stream, target, part, memory, kernels.has_value());
+    if (part.source.experts == 0 || size.rows == 0) {
+      chunk.run_without_rows();
     } else if (kHasHopperCode && kernels) {
-      run_fused(stream, target.options, chunk, buffers, *kernels);
+      chunk.run_fused(*kernels);
     } else {
-      run_unfused(stream, target, chunk, buffers);
+      chunk.run_unfused();
     }
-  });
+  };
+  for_each_chunk(problem, size.rows, run_chunk, size.tokens());
 }
 
 }  // namespace blockscale::gpu

@@ -12,14 +12,6 @@ struct Activation {
   GateUpOrder bias_order;
 };
 
-struct OneRow {
-  int row;
-
-  __device__ auto operator()() const {
-    return [row = row](auto visit) { visit(row); };
-  }
-};
-
 // Adds the gate and up values of 16 channels, from one row of `matrix`.
 __device__ __forceinline__ void add_gate_up(const MatrixView& matrix, int row, GateUpOrder order,
                                             int channel, float (&sums)[2][kChunk]) {
@@ -43,36 +35,67 @@ __device__ __forceinline__ int expert_of_row(const RowSource& source, const RowP
   return expert;
 }
 
+__device__ __forceinline__ void activate_row(const MatrixView& sums, const Activation& activation,
+                                             bool has_bias, int expert, int row,
+                                             const StagedRows& out) {
+  const auto load_values = [&](int channel, float(&values)[kChunk]) {
+    float parts[2][kChunk] = {};
+    if (channel < out.columns) {
+      add_gate_up(sums, row, activation.order, channel, parts);
+      if (has_bias) add_gate_up(activation.bias, expert, activation.bias_order, channel, parts);
+    }
+    BS_UNROLL
+    for (int i = 0; i < kChunk; ++i)
+      values[i] = bf16_to_float(float_to_bf16(swiglu(activation.rule, parts[0][i], parts[1][i])));
+  };
+  stage_row(out, 1, load_values, OneRow{row});
+}
+
+__device__ __forceinline__ void quantize_row(const MatrixView& h, int row, const StagedRows& out) {
+  stage_row(
+      out, 1, [&](int column, float(&values)[kChunk]) { load_chunk<true>(h, row, column, values); },
+      OneRow{row});
+}
+
 __global__ void __launch_bounds__(kFlatThreads)
     activate_kernel(const RowSource source, const RowPlan plan, const MatrixView sums,
                     const Activation activation, const StagedRows out) {
   const bool has_bias = activation.bias.data != nullptr;
   for_each_used_row(source, plan, [&](int row, int) {
     const int expert = has_bias ? expert_of_row(source, plan, row) : 0;
-    const auto load_values = [&](int channel, float(&values)[kChunk]) {
-      float parts[2][kChunk] = {};
-      if (channel < out.columns) {
-        add_gate_up(sums, row, activation.order, channel, parts);
-        if (has_bias) add_gate_up(activation.bias, expert, activation.bias_order, channel, parts);
-      }
-      BS_UNROLL
-      for (int i = 0; i < kChunk; ++i)
-        values[i] = bf16_to_float(float_to_bf16(swiglu(activation.rule, parts[0][i], parts[1][i])));
-    };
-    stage_row(out, 1, load_values, OneRow{row});
+    activate_row(sums, activation, has_bias, expert, row, out);
   });
 }
 
 __global__ void __launch_bounds__(kFlatThreads)
     quantize_hidden_kernel(const RowSource source, const RowPlan plan, const MatrixView h,
                            const StagedRows out) {
-  for_each_used_row(source, plan, [&](int row, int) {
-    stage_row(
-        out, 1,
-        [&](int column, float(&values)[kChunk]) { load_chunk<true>(h, row, column, values); },
-        OneRow{row});
-  });
+  for_each_used_row(source, plan, [&](int row, int) { quantize_row(h, row, out); });
 }
+
+struct FusedRows {
+  const RowSummary* summary;
+  MatrixView h;
+  StagedRows out;
+};
+
+// A block for each of the shared expert's rows. Any further ones take a routed row each, whose
+// number they read ahead, as for_each_used_row() does.
+__global__ void __launch_bounds__(kFlatThreads)
+    activate_shared_kernel(const MatrixView sums, const Activation activation, const StagedRows out,
+                           const FusedRows routed) {
+  const int routed_row = static_cast<int>(blockIdx.x) - static_cast<int>(sums.rows);
+  allow_next_kernel();
+  const int count = routed_row < 0 ? 0 : __ldcg(&routed.summary->rows);
+  wait_for_prior_kernel();
+  if (routed_row < 0) {
+    activate_row(sums, activation, false, 0, blockIdx.x, out);
+  } else if (routed_row < count) {
+    quantize_row(routed.h, routed_row, routed.out);
+  }
+}
+
+int row_threads(int width) { return smaller(round_up(width / kChunk, 32), kFlatThreads); }
 
 }  // namespace
 
@@ -80,8 +103,7 @@ void stage_hidden(const Stream& stream, const MoeProblem& problem, const ExpertB
                   bool is_fused) {
   const RowSource& source = problem.source;
   const Experts& experts = problem.experts;
-  const Grid grid{row_blocks(source, source.rows()),
-                  smaller(round_up(problem.width / kChunk, 32), kFlatThreads)};
+  const Grid grid{row_blocks(source, source.rows()), row_threads(problem.width)};
   if (is_fused) {
     launch(stream, quantize_hidden_kernel, grid, source, buffers.plan, read_only(buffers.sums),
            buffers.h);
@@ -90,6 +112,17 @@ void stage_hidden(const Stream& stream, const MoeProblem& problem, const ExpertB
            {experts.activation, experts.weight_order, experts.gate_up.bias, experts.bias_order},
            buffers.h);
   }
+}
+
+void stage_shared_hidden(const Stream& stream, const MoeProblem& problem,
+                         const SharedBuffers& shared, const ExpertBuffers* fused) {
+  FusedRows routed{};
+  if (fused != nullptr) routed = {fused->plan.summary, read_only(fused->sums), fused->h};
+  const Grid grid{dim3(static_cast<unsigned>(shared.sums.rows + routed.h.rows)),
+                  row_threads(larger(shared.h.columns, routed.out.columns))};
+  const GateUpOrder order = shared.expert.weight_order;
+  launch(stream, activate_shared_kernel, grid, read_only(shared.sums),
+         {problem.experts.activation, order, {}, order}, shared.h, routed);
 }
 
 }  // namespace blockscale::gpu

@@ -75,6 +75,15 @@ __device__ __forceinline__ void stage_row(const StagedRows& out, float scale, Lo
   __syncthreads();  // for the next row's block_max()
 }
 
+// A find_targets() for values that go to a single row.
+struct OneRow {
+  int row;
+
+  __device__ auto operator()() const {
+    return [row = row](auto visit) { visit(row); };
+  }
+};
+
 // Blocks for the rows that may be in use: along x those of an expert, or else all.
 inline dim3 row_blocks(const RowSource& source, int64_t rows) {
   constexpr int64_t kMostBlocks = 8192;

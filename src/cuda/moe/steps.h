@@ -1,20 +1,30 @@
 // The expert layer's steps around its two products.
 #pragma once
 
-#include "core/moe/layer.h"
+#include "core/moe/shared.h"
 #include "cuda/runtime/device.h"
 
 namespace blockscale::gpu {
 
-// Fills the plan and x. The plan's tiles have up to `tile_rows` rows; with 0, there are none.
+// Fills the plan and x. The plan's tiles have up to `tile_rows` rows; with 0, there are none. For a
+// shared expert, x can get a further row for each token.
 void gather_rows(const Stream& stream, const MoeProblem& problem, const ExpertBuffers& buffers,
-                 int tile_rows);
+                 int tile_rows, bool adds_shared_rows);
+
+// Fills a shared expert's x where gather_rows() does not.
+void stage_tokens(const Stream& stream, const MoeProblem& problem, const StagedRows& out);
 
 // From the sums to h. If the product was fused, they are activated already.
 void stage_hidden(const Stream& stream, const MoeProblem& problem, const ExpertBuffers& buffers,
                   bool is_fused);
 
-// From the results to the output, with the down projection's bias.
-void combine(const Stream& stream, const MoeProblem& problem, const ExpertBuffers& buffers);
+// Likewise for the shared expert. The same launch quantizes the h of `fused`, unless that is null.
+void stage_shared_hidden(const Stream& stream, const MoeProblem& problem,
+                         const SharedBuffers& shared, const ExpertBuffers* fused);
+
+// From the results to the output, with the down projection's bias. The shared expert's results are
+// added last, if they have data.
+void combine(const Stream& stream, const MoeProblem& problem, const ExpertBuffers& buffers,
+             const MatrixView& shared_results);
 
 }  // namespace blockscale::gpu

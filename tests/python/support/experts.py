@@ -5,6 +5,7 @@ import statistics
 import torch
 
 import blockscale as bs
+from blockscale._ops.shared_expert import shared_input_format
 from support.common import random_weight, unit_weight
 
 # A weight format, and what its inputs become.
@@ -47,13 +48,17 @@ class Layer:
     def expected(self, x, *routing, **options):
         function = bs.reference.moe if len(routing) == 2 else bs.reference.masked_moe
         options = {"layout": self.layout, "input_format": self.input_format, **options}
+        if isinstance((shared := options.get("shared") or [None])[0], bs.PackedWeight):
+            options["shared"] = [w.unpack() for w in shared]
+            options["shared_layout"] = shared[0].spec.gate_up or "halves"
+            options["shared_input_format"] = shared[0].input_format
         return function(x, self.gate_up, self.down, *routing, **self.options, **options)
 
     def check(self, x, weights, ids, **options):
         def call(x):
             return self.moe(x, weights, ids, **options), self.expected(x, weights, ids, **options)
 
-        self.assert_rows(map(call, reshuffled(x)))
+        self.assert_rows(map(call, reshuffled(x)), options.get("shared"))
 
     def check_masked(self, x, counts, **options):
         is_used = torch.arange(x.shape[1], device=counts.device) < counts[:, None]
@@ -66,7 +71,7 @@ class Layer:
 
         self.assert_rows(map(call, reshuffled(x)))
 
-    def assert_rows(self, trials):
+    def assert_rows(self, trials, shared=None):
         """`trials` gives results and expected values without end, each time for another x.
 
         The reference rounds x and h as we do, but a value near a tie may go the other way. If that
@@ -74,9 +79,14 @@ class Layer:
         format's whole noise. That is rare, so the median row gets a tight bound, and a call with
         too few rows for a median is repeated. FP8 experts' sums pass through bfloat16, which makes
         it common; their median may reach the noise of two E4M3 roundings, 2.7% * sqrt(2).
+
+        With a `shared` expert, the bounds are those of whichever pairing rounds more.
         """
         bounds = {"bf16": (4e-3, 6e-3), "fp8": (1e-2, 0.08), "nvfp4": (4e-3, 0.3)}
-        typical, worst = bounds[self.input_format]
+        pairings = [(self.down.format, self.input_format)]
+        if shared is not None:
+            pairings.append((shared[1].format, shared_input_format(shared[1], self.input_format)))
+        typical, worst = map(max, zip(*(bounds[each] for _, each in pairings), strict=True))
         pool = []
         for number, (got, expected) in enumerate(trials):
             assert got.shape == expected.shape
@@ -89,7 +99,7 @@ class Layer:
             if len(pool) > (_FEW_ROWS if number == 0 else _POOLED_ROWS):
                 break
         median = statistics.median_low(pool)
-        is_fp8 = self.down.format == self.input_format == "fp8"
+        is_fp8 = ("fp8", "fp8") in pairings
         assert median <= (0.04 if is_fp8 else typical), f"the median row is off by {median}"
 
 
