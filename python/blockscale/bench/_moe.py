@@ -19,12 +19,12 @@ from blockscale.bench._operands import VARIANTS
 from blockscale.bench._timing import copy_count
 
 _DISTINCT = 4  # experts; the others are copies of these
-_RANKS = 8
-_LEAST_TURNS = 8  # routings that a figure is the mean of
+RANKS = 8
+LEAST_TURNS = 8  # routings that a figure is the mean of
 _HOT_EXPERTS = 8
-_CHECKED_TOKENS = 64
+CHECKED_TOKENS = 64
 # Under FP8, a row's largest value may round the other way than in the reference, and so all do.
-_TOLERANCES = {"bf16": 5e-3, "fp8": 4e-2}
+TOLERANCES = {"bf16": 5e-3, "fp8": 4e-2}
 # A peer rounds its sums to bfloat16, and to FP8 with other scales or not at all.
 _PEER_TOLERANCES = {"bf16": 2e-2, "fp8": 0.12}
 
@@ -45,9 +45,13 @@ class _Weights:
     packed: list[bs.PackedWeight]
     biases: list[Tensor]
 
+    @property
+    def expert_bytes(self) -> int:
+        return sum(w.data.nbytes + w.scales.nbytes for w in self.plain) // _DISTINCT
+
 
 @kept
-def _make_weights(variant: str, layer: ExpertLayer, device: torch.device) -> _Weights:
+def make_weights(variant: str, layer: ExpertLayer, device: torch.device) -> _Weights:
     chosen = VARIANTS[variant]
     shapes = layer.weight_shapes
     plain = [
@@ -71,10 +75,14 @@ def _choose(load: _Load, device: torch.device) -> Tensor:
     return merits.topk(load.layer.top_k).indices.int()
 
 
-def _activate(sums: Tensor, rule: bs.SwiGLU) -> Tensor:
+def activate(gate: Tensor, up: Tensor, rule: bs.SwiGLU) -> Tensor:
     limit = rule.limit or math.inf
-    gate, up = sums[..., ::2].clamp(max=limit), sums[..., 1::2].clamp(-limit, limit)
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return gate * (rule.alpha * gate).sigmoid() * (up + rule.up_offset)
+
+
+def _activate(sums: Tensor, rule: bs.SwiGLU) -> Tensor:
+    return activate(sums[..., ::2], sums[..., 1::2], rule)
 
 
 def _unfused(rule: bs.SwiGLU, x: Tensor, packed: Any, biases: Any, *routing: Tensor) -> Tensor:
@@ -115,7 +123,7 @@ def _error(load: _Load, made: _Weights, x: Any, routing: tuple[Tensor, ...], y: 
         expected = bs.reference.masked_moe(x[:_DISTINCT], gate_up, down, counts, **options)
         y = y[:_DISTINCT].where(expected != 0, 0)
     else:
-        x, weights, ids, y = (t[:_CHECKED_TOKENS] for t in (x, *routing, y))
+        x, weights, ids, y = (t[:CHECKED_TOKENS] for t in (x, *routing, y))
         ids = (ids % _DISTINCT).where(ids < load.local, -1)
         expected = bs.reference.moe(x, gate_up, down, weights, ids, **options)
     return float((y - expected).norm() / expected.norm().clamp(min=1e-30))
@@ -123,14 +131,13 @@ def _error(load: _Load, made: _Weights, x: Any, routing: tuple[Tensor, ...], y: 
 
 def _prepare(load: _Load, device: torch.device) -> Workload:
     layer, local, rule = load.layer, load.local, load.layer.activation
-    made = _make_weights(load.variant, layer, device)
-    expert_bytes = sum(w.data.nbytes + w.scales.nbytes for w in made.plain) // _DISTINCT
+    made = make_weights(load.variant, layer, device)
     likely = min(local, load.tokens * layer.top_k * local / layer.experts)
     x: Any = random_values(*[local] * load.is_masked, load.tokens, layer.hidden, device=device)
     x = bs.quantize_fp8(x) if load.is_masked else x
     weights = torch.rand(load.tokens, layer.top_k, device=device)
     turns, all_counts = [], []
-    for turn in range(max(copy_count(likely * expert_bytes), _LEAST_TURNS)):
+    for turn in range(max(copy_count(likely * made.expert_bytes), LEAST_TURNS)):
         # A rank's share of the experts takes turns with the other shares.
         share = slice(turn * local % layer.experts, turn * local % layer.experts + local)
         ids = _choose(load, device)
@@ -161,8 +168,8 @@ def _prepare(load: _Load, device: torch.device) -> Workload:
         Call(ours, turns[0], turns),
         {"unfused": Call(peer, turns[0], turns)},
         functools.partial(_error, load, made, x, turns[0][3:]),
-        _TOLERANCES[made.packed[0].input_format],
-        moved_bytes=round(hit * expert_bytes + token_bytes * layer.hidden),
+        TOLERANCES[made.packed[0].input_format],
+        moved_bytes=round(hit * made.expert_bytes + token_bytes * layer.hidden),
         flops=round(6 * rows * layer.hidden * layer.width),
         operands=(x, made.plain, weights, [turn[-1] for turn in turns]),
     )
@@ -184,7 +191,7 @@ def _case(operation: str, label: str, load: _Load) -> Case:
     return Case(operation, label, shape, functools.partial(_prepare, load), rivals)
 
 
-def _fitted(layer: ExpertLayer, on_gpu: bool) -> ExpertLayer:
+def fitted(layer: ExpertLayer, on_gpu: bool) -> ExpertLayer:
     if on_gpu:
         return layer
     return dataclasses.replace(
@@ -193,7 +200,7 @@ def _fitted(layer: ExpertLayer, on_gpu: bool) -> ExpertLayer:
 
 
 def cases(model: Model, on_gpu: bool, variants: list[str], token_counts: list[int]) -> list[Case]:
-    layer = _fitted(model.expert_layer, on_gpu)
+    layer = fitted(model.expert_layer, on_gpu)
     return [
         _case("moe", variant, _Load(variant, layer, layer.experts, tokens))
         for variant, tokens in itertools.product(variants, token_counts)
@@ -207,9 +214,9 @@ def whole(model: Model, on_gpu: bool) -> list[Case]:
 
 def shards(model: Model, on_gpu: bool) -> list[Case]:
     """What one of 8 GPUs runs."""
-    layer, other = _fitted(model.expert_layer, on_gpu), _fitted(GPT_OSS, on_gpu)
+    layer, other = fitted(model.expert_layer, on_gpu), fitted(GPT_OSS, on_gpu)
     thin, other_thin = (
-        dataclasses.replace(each, width=math.ceil(each.width / _RANKS / 32) * 32)
+        dataclasses.replace(each, width=math.ceil(each.width / RANKS / 32) * 32)
         for each in (layer, other)
     )
     made = []
@@ -217,8 +224,8 @@ def shards(model: Model, on_gpu: bool) -> list[Case]:
         loads = {
             "TP 8": _Load(variant, thin, thin.experts, 0),
             "TP 8, skewed": _Load(variant, thin, thin.experts, 0, is_skewed=True),
-            "EP 8": _Load(variant, layer, layer.experts // _RANKS, 0),
-            "EP 8, masked": _Load(variant, layer, layer.experts // _RANKS, 0, is_masked=True),
+            "EP 8": _Load(variant, layer, layer.experts // RANKS, 0),
+            "EP 8, masked": _Load(variant, layer, layer.experts // RANKS, 0, is_masked=True),
             "gpt-oss TP 8": _Load(variant.replace("nv", "mx"), other_thin, other.experts, 0),
         }
         made += [
