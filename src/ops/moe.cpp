@@ -129,7 +129,7 @@ void check_and_dispatch(const Checks& checks, const Context& context, MoeProblem
   const Extent out = extent(read_only(problem.out), {matrices, {problem.out_step}});
   check_overlaps(checks, context, problem, "out", out, is_same_place(problem));
   if (workspace.data != nullptr) {
-    const int64_t rows = larger<int64_t>(source.rows(), problem.shared ? source.tokens : 0);
+    const auto rows = larger<int64_t>(source.rows(), problem.shared ? source.tokens : 0);
     const int64_t needed =
         workspace_bytes(problem.hidden, problem.width, rows, problem.shared_width);
     checks.require(workspace.bytes >= needed, "workspace must have at least ", needed,

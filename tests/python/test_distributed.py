@@ -73,7 +73,12 @@ def check_the_shared_expert_is_added_once(rank, held, tokens, device):
     experts, whole = (make_experts(each, device, has_shared=True) for each in (held, range(7)))
     torch.manual_seed(1 + rank)
     for max_tokens in (None, 11):
-        compare_with_one_process(ExpertParallel(experts, None, max_tokens), whole, tokens, device)
+        layer = ExpertParallel(experts, None, max_tokens)
+        compare_with_one_process(layer, whole, tokens, device)
+    if dist.get_world_size() == 2:
+        arguments = randn(tokens, HIDDEN, device=device), *make_routing(tokens, device)
+        compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+        assert_equal(compiled(*arguments), layer(*arguments))
 
 
 def check_a_subgroup(rank, whole):

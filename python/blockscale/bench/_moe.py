@@ -24,7 +24,7 @@ LEAST_TURNS = 8  # routings that a figure is the mean of
 _HOT_EXPERTS = 8
 CHECKED_TOKENS = 64
 # Under FP8, a row's largest value may round the other way than in the reference, and so all do.
-TOLERANCES = {"bf16": 5e-3, "fp8": 4e-2}
+_TOLERANCES = {"bf16": 5e-3, "fp8": 4e-2}
 # A peer rounds its sums to bfloat16, and to FP8 with other scales or not at all.
 _PEER_TOLERANCES = {"bf16": 2e-2, "fp8": 0.12}
 
@@ -168,7 +168,7 @@ def _prepare(load: _Load, device: torch.device) -> Workload:
         Call(ours, turns[0], turns),
         {"unfused": Call(peer, turns[0], turns)},
         functools.partial(_error, load, made, x, turns[0][3:]),
-        TOLERANCES[made.packed[0].input_format],
+        _TOLERANCES[made.packed[0].input_format],
         moved_bytes=round(hit * made.expert_bytes + token_bytes * layer.hidden),
         flops=round(6 * rows * layer.hidden * layer.width),
         operands=(x, made.plain, weights, [turn[-1] for turn in turns]),
