@@ -1,7 +1,7 @@
 """Block-scaled low-precision inference kernels for Hopper GPUs and CPUs."""
 
 from blockscale import _old_paths as _old_paths
-from blockscale import attention, checks, distributed, hf, hyper, indexer, reference
+from blockscale import attention, checks, distributed, hf, hyper, indexer, reference, v4
 from blockscale._ops.activation import SwiGLU
 from blockscale._ops.experts_module import Experts
 from blockscale._ops.grouped import batched_linear, grouped_linear, indexed_linear, masked_linear
@@ -68,4 +68,5 @@ __all__ = [
     "set_options",
     "swizzle_scales",
     "unswizzle_scales",
+    "v4",
 ]

@@ -14,7 +14,7 @@ import blockscale as bs
 ROOT = Path(__file__).parents[2]
 
 CORE = ["blockscale/", "core/"]
-CUDA_BASE = [*CORE, "cuda/ptx/", "cuda/runtime/", "wgmma_shapes.cuh"]
+CUDA_BASE = [*CORE, "cuda/ptx/", "cuda/runtime/", "wgmma_shapes.cuh", "wgmma_transposed_shapes.cuh"]
 CUDA_SHARED = [*CUDA_BASE, "cuda/device/"]
 MAY_INCLUDE = {
     "include/blockscale": ["blockscale/"],
@@ -110,8 +110,9 @@ MAY_IMPORT = {
     ],
     "checkpoint": ["public"],
     "hf": ["public", "checkpoint"],
+    "v4": ["public", "checkpoint"],
     "compat": ["public"],
-    "bench": ["public", "compat"],
+    "bench": ["public", "compat", "v4"],
     "cli": ["public", "bench", "checkpoint", "compat", "hf"],
 }
 

@@ -3,7 +3,7 @@
 Values and products are float64. The quantizers' rules are defined in float32, and so are these.
 """
 
-from blockscale.reference import attention, hyper, indexer
+from blockscale.reference import attention, hyper, indexer, v4
 from blockscale.reference._linear import (
     batched_linear,
     grouped_linear,
@@ -41,4 +41,5 @@ __all__ = [
     "route",
     "swizzle_scales",
     "unswizzle_scales",
+    "v4",
 ]
