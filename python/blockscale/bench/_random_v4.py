@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+import blockscale as bs
 from blockscale.bench._random_weights import Tensors, dense, gain
 
 
@@ -114,9 +115,14 @@ def _fp8(name: str, n: int, k: int) -> Tensors:
     }
 
 
+def mxfp4_stack(experts: int, n: int, k: int) -> "bs.QTensor":
+    codes = torch.randint(-128, 128, (experts, n, k // 2), dtype=torch.int8)
+    return bs.QTensor("mxfp4", codes, _powers_of_two(k**-0.5 / 3, experts, n, k // 32))
+
+
 def _mxfp4_experts(name: str, experts: int, n: int, k: int) -> Tensors:
-    parts = {"weight": torch.randint(-128, 128, (experts, n, k // 2), dtype=torch.int8).cpu()}
-    parts["scale"] = _powers_of_two(k**-0.5 / 3, experts, n, k // 32).cpu()
+    stack = mxfp4_stack(experts, n, k).to("cpu")
+    parts = {"weight": stack.data.view(torch.int8), "scale": stack.scales}
     return {
         f"ffn.experts.{e}.{name}.{part}": t[e] for part, t in parts.items() for e in range(experts)
     }
@@ -140,7 +146,7 @@ def _compressor(name: str, tokens: int, head: int, hidden: int) -> Tensors:
     }
 
 
-def _layer_tensors(layer: int, s: Sizes) -> Tensors:
+def layer_tensors(layer: int, s: Sizes, *, routed: bool = True) -> Tensors:
     outputs = s.heads // 8 * s.rank
     t = _mixing("hc_attn", 24, 3, s.hidden) | _mixing("hc_ffn", 24, 3, s.hidden)
     norms = {
@@ -172,11 +178,13 @@ def _layer_tensors(layer: int, s: Sizes) -> Tensors:
         "w3": (s.width, s.hidden),
         "w2": (s.hidden, s.width),
     }.items():
-        t |= _fp8(f"ffn.shared_experts.{name}", *shape) | _mxfp4_experts(name, s.experts, *shape)
+        t |= _fp8(f"ffn.shared_experts.{name}", *shape)
+        if routed:
+            t |= _mxfp4_experts(name, s.experts, *shape)
     return {f"layers.{layer}.{name}": tensor for name, tensor in t.items()}
 
 
-def _outer_tensors(s: Sizes) -> Tensors:
+def outer_tensors(s: Sizes) -> Tensors:
     tables = {
         "embed.weight": torch.randn(s.vocabulary, s.hidden).bfloat16(),
         "head.weight": dense(s.vocabulary, s.hidden),
@@ -185,5 +193,5 @@ def _outer_tensors(s: Sizes) -> Tensors:
 
 
 def shards(s: Sizes) -> Iterator[Tensors]:
-    yield from (_layer_tensors(layer, s) for layer in range(s.layers))
-    yield _outer_tensors(s)
+    yield from (layer_tensors(layer, s) for layer in range(s.layers))
+    yield outer_tensors(s)

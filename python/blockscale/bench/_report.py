@@ -2,14 +2,16 @@
 
 import itertools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich import box
 from rich.table import Table
 
+from blockscale.bench import _step_report
 from blockscale.bench._case import Result
 from blockscale.bench._peers import PEERS
+from blockscale.bench._step import StepResult
 
 _RIDGE = 250  # operations a byte, beyond which arithmetic and not memory sets the pace
 
@@ -111,15 +113,19 @@ def summaries(results: list[Result]) -> Iterator[str]:
             )
 
 
-def plot(results: list[Result], heading: str, path: Path) -> None:
-    """A panel for each operation: our speed over the fastest peer's, against the tokens."""
+def plot(results: list[Result], heading: str, path: Path, steps: Sequence[StepResult] = ()) -> None:
+    """A panel for each operation: our speed over the fastest peer's, against the tokens.
+
+    A last one shows where the steps' time goes.
+    """
     from matplotlib.figure import Figure
 
     tables = _by_operation([result for result in results if result.peer_us])
-    figure = Figure(figsize=(9, 4 * max(len(tables), 1)), layout="constrained")
+    panels = max(len(tables) + bool(steps), 1)
+    figure = Figure(figsize=(11 if steps else 9, 4 * panels), layout="constrained")
     figure.suptitle(heading)
     for index, (operation, alike) in enumerate(tables):
-        axes = figure.add_subplot(len(tables), 1, index + 1)
+        axes = figure.add_subplot(panels, 1, index + 1)
         for label, members in itertools.groupby(
             alike, lambda r: f"{r.variant}, {_shape(r.shape[1:])}"
         ):
@@ -136,4 +142,6 @@ def plot(results: list[Result], heading: str, path: Path) -> None:
             title=operation, xlabel="tokens", ylabel="speed over the fastest peer", ylim=(0, None)
         )
         axes.legend(fontsize="x-small", loc="upper left", bbox_to_anchor=(1, 1))
+    if steps:
+        _step_report.draw(steps, figure.add_subplot(panels, 1, panels))
     figure.savefig(path)

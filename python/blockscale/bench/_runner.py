@@ -111,7 +111,7 @@ def against(cases: Iterable[Case], peers: Collection[str]) -> list[Case]:
     ]
 
 
-def _floor_us(moved_bytes: int, device: torch.device) -> float | None:
+def floor_us(moved_bytes: int, device: torch.device) -> float | None:
     floor = _FLOORS.get(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     return None if floor is None else floor[0] + moved_bytes / floor[1] / 1e6
 
@@ -158,7 +158,7 @@ def _measure(case: Case, device: torch.device) -> Result:
     rival_us = dict(zip(entries.timers, others[len(work.peers) :], strict=True))
     for rival, taken in rival_us.items():
         peer_us[rival.peer] = min(taken, peer_us.get(rival.peer, math.inf))
-    floor = None if work.times_the_host else _floor_us(work.moved_bytes, device)
+    floor = None if work.times_the_host else floor_us(work.moved_bytes, device)
     return Result(
         case.operation,
         case.variant,

@@ -14,11 +14,14 @@ from rich.console import Console
 from rich.progress import track
 
 import blockscale as bs
-from blockscale.bench import _peers, _report, _runner, _warm
+from blockscale.bench import _peers, _report, _runner, _step, _step_report, _warm
 from blockscale.bench._case import Case, Result
 from blockscale.bench._models import MODELS
 from blockscale.cli._info import describe_device
 from blockscale.cli._shared import Device, check_choice, check_writable, choose_device
+
+_STEP = "step"  # a whole model's, which has no peer and comes last
+_OPERATIONS = [*_runner.OPERATIONS, _STEP]
 
 
 def _token_counts(text: str | None) -> list[int]:
@@ -66,20 +69,26 @@ def _choose_peers(
     return names if is_asked else []
 
 
-def _save(path: Path | None, about: dict[str, Any], results: list[Result]) -> None:
-    if path is not None:
-        rows = [dataclasses.asdict(result) for result in results]
-        path.write_text(json.dumps({**about, "results": rows}, indent=1) + "\n")
+@dataclasses.dataclass
+class _Record:
+    """It is saved after each figure, so that a run which is killed leaves what it has."""
+
+    path: Path | None
+    about: dict[str, Any]
+    results: list[Result] = dataclasses.field(default_factory=list)
+    steps: dict[_step.StepCase, _step.StepResult] = dataclasses.field(default_factory=dict)
+
+    def save(self) -> None:
+        if self.path is not None:
+            content = self.about | {"results": [dataclasses.asdict(r) for r in self.results]}
+            if self.steps:
+                content["steps"] = [dataclasses.asdict(step) for step in self.steps.values()]
+            self.path.write_text(json.dumps(content, indent=1) + "\n")
 
 
-def _run(
-    cases: list[Case],
-    device: torch.device,
-    console: Console,
-    about: dict[str, Any],
-    json_path: Path | None,
-) -> list[Result]:
-    """Saves after each case, so that a run which is killed leaves what it has."""
+def _run_operations(
+    cases: list[Case], device: torch.device, console: Console, record: _Record
+) -> None:
     progress = track(
         cases,
         "Checking and timing",
@@ -87,27 +96,58 @@ def _run(
         console=Console(stderr=True),
         transient=True,
     )
-    results: list[Result] = []
-    about = {**about, "complete": False}
     try:
         for result in _runner.run(progress, device):
-            results.append(result)
-            _save(json_path, about, results)
-        about["complete"] = True
-    except BaseException:
-        about["stopped_by"] = traceback.format_exc()
-        raise
+            record.results.append(result)
+            record.save()
     finally:
-        _save(json_path, about, results)
-        for result in results:
+        for result in record.results:
             title = _report.title(result.operation, result.variant, result.shape)
             for label, reason in result.rival_failures.items():
                 _say(console, f"{label} is left out of {title}: {reason}")
-        for table in _report.tables(results):
+        for table in _report.tables(record.results):
             console.print(table)
-        for line in _report.summaries(results):
+        for line in _report.summaries(record.results):
             _say(console, line)
-    return results
+
+
+def _run_steps(
+    cases: list[_step.StepCase], device: torch.device, console: Console, record: _Record
+) -> None:
+    for model in dict.fromkeys(case.model for case in cases):
+        if reason := _step.misfit(model, device):
+            record.about.setdefault("steps_left_out", {})[model] = reason
+            _say(console, f"The steps of {model} are left out: {reason}")
+            continue
+        for step in _step.run([case for case in cases if case.model == model], device):
+            record.steps[step.case] = step
+            record.save()
+            if step.profile is None:
+                _say(console, _step_report.line(step))
+            else:
+                console.print(_step_report.kernel_table(step))
+    if record.steps:
+        console.print(_step_report.table(list(record.steps.values())))
+
+
+def _run(
+    cases: list[Case],
+    steps: list[_step.StepCase],
+    device: torch.device,
+    console: Console,
+    record: _Record,
+) -> None:
+    record.about["complete"] = False
+    try:
+        if cases:
+            _run_operations(cases, device, console, record)
+        _run_steps(steps, device, console, record)
+        record.about["complete"] = True
+    except BaseException:
+        record.about["stopped_by"] = traceback.format_exc()
+        raise
+    finally:
+        record.save()
 
 
 def bench(
@@ -115,7 +155,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[OPERATION]...",
-            help=f"Any of {', '.join(_runner.OPERATIONS)}. "
+            help=f"Any of {', '.join(_OPERATIONS)}. "
             f"By default, all but {', '.join(_runner.ONLY_BY_NAME)}.",
         ),
     ] = None,
@@ -138,7 +178,7 @@ def bench(
 ) -> None:
     """Check operations against the reference, and time them beside their peers."""
     for name in operations or []:
-        check_choice("OPERATION", name, _runner.OPERATIONS)
+        check_choice("OPERATION", name, _OPERATIONS)
     check_choice("--model", model, MODELS)
     check_writable("--json", json_path)
     check_writable("--plot", plot)
@@ -149,9 +189,11 @@ def bench(
                 "it needs matplotlib: pip install matplotlib", param_hint="--plot"
             )
     target = choose_device(device)
-    names = dict.fromkeys(operations or _runner.DEFAULT_OPERATIONS)
-    cases = _runner.select(names, model, target, _token_counts(tokens), variant)
-    if not cases:
+    names = dict.fromkeys(operations or [*_runner.DEFAULT_OPERATIONS, _STEP])
+    filters = _token_counts(tokens), variant
+    cases = _runner.select([name for name in names if name != _STEP], model, target, *filters)
+    steps = _step.select(target, *filters) if _STEP in names else []
+    if not cases and not steps:
         raise typer.BadParameter("no case matches", param_hint="--tokens or --variant")
 
     description = describe_device(target)
@@ -168,9 +210,14 @@ def bench(
         "model": model,
         **facts,
     }
-    results = _run(cases, target, console, about, json_path)
+    record = _Record(json_path, about)
+    _run(cases, steps, target, console, record)
+    timed_steps = list(record.steps.values())
     if plot is not None:
-        _report.plot(results, description, plot)
-    if wrong := sum(not result.passed for result in results):
-        console.print(f"[red]{wrong} of {len(results)} results differ from the reference")
+        _report.plot(record.results, description, plot, timed_steps)
+    if wrong := sum(not result.passed for result in record.results):
+        console.print(f"[red]{wrong} of {len(record.results)} results differ from the reference")
+    if broken := sum(not step.is_finite for step in timed_steps):
+        console.print(f"[red]{broken} of {len(timed_steps)} steps gave logits that are not finite")
+    if wrong or broken or not (record.results or timed_steps):
         raise typer.Exit(1)
