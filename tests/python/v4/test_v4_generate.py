@@ -28,8 +28,14 @@ def test_a_graph_gives_the_ids_of_eager_steps(auto_device, tiny, loaded):
     new = model.generate(ids, 24 if auto_device == "cuda" else 4)
     assert len(new.unique()) > 4
     assert_equal(new, model.generate(ids, new.shape[1], capture=False))
-    for count in (0, 1, 2):
-        assert_equal(model.generate(ids, count), new[:, :count])
+
+
+def test_fewer_new_tokens_are_the_first_of_more(auto_device, smallest, loaded):
+    model, ids = loaded(smallest, auto_device), IDS[:, :3]
+    with bs.options(batch_invariant=True):
+        new = model.generate(ids, 3)
+        for count in (0, 1, 2):
+            assert_equal(model.generate(ids, count), new[:, :count])
 
 
 class Tape(TorchDispatchMode):

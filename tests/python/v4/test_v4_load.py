@@ -1,11 +1,11 @@
 import dataclasses
-import re
 import weakref
 
 import pytest
 import torch
 
 import blockscale as bs
+from blockscale.bench import _random_v4
 from blockscale.checkpoint._tensors import Tensors
 from support import v4
 from support.common import assert_equal
@@ -43,12 +43,9 @@ def test_formats_match_the_reference(auto_device, tmp_path, styles, options, for
 
 def test_pros_heads_and_schedule_match_the_reference(auto_device, tmp_path):
     """It starts with a compressor, and the official list of ratios goes on for an MTP layer."""
-    sizes = dataclasses.replace(SMALLEST, heads=128, hash_layers=4)
-    tensors = {
-        name.replace("layers.3.", "layers.0."): tensor
-        for name, tensor in v4.tensors_of(sizes).items()
-        if not re.match(r"layers\.[012]\.", name)
-    }
+    sizes = dataclasses.replace(SMALLEST, heads=128, hash_layers=4, experts=6)
+    drawn = _random_v4.layer_tensors(3, sizes) | _random_v4.outer_tensors(sizes)
+    tensors = {name.replace("layers.3.", "layers.0."): tensor for name, tensor in drawn.items()}
     settings = {"compress_ratios": [128, 0], "routed_scaling_factor": 2.5, "index_topk": 1024}
     folder = v4.write(tmp_path, sizes, tensors, num_hidden_layers=1, **settings)
     model = check_against_the_reference(folder, auto_device, 6)
