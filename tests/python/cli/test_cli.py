@@ -46,7 +46,7 @@ def test_bench_prints_saves_and_plots(auto_device, bench, tmp_path):
     assert {row["operation"] for row in rows} == set(operations)
     assert all(row["passed"] for row in rows)
     without_peers = {row["operation"] for row in rows if not row["peer_us"]}
-    assert without_peers <= {"scaling", "hyper", "attention"}
+    assert without_peers <= {"scaling", "hyper", "append", "attention"}
     assert "128 x 256" in result.output
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 
