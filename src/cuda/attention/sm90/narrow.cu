@@ -301,22 +301,23 @@ class Warp {
 
 template <int kHeads>
 __device__ __forceinline__ void join(const AttentionParams& params, const Unit& unit,
-                                     const Part<kHeads>& part, const Rotation& rotation, int warp) {
+                                     const Part<kHeads>& part, const Sinks<kHeads>& sinks,
+                                     const Rotation& rotation, int warp) {
   const int warps = params.splits * kQuarters;
   if (params.splits == 1) {
     __syncthreads();
-    join_parts<1>(params, unit, part, rotation, warp, warps);
+    join_parts<1>(params, unit, part, sinks, rotation, warp, warps);
     return;
   }
   wait_for_parts();
   if (params.splits == 2) {
-    join_parts<2>(params, unit, part, rotation, warp, warps);
+    join_parts<2>(params, unit, part, sinks, rotation, warp, warps);
   } else if (params.splits <= 4) {
-    join_parts<4>(params, unit, part, rotation, warp, warps);
+    join_parts<4>(params, unit, part, sinks, rotation, warp, warps);
   } else if (params.splits <= 8) {
-    join_parts<8>(params, unit, part, rotation, warp, warps);
+    join_parts<8>(params, unit, part, sinks, rotation, warp, warps);
   } else {
-    join_parts<plan::kAttention8.most_splits>(params, unit, part, rotation, warp, warps);
+    join_parts<plan::kAttention8.most_splits>(params, unit, part, sinks, rotation, warp, warps);
   }
   wait_for_readers();
 }
@@ -349,10 +350,10 @@ __global__ void __launch_bounds__(kQuarters* kWarpThreads, kBlocksPerSm<kOctets>
     commit_copies();
   };
   const Ticket tickets[kStages] = {ask(rank), ask(rank + splits)};
-  const Rotation rotation(params.problem, position);
-  NarrowQuery<kOctets> query(params, unit, quarter);
   copy(rank, 0, tickets[0]);
   copy(rank + splits, 1, tickets[1]);
+  const Rotation rotation(params.problem, position);
+  NarrowQuery<kOctets> query(params, unit, quarter);
   Ticket next = ask(rank + 2 * splits);
   query.prepare(params, rotation, memory.squares);
 
@@ -363,9 +364,10 @@ __global__ void __launch_bounds__(kQuarters* kWarpThreads, kBlocksPerSm<kOctets>
     copy(tile + 2 * splits, stage, next);
     next = ask(tile + 3 * splits);
   }
+  const Sinks<kOctets * kOctet> sinks(params.problem, unit);
   __syncthreads();
   warp.write_part();
-  join(params, unit, memory.part, rotation, rank * kQuarters + quarter);
+  join(params, unit, memory.part, sinks, rotation, rank * kQuarters + quarter);
 }
 
 template <int kOctets>

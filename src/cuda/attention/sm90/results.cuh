@@ -49,6 +49,24 @@ __device__ __forceinline__ float ask_sink(const attention::SparseProblem& proble
                             float_bits(-INFINITY)));
 }
 
+// Those of a unit, spread over a warp's lanes.
+template <int kHeads>
+class Sinks {
+ public:
+  __device__ Sinks(const attention::SparseProblem& problem, const Unit& unit)
+      : low_(ask_sink(problem, unit.first_head + lane_index())),
+        high_(kHeads > kWarpThreads
+                  ? ask_sink(problem, unit.first_head + kWarpThreads + lane_index())
+                  : 0) {}
+
+  __device__ float of(int row) const {
+    return __shfl_sync(~0U, row < kWarpThreads ? low_ : high_, row);
+  }
+
+ private:
+  float low_, high_;
+};
+
 // A head's softmax over some of its entries.
 struct alignas(8) Totals {
   float maximum;
@@ -123,8 +141,8 @@ struct Part {
 // `warps` take pieces of a head in turn.
 template <int kRanks, int kHeads>
 __device__ __forceinline__ void join_parts(const AttentionParams& params, const Unit& unit,
-                                           const Part<kHeads>& part, const Rotation& rotation,
-                                           int warp, int warps) {
+                                           const Part<kHeads>& part, const Sinks<kHeads>& sinks,
+                                           const Rotation& rotation, int warp, int warps) {
   constexpr int kPieceQuarters = kRanks <= 2 ? 4 : kRanks <= 4 ? 2 : 1;
   constexpr int kPieces = kQuarters / kPieceQuarters;
   const attention::SparseProblem& problem = params.problem;
@@ -136,7 +154,7 @@ __device__ __forceinline__ void join_parts(const AttentionParams& params, const 
     const int row = piece / kPieces;
     const int head = unit.first_head + row;
     const int first_column = piece % kPieces * kPieceQuarters * kQuarterColumns + 4 * lane;
-    const float sink = ask_sink(problem, head);
+    const float sink = sinks.of(row);
     Totals own = {kLowestScore, 0};
     if (lane % kRanks < params.splits) own = from(part.totals[row], lane % kRanks);
     float4 values[kRanks][kPieceQuarters] = {};

@@ -1,6 +1,6 @@
 #include "cuda/attention/sm90/sparse.h"
 
-#include <bit>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <numbers>
@@ -44,7 +44,8 @@ bool is_aligned(const Feed& feed) {
 }  // namespace
 
 bool takes(const attention::SparseProblem& problem) {
-  return is_aligned(feed_of(problem.source)) && is_aligned(feed_of(problem.extra));
+  return std::fabs(problem.scale) <= 0x1p100F && is_aligned(feed_of(problem.source)) &&
+         is_aligned(feed_of(problem.extra));
 }
 
 void attend(const Stream& stream, const Options& options, const attention::SparseProblem& problem) {

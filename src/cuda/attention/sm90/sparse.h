@@ -6,7 +6,7 @@
 
 namespace blockscale::gpu::sm90 {
 
-// Whether all entries are aligned to 16 bytes.
+// Whether all entries are aligned to 16 bytes, and scaled scores stay within float32.
 bool takes(const attention::SparseProblem& problem);
 
 void attend(const Stream& stream, const Options& options, const attention::SparseProblem& problem);

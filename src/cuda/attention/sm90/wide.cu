@@ -34,9 +34,8 @@ class WideConsumer {
     const WideQuery query(problem_, memory_);
     const auto start = [&](int token) {
       const Unit unit(params_, token, kWideHeads);
-      const PendingId position(problem_.tokens.positions, unit.token);
       query.request(unit);
-      return Rotation(problem_, position);
+      return Rotation(problem_, {problem_.tokens.positions, token});
     };
     Rotation next = start(first_token());
     for (int token = first_token(), turn = 0;; token += token_step(), ++turn) {
@@ -232,6 +231,7 @@ class WideConsumer {
 
   __device__ void join(const Unit& unit, const Sums& sums, const Rotation& rotation, int rank) {
     const int lane = lane_index();
+    const Sinks<kWideHeads> sinks(problem_, unit);
     wait_for_last_tile();
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -245,9 +245,9 @@ class WideConsumer {
     const int warp = rank * kConsumerWarps + warp_;
     const int warps = params_.splits * kConsumerWarps;
     if (params_.splits == 2) {
-      join_parts<2>(params_, unit, memory_.part, rotation, warp, warps);
+      join_parts<2>(params_, unit, memory_.part, sinks, rotation, warp, warps);
     } else {
-      join_parts<plan::kAttention64.most_splits>(params_, unit, memory_.part, rotation, warp,
+      join_parts<plan::kAttention64.most_splits>(params_, unit, memory_.part, sinks, rotation, warp,
                                                  warps);
     }
     wait_for_readers();

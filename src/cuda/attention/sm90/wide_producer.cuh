@@ -42,9 +42,10 @@ class HeldEntry {
       strips[strip].chunk(row, 2 * part()) = decode_eight(codes_[strip].x, codes_[strip].y);
       strips[strip].chunk(row, 2 * part() + 1) = decode_eight(codes_[strip].z, codes_[strip].w);
     }
-    uint4 first = rotary_[0];
-    if ((nans & 0x80808080) != 0) first.x = kBf16Nan;
-    strips[kStrips - 1].chunk(row, own_chunk(row, 0)) = first;
+    uint4& first = strips[kStrips - 1].chunk(row, own_chunk(row, 0));
+    first = rotary_[0];
+    // Merged with that store, it would make ptxas copy the value as soon as it is loaded, and wait.
+    if ((nans & 0x80808080) != 0) reinterpret_cast<volatile uint32_t&>(first.x) = kBf16Nan;
     strips[kStrips - 1].chunk(row, own_chunk(row, 1)) = rotary_[1];
     if ((large_bytes(scales_.x) | large_bytes(scales_.y << 8)) != 0) finish_scaling(strips, row);
   }
