@@ -21,6 +21,7 @@ from blockscale.bench import (
     _indexer,
     _linear,
     _moe,
+    _moe_shared,
     _quantize,
 )
 from blockscale.bench._case import Case, Result, Rival, Workload
@@ -48,6 +49,7 @@ OPERATIONS: dict[str, Callable[[Model, bool], list[Case]]] = {
     "prenorm": _drop_in.prenorm,
     "moe": _moe.whole,
     "moe-shards": _moe.shards,
+    "moe-shared": _moe_shared.whole,
     "route": _moe.route,
     "logits": _indexer.logits,
     "top-k": _indexer.top_k,
@@ -75,6 +77,7 @@ ONLY_BY_NAME = [
     "drop-in",
     "prenorm",
     "moe-shards",
+    "moe-shared",
     "attention-sweep",
     "invariant",
     "scaling",
