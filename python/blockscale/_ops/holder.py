@@ -58,7 +58,11 @@ class WeightHolder(torch.nn.Module):
         # This runs in every forward pass, and a module's attribute lookup is slow.
         buffers: dict[str, Any] = self._buffers
         spec = self._spec
-        return unchecked(spec, {name: buffers[_BUFFERS[name]] for name in spec.tensor_types})
+        tensors = {"bytes": buffers["packed"]}
+        if spec.format == "fp8":
+            tensors["scales"] = buffers["packed_scales"]
+            tensors["global_scale"] = buffers["packed_global_scale"]
+        return unchecked(spec, tensors)
 
     def extra_repr(self) -> str:
         return (

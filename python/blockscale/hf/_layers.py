@@ -13,15 +13,24 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import blockscale as bs
+from blockscale._ops.plain_linear import plain_linear
 from blockscale.checkpoint._stacking import with_scales_for_each_row
 from blockscale.hf._originals import EXPERT_PARAMETERS, is_batched, is_experts, is_unrouted
 
 NAME = "blockscale"
 
+_is_compiling = torch.compiler.is_compiling
+
 
 class QuantizedLinear(bs.Linear):
     def forward(self, x: Tensor | bs.QTensor) -> Tensor:
-        return super().forward(x.to(self.packed.device)).to(x.device)
+        # The host bounds uncompiled decoding, so this avoids `to` and a module's slow lookups.
+        buffers: dict[str, Any] = self._buffers
+        device, bias = buffers["packed"].device, buffers["bias"]
+        if x.device != device:
+            return bs.linear(x.to(device), self.weight, bias=bias).to(x.device)
+        y = None if _is_compiling() else plain_linear(x, self.weight, bias)
+        return bs.linear(x, self.weight, bias=bias) if y is None else y
 
 
 class QuantizedGroupedLinear(bs.BatchedLinear):
@@ -107,13 +116,17 @@ def quantized_values(model: nn.Module) -> int:
 def _run_experts(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    if hasattr(module, "quantized"):
-        device = module.quantized.down_proj.packed.device
-        y = module.quantized(*(t.to(device) for t in (hidden_states, top_k_weights, top_k_index)))
-    else:  # a layer that the checkpoint leaves unquantized
+    y: Tensor
+    experts = module._modules.get("quantized")
+    if experts is None:  # a layer that the checkpoint leaves unquantized
         y = type(module).forward.__wrapped__(module, hidden_states, top_k_index, top_k_weights)
-    result: Tensor = y.to(hidden_states.device)
-    return result
+        return y
+    device = experts._modules["down_proj"]._buffers["packed"].device
+    if hidden_states.device == top_k_weights.device == top_k_index.device == device:
+        y = experts(hidden_states, top_k_weights, top_k_index)
+        return y
+    y = experts(*(t.to(device) for t in (hidden_states, top_k_weights, top_k_index)))
+    return y.to(hidden_states.device)
 
 
 def _run_unrouted(experts: bs.Experts, hidden_states: Tensor) -> Tensor:
