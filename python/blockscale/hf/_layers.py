@@ -15,6 +15,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 import blockscale as bs
 from blockscale._ops.plain_linear import plain_linear
 from blockscale.checkpoint._stacking import with_scales_for_each_row
+from blockscale.hf._joining import JoinableLinear
 from blockscale.hf._originals import EXPERT_PARAMETERS, is_batched, is_experts, is_unrouted
 
 NAME = "blockscale"
@@ -22,14 +23,16 @@ NAME = "blockscale"
 _is_compiling = torch.compiler.is_compiling
 
 
-class QuantizedLinear(bs.Linear):
+class QuantizedLinear(JoinableLinear):
     def forward(self, x: Tensor | bs.QTensor) -> Tensor:
         # The host bounds uncompiled decoding, so this avoids `to` and a module's slow lookups.
         buffers: dict[str, Any] = self._buffers
         device, bias = buffers["packed"].device, buffers["bias"]
         if x.device != device:
             return bs.linear(x.to(device), self.weight, bias=bias).to(x.device)
-        y = None if _is_compiling() else plain_linear(x, self.weight, bias)
+        if _is_compiling():
+            return self._traced_product(x)
+        y = plain_linear(x, self.weight, bias)
         return bs.linear(x, self.weight, bias=bias) if y is None else y
 
 
@@ -116,17 +119,16 @@ def quantized_values(model: nn.Module) -> int:
 def _run_experts(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    y: Tensor
+    inputs, home = (hidden_states, top_k_weights, top_k_index), hidden_states.device
     experts = module._modules.get("quantized")
     if experts is None:  # a layer that the checkpoint leaves unquantized
         y = type(module).forward.__wrapped__(module, hidden_states, top_k_index, top_k_weights)
-        return y
-    device = experts._modules["down_proj"]._buffers["packed"].device
-    if hidden_states.device == top_k_weights.device == top_k_index.device == device:
-        y = experts(hidden_states, top_k_weights, top_k_index)
-        return y
-    y = experts(*(t.to(device) for t in (hidden_states, top_k_weights, top_k_index)))
-    return y.to(hidden_states.device)
+    else:
+        device = experts._modules["down_proj"]._buffers["packed"].device
+        is_in_place = device == home == top_k_weights.device == top_k_index.device
+        y = experts(*(inputs if is_in_place else [t.to(device) for t in inputs]))
+    result: Tensor = y if y.device == home else y.to(home)
+    return result
 
 
 def _run_unrouted(experts: bs.Experts, hidden_states: Tensor) -> Tensor:

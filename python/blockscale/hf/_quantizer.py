@@ -10,6 +10,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from blockscale.hf._joining import join_siblings
 from blockscale.hf._layers import NAME, needs_experts_hook, quantized_values
 from blockscale.hf._saving import state_and_config
 
@@ -63,6 +64,7 @@ class Quantizer(HfQuantizer):
         if source := self.quantization_config.source:
             source.fill(model)
         self.quantization_config.source = None
+        join_siblings(model)
         if needs_experts_hook(model):
             model.set_experts_implementation(NAME)
         for part in model.modules():

@@ -7,6 +7,8 @@ import weakref
 import pytest
 import torch
 import transformers
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils import _pytree
 
 import blockscale as bs
 from support.models import IDS, SETTINGS, small_model
@@ -15,12 +17,23 @@ from support.models import IDS, SETTINGS, small_model
 @pytest.mark.parametrize(
     ("kind", "format"), [("llama", "nvfp4"), ("llama", "fp8"), ("qwen3_moe", "mxfp4")]
 )
-def test_a_static_cache_compiles_decoding_into_one_graph(auto_device, kind, format):
-    model, graphs = bs.hf.quantize(small_model(kind).to(auto_device), format), []
+def test_a_static_cache_gives_one_graph_with_static_weights(auto_device, kind, format):
+    model = small_model(kind, num_hidden_layers=1, intermediate_size=128).to(auto_device)
+    model, graphs = bs.hf.quantize(model, format), []
 
-    def backend(graph, inputs, **options):
+    def record(graph, inputs):
+        """What Inductor is given, and decides on CUDA graphs by."""
+        facts = torch._guards.TracingContext.get().fw_metadata
+        static = set(facts.static_input_indices)
+        assert {i for i, each in enumerate(facts.input_info) if each.mutates_data} <= static
+        assert len(inputs) - len(static) <= 3  # the ids, the positions and the mask
+        values = _pytree.tree_leaves([node.meta.get("val") for node in graph.graph.nodes])
+        assert {v.device.type for v in values if torch.is_tensor(v) and v.dim()} == {auto_device}
         graphs.append(graph)
         return graph
+
+    def backend(graph, inputs, **options):
+        return aot_autograd(fw_compiler=record, keep_inference_input_mutations=True)(graph, inputs)
 
     config = transformers.CompileConfig(fullgraph=True, backend=backend, mode=None)
     config._compile_all_devices = True
@@ -34,12 +47,13 @@ def test_a_static_cache_compiles_decoding_into_one_graph(auto_device, kind, form
         "output_logits": True,
         "return_dict_in_generate": True,
     }
-    expected = model.generate(ids, disable_compile=True, **options)
     torch.compiler.reset()
-    got = model.generate(ids, compile_config=config, **options)
+    with bs.options(batch_invariant=True):  # a joined product may otherwise be split differently
+        expected = model.generate(ids, disable_compile=True, **options)
+        got = model.generate(ids, compile_config=config, **options)
     assert torch.equal(torch.stack(got.logits), torch.stack(expected.logits))
     (graph,) = graphs
-    assert "torch.ops.blockscale" in graph.code
+    assert ("multi_linear" if format == "fp8" else "grouped_linear") in graph.code
 
 
 def counts(model):

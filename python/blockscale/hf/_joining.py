@@ -1,0 +1,157 @@
+"""In a compiled graph, sibling layers such as gate and up share one launch.
+
+Each stays a whole layer with its own buffers, and eager calls never meet this file. FP4 siblings of
+one shape have their bytes side by side in a stack, which `batched_linear` multiplies. FP8 ones go
+to `multi_linear` as they are.
+
+A traced member calls `joined_linear`, which PyTorch expands while it removes mutation from the
+graph. There a value never changes, so a sibling that comes with the same value can take its result
+from the first one's product. Nothing is shared at run time, whatever hooks or threads do.
+"""
+
+import dataclasses
+import functools
+import json
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+import blockscale as bs
+from blockscale._tensors.pack import PackedWeight, Spec, unchecked
+
+
+@dataclasses.dataclass(frozen=True)
+class _Joint:
+    """One member's place among those that are multiplied together."""
+
+    tensors: list[Tensor]  # the stack, or each member's in turn
+    description: str  # of their specs, since an operator takes no objects
+    index: int
+    own: list[Tensor]
+
+
+class JoinableLinear(bs.Linear):
+    """Copies and pickles of it are apart."""
+
+    _siblings: Sequence["weakref.ref[JoinableLinear]"] = ()  # itself among them
+    _joint: _Joint | None = None
+
+    def _traced_product(self, x: Tensor | bs.QTensor) -> Tensor:
+        w, bias, joint = self.weight, self._buffers["bias"], self._joint
+        # Offloading and `functional_call` exchange buffers behind a module's back.
+        if joint is None or bias is not None or not isinstance(x, Tensor) or not _is(w, joint.own):
+            return bs.linear(x, w, bias=bias)
+        y: Tensor = _joined_linear(x, joint.tensors, joint.description, joint.index)
+        return y
+
+    def _hold(self, w: PackedWeight) -> None:
+        is_new = bool(self._siblings) and not _is(w, list(self.weight.tensors.values()))
+        super()._hold(w)
+        if is_new:
+            _arrange([layer for each in self._siblings if (layer := each()) is not None])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in super().__getstate__().items() if k not in ("_siblings", "_joint")}
+
+
+def _is(w: PackedWeight, tensors: list[Tensor]) -> bool:
+    own = list(w.tensors.values())
+    return len(own) == len(tensors) and all(a is b for a, b in zip(own, tensors, strict=True))
+
+
+def join_siblings(model: nn.Module) -> None:
+    for parent in list(model.modules()):
+        for names in _sibling_names(parent):
+            found = (parent._modules.get(name) for name in names)
+            layers = [m for m in found if isinstance(m, JoinableLinear) and not m._siblings]
+            if len(set(layers)) == len(layers) > 1:
+                for layer in layers:
+                    layer._siblings = [weakref.ref(each) for each in layers]
+                _arrange(layers)
+
+
+def _sibling_names(parent: nn.Module) -> Iterator[tuple[str, ...]]:
+    """A member with an input of its own would pay for all, as the query of cross-attention."""
+    yield ("gate_proj", "up_proj")
+    is_self_attention = getattr(parent, "is_causal", False) is True
+    yield ("q_proj", "k_proj", "v_proj") if is_self_attention else ("k_proj", "v_proj")
+
+
+def _arrange(layers: list[JoinableLinear]) -> None:
+    """Joins those that one launch can multiply, and leaves none on a stack that others left."""
+    kinds: dict[object, list[JoinableLinear]] = {}
+    for layer in layers:
+        spec = layer._spec
+        can_join = layer.bias is None and spec.input_format != "nvfp4" and not layer.packed.is_meta
+        kind = (spec.columns, spec.input_format) if spec.format == "fp8" else spec
+        kinds.setdefault((kind, layer.packed.device) if can_join else layer, []).append(layer)
+    for first, *others in kinds.values():
+        if others:
+            _join([first, *others])
+        elif (joint := first._joint) is not None:
+            first._joint = None
+            if first._spec.format != "fp8" and first.packed is joint.own[0]:
+                first.packed = first.packed.clone()
+
+
+def _join(layers: list[JoinableLinear]) -> None:
+    if layers[0]._spec.format == "fp8":
+        tensors = [tensor for layer in layers for tensor in layer.weight.tensors.values()]
+    else:
+        tensors = [torch.stack([layer.packed for layer in layers])]
+        for index, layer in enumerate(layers):
+            layer.packed = tensors[0][index]
+    for tensor in tensors:
+        # A CUDA graph copies each input before each replay, unless it is a buffer or marked so.
+        torch._dynamo.mark_static_address(tensor, guard=False)
+    # PyTorch keeps expanded graphs on the disk, and those of another release must not be found.
+    description = json.dumps([bs.__version__, *(dataclasses.astuple(m._spec) for m in layers)])
+    for index, layer in enumerate(layers):
+        layer._joint = _Joint(tensors, description, index, list(layer.weight.tensors.values()))
+
+
+@functools.cache
+def _specs(description: str) -> list[Spec]:
+    specs = (Spec(*fields) for fields in json.loads(description)[1:])
+    return [dataclasses.replace(spec, block=(spec.block[0], spec.block[1])) for spec in specs]
+
+
+def _member(tensors: list[Tensor], spec: Spec, index: int) -> PackedWeight:
+    if spec.format != "fp8":
+        return unchecked(spec, {"bytes": tensors[0][index]})
+    names = spec.tensor_types
+    return unchecked(spec, dict(zip(names, tensors[len(names) * index :], strict=False)))
+
+
+def _products(x: Tensor, tensors: list[Tensor], specs: list[Spec]) -> list[Tensor]:
+    if specs[0].format == "fp8":
+        return bs.multi_linear(x, [_member(tensors, spec, i) for i, spec in enumerate(specs)])
+    rows = x.reshape(-1, 1, x.shape[-1]).expand(-1, len(specs), -1)
+    y = bs.batched_linear(rows, unchecked(specs[0], {"bytes": tensors[0]}))
+    # Inductor folds these copies into whatever reads them.
+    parts = (part.clone(memory_format=torch.contiguous_format) for part in y.unbind(1))
+    return [part.view(*x.shape[:-1], specs[0].rows) for part in parts]
+
+
+def _expand(x: Tensor, tensors: list[Tensor], description: str, index: int) -> Tensor:
+    specs = _specs(description)
+    if not isinstance(x, FunctionalTensor):  # shapes are inferred, or a backend keeps mutation
+        return bs.linear(x, _member(tensors, specs[index], index))
+    # This wrapper of the weights lasts for one trace. A result is given once, as it may be written.
+    notes, value = vars(tensors[0]), x.from_functional()
+    seen, results = notes.get("_unclaimed", (None, {}))
+    if seen is not value or index not in results:
+        results = dict(enumerate(_products(x.detach(), tensors, specs)))
+        notes["_unclaimed"] = (value, results)
+    y: Tensor = results.pop(index)
+    return y
+
+
+_library = torch.library.Library("blockscale_hf", "DEF")
+_library.define("joined_linear(Tensor x, Tensor[] tensors, str description, int index) -> Tensor")
+_library.impl("joined_linear", _expand, "CompositeImplicitAutograd")
+_joined_linear = torch.ops.blockscale_hf.joined_linear.default
