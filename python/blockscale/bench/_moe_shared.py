@@ -97,7 +97,8 @@ def _prepare(layer: ExpertLayer, tokens: int, device: torch.device) -> Workload:
 
 def whole(model: Model, on_gpu: bool) -> list[Case]:
     full = _moe.fitted(model.expert_layer, on_gpu)
-    layers = {"full width": full, "TP 8": dataclasses.replace(full, width=full.width // _moe.RANKS)}
+    thin = dataclasses.replace(full, width=max(full.width // _moe.RANKS, 32))
+    layers = {"full width": full, "TP 8": thin}
     return [
         Case(
             "moe-shared",

@@ -10,8 +10,6 @@ from the first one's product. Nothing is shared at run time, whatever hooks or t
 """
 
 import dataclasses
-import functools
-import json
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,7 +19,8 @@ from torch import Tensor, nn
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 import blockscale as bs
-from blockscale._tensors.pack import PackedWeight, Spec, unchecked
+
+_specs: dict[str, list[Any]] = {}  # of a joint's members, by its description
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +47,7 @@ class JoinableLinear(bs.Linear):
         y: Tensor = _joined_linear(x, joint.tensors, joint.description, joint.index)
         return y
 
-    def _hold(self, w: PackedWeight) -> None:
+    def _hold(self, w: bs.PackedWeight) -> None:
         is_new = bool(self._siblings) and not _is(w, list(self.weight.tensors.values()))
         super()._hold(w)
         if is_new:
@@ -58,7 +57,7 @@ class JoinableLinear(bs.Linear):
         return {k: v for k, v in super().__getstate__().items() if k not in ("_siblings", "_joint")}
 
 
-def _is(w: PackedWeight, tensors: list[Tensor]) -> bool:
+def _is(w: bs.PackedWeight, tensors: list[Tensor]) -> bool:
     own = list(w.tensors.values())
     return len(own) == len(tensors) and all(a is b for a, b in zip(own, tensors, strict=True))
 
@@ -109,36 +108,32 @@ def _join(layers: list[JoinableLinear]) -> None:
         # A CUDA graph copies each input before each replay, unless it is a buffer or marked so.
         torch._dynamo.mark_static_address(tensor, guard=False)
     # PyTorch keeps expanded graphs on the disk, and those of another release must not be found.
-    description = json.dumps([bs.__version__, *(dataclasses.astuple(m._spec) for m in layers)])
+    specs = [layer._spec for layer in layers]
+    description = f"{bs.__version__} {specs}"
+    _specs[description] = specs
     for index, layer in enumerate(layers):
         layer._joint = _Joint(tensors, description, index, list(layer.weight.tensors.values()))
 
 
-@functools.cache
-def _specs(description: str) -> list[Spec]:
-    specs = (Spec(*fields) for fields in json.loads(description)[1:])
-    return [dataclasses.replace(spec, block=(spec.block[0], spec.block[1])) for spec in specs]
-
-
-def _member(tensors: list[Tensor], spec: Spec, index: int) -> PackedWeight:
+def _member(tensors: list[Tensor], spec: Any, index: int) -> bs.PackedWeight:
     if spec.format != "fp8":
-        return unchecked(spec, {"bytes": tensors[0][index]})
+        return bs.PackedWeight(spec, {"bytes": tensors[0][index]})
     names = spec.tensor_types
-    return unchecked(spec, dict(zip(names, tensors[len(names) * index :], strict=False)))
+    return bs.PackedWeight(spec, dict(zip(names, tensors[len(names) * index :], strict=False)))
 
 
-def _products(x: Tensor, tensors: list[Tensor], specs: list[Spec]) -> list[Tensor]:
+def _products(x: Tensor, tensors: list[Tensor], specs: list[Any]) -> list[Tensor]:
     if specs[0].format == "fp8":
         return bs.multi_linear(x, [_member(tensors, spec, i) for i, spec in enumerate(specs)])
     rows = x.reshape(-1, 1, x.shape[-1]).expand(-1, len(specs), -1)
-    y = bs.batched_linear(rows, unchecked(specs[0], {"bytes": tensors[0]}))
+    y = bs.batched_linear(rows, bs.PackedWeight(specs[0], {"bytes": tensors[0]}))
     # Inductor folds these copies into whatever reads them.
     parts = (part.clone(memory_format=torch.contiguous_format) for part in y.unbind(1))
     return [part.view(*x.shape[:-1], specs[0].rows) for part in parts]
 
 
 def _expand(x: Tensor, tensors: list[Tensor], description: str, index: int) -> Tensor:
-    specs = _specs(description)
+    specs = _specs[description]
     if not isinstance(x, FunctionalTensor):  # shapes are inferred, or a backend keeps mutation
         return bs.linear(x, _member(tensors, specs[index], index))
     # This wrapper of the weights lasts for one trace. A result is given once, as it may be written.

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import blockscale as bs
-from blockscale._ops.plain_linear import plain_linear
 from blockscale.checkpoint._stacking import with_scales_for_each_row
 from blockscale.hf._joining import JoinableLinear
 from blockscale.hf._originals import EXPERT_PARAMETERS, is_batched, is_experts, is_unrouted
@@ -32,8 +31,7 @@ class QuantizedLinear(JoinableLinear):
             return bs.linear(x.to(device), self.weight, bias=bias).to(x.device)
         if _is_compiling():
             return self._traced_product(x)
-        y = plain_linear(x, self.weight, bias)
-        return bs.linear(x, self.weight, bias=bias) if y is None else y
+        return bs.linear(x, self.weight, bias=bias)
 
 
 class QuantizedGroupedLinear(bs.BatchedLinear):
