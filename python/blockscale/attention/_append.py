@@ -23,8 +23,6 @@ from blockscale._tensors.matrices import as_aligned_matrix, check_writable, with
 from blockscale.attention._cache import ENTRY_SIZE, PAGE_SIZES, check_cache, check_page_size
 from blockscale.indexer._cache import KEY_SIZE, PAGE_KEYS, SCALE_BYTES
 
-__all__ = ["Compressor", "Window", "append", "new_state"]
-
 _OPERATION = "attention.append"
 _ROTARY_SIZE = 64
 _KEY_BYTES = KEY_SIZE + SCALE_BYTES

@@ -18,8 +18,6 @@ from blockscale._checks import (
 from blockscale._native import operator
 from blockscale._tensors.matrices import as_matrix
 
-__all__ = ["gather_cache", "new_cache", "write_cache"]
-
 ENTRY_SIZE = 512
 ENTRY_BYTES = 584
 PAGE_SIZES = (2, 4, 8, 16, 32, 64, 128, 256)

@@ -10,8 +10,6 @@ from blockscale._native import operator
 from blockscale._tensors.qtensor import QTensor
 from blockscale.attention._sparse_arguments import OPERATION, Queries, Results
 
-__all__ = ["sparse"]
-
 _sparse = operator("attention_sparse")
 
 

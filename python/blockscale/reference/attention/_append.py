@@ -11,8 +11,6 @@ from blockscale.reference._quantize import quantize_fp8
 from blockscale.reference._rmsnorm import rmsnorm
 from blockscale.reference.attention._cache import page_parts, places, write_cache
 
-__all__ = ["append"]
-
 _KEY_SIZE = 128
 
 

@@ -6,8 +6,6 @@ from torch import Tensor
 from blockscale.reference._numbers import E4M3, E8M0, decode
 from blockscale.reference._quantize import _fp8_parts
 
-__all__ = ["gather_cache", "new_cache", "write_cache"]
-
 _CODES, _VALUE_BYTES, _SCALE_BYTES, _BLOCK = 448, 576, 8, 64
 
 

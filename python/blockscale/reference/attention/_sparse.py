@@ -9,8 +9,6 @@ from torch import Tensor
 from blockscale.reference._rmsnorm import rmsnorm
 from blockscale.reference.attention._cache import gather_cache
 
-__all__ = ["derive_slots", "sparse"]
-
 _ROTARY_SIZE = 64
 _CHUNK_ENTRIES = 1 << 16  # gathered at once, at 4 KiB each
 
