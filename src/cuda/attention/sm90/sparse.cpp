@@ -1,8 +1,6 @@
 #include "cuda/attention/sm90/sparse.h"
 
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
 #include <numbers>
 
 #include "cuda/attention/sm90/params.h"
@@ -53,17 +51,7 @@ void attend(const Stream& stream, const Options& options, const attention::Spars
   const plan::AttentionShape shape = {problem.token_count, problem.heads,
                                       longest_list(problem.source) + longest_list(problem.extra),
                                       is_plain(problem.source) || is_plain(problem.extra)};
-  plan::AttentionPlan plan = plan::plan_attention(shape, sms, options.batch_invariant);
-  if (const char* forced = std::getenv("BS_PLAN");
-      forced && *forced && !options.batch_invariant) {  // TUNING
-    int heads = 0, splits = 0;                          // TUNING
-    std::sscanf(forced, "%d,%d", &heads, &splits);      // TUNING
-    if (!shape.has_plain || heads == 64)
-      plan = {heads == 8    ? plan::kAttention8
-              : heads == 16 ? plan::kAttention16
-                            : plan::kAttention64,
-              splits};  // TUNING
-  }                     // TUNING
+  const plan::AttentionPlan plan = plan::plan_attention(shape, sms, options.batch_invariant);
   AttentionParams params = {problem,
                             {feed_of(problem.source), feed_of(problem.extra)},
                             problem.scale * std::numbers::log2e_v<float>,
