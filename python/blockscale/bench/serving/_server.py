@@ -64,7 +64,8 @@ class Client:
         tokens = scored["prompt_logprobs"][1:]
         fresh = prompts(1 + _ROUNDS, plan.prefill, 1)
         prefills = [self._milliseconds([prompt], 1) for prompt in fresh]
-        batch = prompts(plan.sequences[-1], plan.context, 2)
+        # The last token is never taken from the cache, and with it would go a whole block.
+        batch = prompts(plan.sequences[-1], plan.context + 1, 2)
         return {
             "logprobs": [next(iter(token.values()))["logprob"] for token in tokens],
             "prefill": median(prefills[1:]),
