@@ -2,6 +2,7 @@
 #include <string>
 
 #include "operands.h"
+#include "route.h"
 
 namespace blockscale::bindings {
 namespace {
@@ -34,29 +35,50 @@ struct Layer {
   std::optional<SharedExpert> shared = std::nullopt;
 };
 
+// Without its weights and ids.
+Routing local_routing(const Call& call, int64_t first_expert, const OptionalTensor& expert_map,
+                      double scale) {
+  const int64_t map_size = expert_map ? expert_map->numel() : 0;
+  return {.weights = {},
+          .ids = {},
+          .first_expert = first_expert,
+          .expert_map = call.numbers("expert_map", expert_map, map_size),
+          .map_size = map_size,
+          .scale = static_cast<float>(scale)};
+}
+
 struct Routed {
   static constexpr const char* kName = "moe";
   static constexpr int kAxis = -1;  // of the experts, in x and out
 
   static void run(const Call& call, const Layer& layer, const Tensor& weights, const Tensor& ids,
                   int64_t first_expert, const OptionalTensor& expert_map, double scale) {
-    const MatrixView matrix = read_only(call.matrix("weights", weights));
-    const int64_t map_size = expert_map ? expert_map->numel() : 0;
-    const Routing routing{.weights = matrix,
-                          .ids = call.ids("ids", ids, matrix.rows, matrix.columns),
-                          .first_expert = first_expert,
-                          .expert_map = call.numbers("expert_map", expert_map, map_size),
-                          .map_size = map_size,
-                          .scale = static_cast<float>(scale)};
+    Routing routing = local_routing(call, first_expert, expert_map, scale);
+    routing.weights = read_only(call.matrix("weights", weights));
+    routing.ids = call.ids("ids", ids, routing.weights.rows, routing.weights.columns);
     moe(call.context(),
         {layer.experts, layer.x, routing, layer.out, layer.workspace, layer.shared});
   }
 };
 
+struct FromLogits {
+  static constexpr const char* kName = "routed_moe";
+  static constexpr int kAxis = -1;
+
+  template <class... Router>
+  static void run(const Call& call, const Layer& layer, int64_t first_expert,
+                  const OptionalTensor& expert_map, double scale, const Router&... router) {
+    routed_moe(call.context(), route_arguments(call, router...),
+               {layer.experts, layer.x, local_routing(call, first_expert, expert_map, scale),
+                layer.out, layer.workspace, layer.shared});
+  }
+};
+
 // An operator of its own, so that calls without a shared expert pass none of these arguments.
-struct RoutedAndShared {
-  static constexpr const char* kName = Routed::kName;
-  static constexpr int kAxis = Routed::kAxis;
+template <class Form>
+struct WithShared {
+  static constexpr const char* kName = Form::kName;
+  static constexpr int kAxis = Form::kAxis;
 
   template <class... Routes>
   static void run(const Call& call, Layer layer, const Tensor& gate_up,
@@ -73,7 +95,7 @@ struct RoutedAndShared {
         make_single(call, {"shared down", down, down_scales, down_global_scale, down_format},
                     down_activations, hidden, width),
         is_halves ? GateUpOrder::kHalves : GateUpOrder::kInterleaved};
-    Routed::run(call, layer, routes...);
+    Form::run(call, layer, routes...);
   }
 };
 
@@ -130,6 +152,21 @@ void layer_op(const Tensor& out, const OptionalTensor& workspace, const Tensor& 
             own...);
 }
 
+template <class Form, class... Own>
+constexpr auto& kWithShared =
+    layer_op<WithShared<Form>, const Tensor&, const OptionalTensor&, const OptionalTensor&, int64_t,
+             int64_t, const Tensor&, const OptionalTensor&, const OptionalTensor&, int64_t, int64_t,
+             int64_t, bool, Own...>;
+
+// Registers a form's operator, and the one that also takes a shared expert.
+template <class Form, class... Own, class Library>
+void implement_both(Library& library) {
+  constexpr auto& kPlain = layer_op<Form, Own...>;
+  constexpr auto& kShared = kWithShared<Form, Own...>;
+  library.impl(Form::kName, TORCH_BOX(&kPlain));
+  library.impl((std::string(Form::kName) + "_with_shared").c_str(), TORCH_BOX(&kShared));
+}
+
 int64_t workspace_bytes_op(int64_t hidden, int64_t width, int64_t rows, int64_t shared_width) {
   return moe_workspace_bytes(hidden, width, rows, shared_width);
 }
@@ -150,27 +187,26 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
       " Tensor? x_global_scale, int x_format, " +
       projection("gate_up") + projection("down") +
       "int width, bool is_halves, float limit, float alpha, float up_offset, ";
-  const std::string routing =
-      "Tensor weights, Tensor ids, SymInt first_expert, Tensor? expert_map, float scale) -> ()";
-  library.def(("moe" + layer + routing).c_str());
-  library.def(("moe_with_shared" + layer + weight("shared_gate_up") + weight("shared_down") +
-               "int shared_width, bool shared_is_halves, " + routing)
-                  .c_str());
+  const std::string shared = weight("shared_gate_up") + weight("shared_down") +
+                             "int shared_width, bool shared_is_halves, ";
+  const auto define_both = [&](const std::string& name, const std::string& own) {
+    library.def((name + layer + own + ") -> ()").c_str());
+    library.def((name + "_with_shared" + layer + shared + own + ") -> ()").c_str());
+  };
+  const std::string locals = "SymInt first_expert, Tensor? expert_map, float scale";
+  define_both(Routed::kName, "Tensor weights, Tensor ids, " + locals);
+  define_both(FromLogits::kName, locals + ", " + kRouteSchema);
   library.def(("masked_moe" + layer + "Tensor counts, SymInt expected_rows) -> ()").c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {
   library.impl("moe_workspace_bytes", TORCH_BOX(&workspace_bytes_op));
-  constexpr auto& kMoe =
-      layer_op<Routed, const Tensor&, const Tensor&, int64_t, const OptionalTensor&, double>;
+  using Given = const Tensor&;
   using Optional = const OptionalTensor&;
-  constexpr auto& kMoeWithShared =
-      layer_op<RoutedAndShared, const Tensor&, Optional, Optional, int64_t, int64_t, const Tensor&,
-               Optional, Optional, int64_t, int64_t, int64_t, bool, const Tensor&, const Tensor&,
-               int64_t, Optional, double>;
+  implement_both<Routed, Given, Given, int64_t, Optional, double>(library);
+  implement_both<FromLogits, int64_t, Optional, double, Given, Given, Given, int64_t, int64_t,
+                 Optional, bool, double, int64_t, int64_t, int64_t, Optional>(library);
   constexpr auto& kMaskedMoe = layer_op<Masked, const Tensor&, int64_t>;
-  library.impl("moe", TORCH_BOX(&kMoe));
-  library.impl("moe_with_shared", TORCH_BOX(&kMoeWithShared));
   library.impl("masked_moe", TORCH_BOX(&kMaskedMoe));
 }
 

@@ -208,6 +208,7 @@ class Chunk {
 }  // namespace
 
 void run(const Target& target, const MoeProblem& problem) {
+  if (problem.router) run(target, *problem.router);
   const ChunkSize size(problem, false);
   const auto own =
       std::make_unique_for_overwrite<uint8_t[]>(problem.workspace == nullptr ? size.bytes() : 0);

@@ -5,6 +5,7 @@
 #include "core/moe/layer.h"
 #include "ops/checks.h"
 #include "ops/dispatch.h"
+#include "ops/route_checks.h"
 
 namespace blockscale {
 namespace {
@@ -120,6 +121,21 @@ void check_overlaps(const Checks& checks, const Context& context, const MoeProbl
   apart(written.overlaps(extent(routing.ids, {source.tokens, source.top_k()})), "ids");
   apart(written.overlaps(extent(routing.expert_map, routing.map_size, sizeof(std::int32_t))),
         "expert_map");
+  if (const std::optional<RouteArguments>& router = problem.router) {
+    apart(written.overlaps(extent(router->logits)) || written.overlaps(extent(router->bias)) ||
+              written.overlaps(extent(router->given_ids, {source.tokens, source.top_k()})),
+          "the router's inputs");
+  }
+}
+
+// Blocks write them while others still read the layer's inputs.
+void check_router_results(const Checks& checks, const Context& context, MoeProblem problem) {
+  Routing& routing = problem.source.routing;
+  const Extent results[2] = {extent(routing.weights),
+                             extent(routing.ids, {routing.weights.rows, routing.weights.columns})};
+  routing.weights.data = routing.ids.data = nullptr;
+  for (const Extent& result : results)
+    check_overlaps(checks, context, problem, "the router's results", result, false);
 }
 
 void check_and_dispatch(const Checks& checks, const Context& context, MoeProblem& problem,
@@ -158,10 +174,7 @@ void check_routing(const Checks& checks, const Routing& routing, int64_t tokens)
   checks.require(std::isfinite(routing.scale), "scale must be finite, got ", routing.scale);
 }
 
-}  // namespace
-
-void moe(const Context& context, const MoeArguments& arguments) {
-  const Checks checks("moe", context);
+MoeProblem checked_problem(const Checks& checks, const MoeArguments& arguments) {
   MoeProblem problem{.experts = arguments.experts,
                      .source = {.is_masked = false, .routing = arguments.routing},
                      .x = arguments.x,
@@ -173,6 +186,28 @@ void moe(const Context& context, const MoeArguments& arguments) {
   check_routing(checks, source.routing, source.tokens);
   const auto sharers = larger<int64_t>(larger(source.experts, 1), source.routing.map_size);
   source.expected_rows = static_cast<int>(smaller(ceil_div(source.rows(), sharers), kMaxDimension));
+  return problem;
+}
+
+}  // namespace
+
+void moe(const Context& context, const MoeArguments& arguments) {
+  const Checks checks("moe", context);
+  MoeProblem problem = checked_problem(checks, arguments);
+  check_and_dispatch(checks, context, problem, arguments.workspace);
+}
+
+void routed_moe(const Context& context, const RouteArguments& router,
+                const MoeArguments& arguments) {
+  const Checks checks("routed_moe", context);
+  check_route(checks, router);
+  MoeArguments routed = arguments;
+  routed.routing.weights = {router.weights, DType::kFloat32, router.logits.rows, router.top_k,
+                            router.top_k};
+  routed.routing.ids = {router.ids, IdType::kInt32, router.top_k};
+  MoeProblem problem = checked_problem(checks, routed);
+  check_router_results(checks, context, problem);
+  problem.router = router;
   check_and_dispatch(checks, context, problem, arguments.workspace);
 }
 

@@ -5,6 +5,7 @@
 #include "core/moe/routing.h"
 #include "ops/checks.h"
 #include "ops/dispatch.h"
+#include "ops/route_checks.h"
 
 namespace blockscale {
 namespace {
@@ -25,8 +26,7 @@ void check_choice(const Checks& checks, const RouteArguments& arguments) {
 
 }  // namespace
 
-void route(const Context& context, const RouteArguments& arguments) {
-  const Checks checks("route", context);
+void check_route(const Checks& checks, const RouteArguments& arguments) {
   const MatrixView& logits = arguments.logits;
   checks.view("logits", logits);
   checks.require(logits.columns > 0 && logits.columns <= kMaxExperts, "logits must have from 1 to ",
@@ -49,7 +49,11 @@ void route(const Context& context, const RouteArguments& arguments) {
     checks.require(!input.overlaps(weights) && !input.overlaps(ids) && !ids.overlaps(weights),
                    "the results must not overlap an input or each other");
   }
-  if (logits.rows > 0) dispatch(context, arguments);
+}
+
+void route(const Context& context, const RouteArguments& arguments) {
+  check_route(Checks("route", context), arguments);
+  if (arguments.logits.rows > 0) dispatch(context, arguments);
 }
 
 }  // namespace blockscale

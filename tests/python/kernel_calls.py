@@ -15,7 +15,7 @@ import torch
 
 import blockscale as bs
 from support import kernel_checks as checks
-from support import shared_expert, sparse
+from support import shared_expert, sparse, thin_experts
 from support.append import add_append_calls
 from support.common import FP8_BLOCKS
 from support.ragged_indexer import add_ragged_calls
@@ -186,6 +186,17 @@ def add_shared_experts():
     call("unfused", "fp8", "nvfp4", BF16, 9)
 
 
+def add_thin_experts():
+    def call(name, tokens, shared, under=None, **options):
+        arguments = thin_experts.kernel_call, tokens, shared
+        add(f"thin-experts-{name}", *arguments, **options, under=under)
+
+    call("8", 3, "fp8")
+    call("16", 13, "fp8", hidden=640, widths=(384, 256))
+    # With so few SMs, the down product has no clusters.
+    call("unsplit", 5, "mxfp4", {"num_sms": 9}, widths=(640, 128))
+
+
 def add_indexer():
     add("cache-fp8", checks.key_cache, "fp8", page_padding=0)
     add("cache-mxfp4-unaligned", checks.key_cache, "mxfp4", page_padding=4)
@@ -234,6 +245,7 @@ add_hyper()
 add_quantizers()
 add_experts()
 add_shared_experts()
+add_thin_experts()
 add_indexer()
 add_ragged_calls(add)
 add_attention()

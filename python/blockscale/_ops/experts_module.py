@@ -8,7 +8,8 @@ from torch import Tensor
 from blockscale._checks import bad, check_choice, check_count, check_fits
 from blockscale._ops.activation import PLAIN_SWIGLU, SwiGLU
 from blockscale._ops.holder import WeightHolder
-from blockscale._ops.moe import check_expert_shapes, masked_moe, moe
+from blockscale._ops.moe import check_expert_shapes, masked_moe, moe, routed_moe
+from blockscale._ops.route import Router
 from blockscale._ops.shared_expert import Shared, SharedWeight, check_shared, shared_input_format
 from blockscale._tensors.pack import PackedWeight
 from blockscale._tensors.qtensor import QTensor
@@ -65,8 +66,8 @@ class Experts(torch.nn.Module):
         self.gate_up_proj = WeightHolder(gate_up, gate_up_bias, input_format, layout)
         self.down_proj = WeightHolder(down, down_bias, input_format, None)
         if shared is not None:
-            self.shared_gate_up_proj = _hold_shared(shared[0], self.gate_up, input_format)
-            self.shared_down_proj = _hold_shared(shared[1], self.down, input_format)
+            self.shared_gate_up_proj = _hold_shared(shared[0], self.gate_up, input_format, "halves")
+            self.shared_down_proj = _hold_shared(shared[1], self.down, input_format, None)
 
     @property
     def gate_up(self) -> PackedWeight:
@@ -96,6 +97,11 @@ class Experts(torch.nn.Module):
         """
         own = {"first_expert": self.first_expert, "shared": self.shared, **self._options()}
         return moe(x, self.gate_up, self.down, weights, ids, **{**own, **options})
+
+    def routed(self, x: Tensor | QTensor, router: Router, **options: Any) -> Tensor:
+        """`options` are `routed_moe`'s: ids, constant_weights, and those of `forward`."""
+        own = {"first_expert": self.first_expert, "shared": self.shared, **self._options()}
+        return routed_moe(x, self.gate_up, self.down, router, **{**own, **options})
 
     def masked(self, x: Tensor | QTensor, counts: Tensor, **options: Any) -> Tensor:
         """`options` are `masked_moe`'s: expected_rows, workspace, out and out_dtype.
@@ -131,10 +137,13 @@ class Experts(torch.nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
-def _hold_shared(w: SharedWeight, routed: PackedWeight, asked: str | None) -> WeightHolder:
+def _hold_shared(
+    w: SharedWeight, routed: PackedWeight, asked: str | None, layout: str | None
+) -> WeightHolder:
     if isinstance(w, PackedWeight):
         return WeightHolder(w, None, None, w.spec.gate_up)
     # Its scales may not fit FP8 where the routed experts' do.
     is_free = asked == "fastest" and routed.input_format == "fp8"
     input_format = asked if is_free else shared_input_format(w, routed.input_format)
-    return WeightHolder(w, None, input_format, None)
+    # Only interleaved MXFP4 rides in the launches of a thin layer.
+    return WeightHolder(w, None, input_format, layout if w.format == "mxfp4" else None)

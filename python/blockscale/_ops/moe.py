@@ -17,7 +17,9 @@ from blockscale._checks import (
 )
 from blockscale._native import operator, ops
 from blockscale._ops.activation import PLAIN_SWIGLU, SwiGLU
-from blockscale._ops.products import as_index, input_operand, make_output, row_hint
+from blockscale._ops.linear import linear
+from blockscale._ops.products import as_index, check_operands, input_operand, make_output, row_hint
+from blockscale._ops.route import Router, route_arguments
 from blockscale._ops.shared_expert import Shared, SharedWeight, check_shared, shared_input_format
 from blockscale._tensors.matrices import (
     as_matrix,
@@ -36,6 +38,8 @@ _Arguments = tuple[Tensor | int | float | bool | None, ...]
 _masked_moe = operator("masked_moe")
 _moe = operator("moe")
 _moe_with_shared = operator("moe_with_shared")
+_routed_moe = operator("routed_moe")
+_routed_moe_with_shared = operator("routed_moe_with_shared")
 
 
 def moe(
@@ -67,22 +71,62 @@ def moe(
     """
     experts = _expert_arguments("moe", gate_up, down, activation, gate_up_bias, down_bias)
     if shared is not None:
-        experts += _shared_arguments(shared, gate_up, down)
+        experts += _shared_arguments("moe", shared, gate_up, down)
     check_routed_input("moe", x, down, weights, ids)
-    check_count("moe", "first_expert", first_expert, 0)
-    check_finite("moe", "scale", scale)
-    if expert_map is not None:
-        check_tensor("moe", "expert_map", expert_map, INDEX_TYPES)
-        if expert_map.dim() != 1 or len(expert_map) == 0:
-            raise bad("moe", "expert_map", "be a vector with an entry for each id", expert_map)
-        expert_map = as_index("moe", "expert_map", expert_map, len(expert_map), down.device)
+    local = _local_arguments("moe", first_expert, expert_map, scale, down.device)
     out = make_output("moe", x, x.shape[-1], out, out_dtype)
     (_moe if shared is None else _moe_with_shared)(
         as_output_matrix("moe", "out", out),
         _workspace_bytes("moe", workspace, down.device),
         *input_operand(x, is_stacked=False, by_rows=True),
         *experts,
-        *(as_matrix(weights), as_matrix(ids), first_expert, expert_map, scale),
+        *(as_matrix(weights), as_matrix(ids), *local),
+    )
+    return out
+
+
+def routed_moe(
+    x: Tensor | QTensor,
+    gate_up: PackedWeight,
+    down: PackedWeight,
+    router: Router,
+    *,
+    ids: Tensor | None = None,
+    activation: SwiGLU = PLAIN_SWIGLU,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    first_expert: int = 0,
+    expert_map: Tensor | None = None,
+    scale: float = 1.0,
+    shared: Shared | None = None,
+    workspace: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    constant_weights: bool = False,
+) -> Tensor:
+    """`linear` by the router's weight to float32 logits, `route`, and `moe`, in fewer launches.
+
+    `ids` is `route`'s, as in hash routing, and `constant_weights` is `linear`'s.
+    """
+    name = "routed_moe"
+    experts = _expert_arguments(name, gate_up, down, activation, gate_up_bias, down_bias)
+    if shared is not None:
+        experts += _shared_arguments(name, shared, gate_up, down)
+    _check_input(name, x, down)
+    if not isinstance(router, Router):
+        raise bad(name, "router", "be a Router", router)
+    check_operands(f"{name}: the router", x, router.weight, "EH")
+    local = _local_arguments(name, first_expert, expert_map, scale, down.device)
+    out = make_output(name, x, x.shape[-1], out, out_dtype)
+    logits = linear(x, router.weight, out_dtype=torch.float32, constant_weights=constant_weights)
+    choice = router.top_k, router.score, router.bias, router.normalize, router.scale
+    (_routed_moe if shared is None else _routed_moe_with_shared)(
+        as_output_matrix(name, "out", out),
+        _workspace_bytes(name, workspace, down.device),
+        *input_operand(x, is_stacked=False, by_rows=True),
+        *experts,
+        *local,
+        *route_arguments(name, logits, *choice, router.groups, router.group_score, ids),
     )
     return out
 
@@ -205,20 +249,37 @@ def _expert_arguments(
     )
 
 
-def _shared_projection(name: str, w: SharedWeight, routed: PackedWeight) -> _Arguments:
-    operand = as_operand(w) if isinstance(w, QTensor) else packed_operand("moe", w, name)
+def _local_arguments(
+    operation: str, first_expert: int, expert_map: Tensor | None, scale: float, device: torch.device
+) -> _Arguments:
+    check_count(operation, "first_expert", first_expert, 0)
+    check_finite(operation, "scale", scale)
+    if expert_map is not None:
+        check_tensor(operation, "expert_map", expert_map, INDEX_TYPES)
+        if expert_map.dim() != 1 or len(expert_map) == 0:
+            raise bad(operation, "expert_map", "be a vector with an entry for each id", expert_map)
+        expert_map = as_index(operation, "expert_map", expert_map, len(expert_map), device)
+    return first_expert, expert_map, scale
+
+
+def _shared_projection(
+    operation: str, name: str, w: SharedWeight, routed: PackedWeight
+) -> _Arguments:
+    operand = as_operand(w) if isinstance(w, QTensor) else packed_operand(operation, w, name)
     return (*operand, _ACTIVATION_NUMBERS[shared_input_format(w, routed.input_format)])
 
 
-def _shared_arguments(shared: Shared, gate_up: PackedWeight, down: PackedWeight) -> _Arguments:
-    width = check_shared("moe", shared, down.spec.rows, down.device)
+def _shared_arguments(
+    operation: str, shared: Shared, gate_up: PackedWeight, down: PackedWeight
+) -> _Arguments:
+    width = check_shared(operation, shared, down.spec.rows, down.device)
     first, second = shared
     order = first.spec.gate_up if isinstance(first, PackedWeight) else None
     # Packing with either order interleaves FP4, and leaves FP8 as it is.
     is_halves = order is None or (order == "halves" and first.format == "fp8")
     return (
-        *_shared_projection("shared gate_up", first, gate_up),
-        *_shared_projection("shared down", second, down),
+        *_shared_projection(operation, "shared gate_up", first, gate_up),
+        *_shared_projection(operation, "shared down", second, down),
         width,
         is_halves,
     )

@@ -1,6 +1,8 @@
 """Chooses each token's experts."""
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from blockscale._checks import (
     check_floats,
 )
 from blockscale._native import operator
+from blockscale._ops.products import Weight
 from blockscale._tensors.matrices import as_matrix
 
 _SCORE_NUMBERS = {"sqrtsoftplus": 0, "sigmoid": 1, "softmax": 2}
@@ -22,6 +25,23 @@ _GROUP_SCORE_NUMBERS = {"top2": 0, "max": 1}
 _MOST_SLOTS = 1024
 
 _route = operator("route")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Router:
+    """A router's weight [E, H], as `linear` takes it, and `route`'s options for its logits."""
+
+    __module__ = "blockscale"  # as pickles name it
+
+    weight: Weight
+    top_k: int
+    score: str
+    _: dataclasses.KW_ONLY
+    bias: Tensor | None = None
+    normalize: bool = True
+    scale: float = 1.0
+    groups: Sequence[int] | None = None
+    group_score: str = "top2"
 
 
 def route(
@@ -43,30 +63,58 @@ def route(
     experts, or with `group_score="max"` as their best. Given `ids`, only the weights are computed.
     Ties go to the lower expert, and NaN ranks last.
     """
-    check_floats("route", "logits", logits)
-    check_count("route", "top_k", top_k, 1, _MOST_SLOTS)
-    check_choice("route", "score", score, _SCORE_NUMBERS)
-    check_choice("route", "group_score", group_score, _GROUP_SCORE_NUMBERS)
-    check_choice("route", "normalize", normalize, (True, False))
-    check_finite("route", "scale", scale)
+    arguments = route_arguments(
+        "route", logits, top_k, score, bias, normalize, scale, groups, group_score, ids
+    )
+    _route(*arguments)
+    return arguments[0], arguments[1]
+
+
+def route_arguments(
+    operation: str,
+    logits: Tensor,
+    top_k: int,
+    score: str,
+    bias: Tensor | None,
+    normalize: bool,
+    scale: float,
+    groups: Sequence[int] | None,
+    group_score: str,
+    ids: Tensor | None,
+) -> tuple[Any, ...]:
+    """For an operator. The first two are room for the weights and ids."""
+    check_floats(operation, "logits", logits)
+    check_count(operation, "top_k", top_k, 1, _MOST_SLOTS)
+    check_choice(operation, "score", score, _SCORE_NUMBERS)
+    check_choice(operation, "group_score", group_score, _GROUP_SCORE_NUMBERS)
+    check_choice(operation, "normalize", normalize, (True, False))
+    check_finite(operation, "scale", scale)
     if groups is None:
         groups = (1, 1)
     if not isinstance(groups, tuple | list) or len(groups) != 2:
-        raise bad("route", "groups", "be a pair (count, kept)", groups)
+        raise bad(operation, "groups", "be a pair (count, kept)", groups)
     for number in groups:
-        check_count("route", "each of groups", number, 1)
+        check_count(operation, "each of groups", number, 1)
     shape = (*logits.shape[:-1], top_k)
     if bias is not None:
-        check_fits("route", "bias", bias, logits.shape[-1:], logits.device)
+        check_fits(operation, "bias", bias, logits.shape[-1:], logits.device)
         bias = bias.contiguous()
     if ids is not None:
-        check_fits("route", "ids", ids, shape, logits.device, INDEX_TYPES)
+        check_fits(operation, "ids", ids, shape, logits.device, INDEX_TYPES)
         ids = as_matrix(ids)
     weights = logits.new_empty(shape, dtype=torch.float32)
     chosen = logits.new_empty(shape, dtype=torch.int32)
     number = _SCORE_NUMBERS[score]
     grouping = (*groups, _GROUP_SCORE_NUMBERS[group_score])
-    _route(
-        weights, chosen, as_matrix(logits), top_k, number, bias, normalize, scale, *grouping, ids
+    return (
+        weights,
+        chosen,
+        as_matrix(logits),
+        top_k,
+        number,
+        bias,
+        normalize,
+        scale,
+        *grouping,
+        ids,
     )
-    return weights, chosen

@@ -29,19 +29,25 @@ def _route(layer: ExpertLayer, x: Tensor, router: Tensor, bias: Tensor) -> tuple
 
 
 def _ours(layer: ExpertLayer, x: Tensor, gate: Any, routed: Any, shared: Any) -> Tensor:
+    router = bs.Router(gate[0], layer.top_k, "sqrtsoftplus", bias=gate[1], scale=_ROUTE_SCALE)
+    gate_up, down = routed
+    return bs.routed_moe(x, gate_up, down, router, activation=layer.activation, shared=shared)
+
+
+def _in_stages(layer: ExpertLayer, x: Tensor, gate: Any, routed: Any, shared: Any) -> Tensor:
     (gate_up, down), (weights, ids) = routed, _route(layer, x, *gate)
     return bs.moe(x, gate_up, down, weights, ids, activation=layer.activation, shared=shared)
 
 
 def _without_shared(layer: ExpertLayer, x: Tensor, gate: Any, routed: Any, _: Any) -> Tensor:
-    return _ours(layer, x, gate, routed, None)
+    return _in_stages(layer, x, gate, routed, None)
 
 
 def _apart(layer: ExpertLayer, x: Tensor, gate: Any, routed: Any, shared: Any) -> Tensor:
     """The shared expert from `linear` and PyTorch."""
     gates, ups = bs.linear(x, shared[0]).chunk(2, -1)
     h = _moe.activate(gates, ups, layer.activation)
-    return _ours(layer, x, gate, routed, None) + bs.linear(h, shared[1])
+    return _in_stages(layer, x, gate, routed, None) + bs.linear(h, shared[1])
 
 
 def _prepare(layer: ExpertLayer, tokens: int, device: torch.device) -> Workload:
@@ -87,7 +93,11 @@ def _prepare(layer: ExpertLayer, tokens: int, device: torch.device) -> Workload:
     products = 6 * (layer.top_k + 1) * layer.width + 2 * layer.experts
     return Workload(
         call(_ours),
-        {"shared apart": call(_apart), "no shared": call(_without_shared)},
+        {
+            "route apart": call(_in_stages),
+            "shared apart": call(_apart),
+            "no shared": call(_without_shared),
+        },
         error,
         _TOLERANCE,
         moved_bytes=round(hit * made.expert_bytes) + dense_bytes + 4 * tokens * layer.hidden,

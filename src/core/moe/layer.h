@@ -39,6 +39,8 @@ struct MoeProblem {
   void* workspace = nullptr;
   std::optional<SharedExpert> shared = std::nullopt;  // never in a masked layer
   int shared_width = 0;
+  // If set, the routing's weights and ids are its results, which are still to be computed.
+  std::optional<RouteArguments> router = std::nullopt;
 };
 
 namespace cpu {
@@ -146,9 +148,7 @@ inline StagedRows staged_x(const MoeProblem& problem, Activations format,
 }
 
 inline StagedRows staged_h(StagedRows h) {
-  // Under a limit, much of h may sit at its largest value. A power of two would round it all one
-  // way.
-  h.rule.pow2_scales = false;
+  h.rule = hidden_rule();
   if (h.format == Activations::kBf16) h.scales = nullptr;
   return h;
 }

@@ -1,8 +1,10 @@
-// The expert layer, in the five steps of core/moe/layer.h.
+// The expert layer, in the five steps of core/moe/layer.h, unless it is thin.
 //
 // Each of the shared expert's steps follows the routed experts' own. So the routed first product
 // still stands between the gather and every kernel that reads the plan ahead.
+#include "core/moe/routing.h"
 #include "cuda/moe/sm90/experts.h"
+#include "cuda/moe/sm90/thin.h"
 #include "cuda/moe/steps.h"
 #include "cuda/runtime/scratch.h"
 
@@ -86,8 +88,16 @@ class Chunk {
 
 void run(const Target& target, const MoeProblem& problem) {
   const Stream stream(target.context);
+  const bool is_hopper = uses_hopper_kernels(stream, target.options);
+  if (is_hopper && sm90::try_thin_moe(stream, target, problem)) return;
+  if (problem.router) {
+    run(target, *problem.router);
+    MoeProblem routed = problem;
+    routed.router.reset();
+    if (is_hopper && sm90::try_thin_moe(stream, target, routed)) return;
+  }
   const std::optional<sm90::ExpertKernels> kernels =
-      uses_hopper_kernels(stream, target.options) ? sm90::choose_kernels(problem) : std::nullopt;
+      is_hopper ? sm90::choose_kernels(problem) : std::nullopt;
   const ChunkSize size(problem, kernels.has_value());
   const bool is_given = problem.workspace != nullptr;
   const Scratch own(target.context, stream, is_given ? 0 : size.bytes());

@@ -64,6 +64,11 @@ __device__ __forceinline__ void arrive_on_named_barrier(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// Later loads of this thread find no stale line in the L1.
+__device__ __forceinline__ void acquire_global_memory() {
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+}
+
 // True in exactly one lane of a converged warp.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
@@ -103,6 +108,14 @@ __device__ __forceinline__ void store_to_rank(uint32_t address, float4 value, ui
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
       "[%5];" ::"r"(address),
       "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(barrier)
+      : "memory");
+}
+
+__device__ __forceinline__ void store_to_rank(uint32_t address, uint32_t value, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+          address),
+      "r"(value), "r"(barrier)
       : "memory");
 }
 

@@ -99,6 +99,17 @@ CUtensorMap row_octet_map(const void* data, int64_t rows, int64_t row_bytes, int
                      {box_rows / 8, box_rows / 8, 8 * row_bytes}}});
 }
 
+CUtensorMap row_pair_map(const ByteStack& matrix, bool is_halves) {
+  const int64_t pairs = matrix.rows / 2;
+  const int64_t pair_stride = (is_halves ? 1 : 2) * matrix.row_stride;
+  return encode<4>(matrix.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_SWIZZLE_128B,
+                   Fetch::kTwoLines,
+                   {{{matrix.columns, shared_tile::kRowBytes, 1},
+                     {8, 8, pair_stride},
+                     {2, 2, (is_halves ? pairs : 1) * matrix.row_stride},
+                     {pairs / 8, slab::kRowPairs / 8, 8 * pair_stride}}});
+}
+
 // A box spans at most 256 elements a dimension, so a unit is described as 8-byte words.
 CUtensorMap slab_map(const PackedView& first, int64_t count, int64_t step, int box_slabs,
                      int box_units) {

@@ -38,6 +38,11 @@ CUtensorMap plain_map(const ByteStack& stack, int box_rows);
 CUtensorMap row_octet_map(const void* data, int64_t rows, int64_t row_bytes, int box_rows,
                           int box_bytes);
 
+// One matrix of bytes, whose rows pair up as neighbours or across its halves. A box is 128 bytes of
+// 32 pairs, and lands as wgmma's A operand with a pair in each thread, like a packed slab. Its
+// corner is (column, 0, 0, first pair / 8).
+CUtensorMap row_pair_map(const ByteStack& matrix, bool is_halves);
+
 // Packed weights, in boxes of whole units.
 CUtensorMap slab_map(const PackedView& first, int64_t count, int64_t step, int box_slabs,
                      int box_units);

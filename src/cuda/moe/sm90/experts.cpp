@@ -25,17 +25,6 @@ Kernel kernel_of(const plan::ExpertKernel& choice) {
   return kMakers.at(number)(choice.breadth);
 }
 
-ExpertWeights describe_weights(const Projection& projection) {
-  const auto& weight = std::get<PackedView>(projection.weight);
-  const slab::Layout layout(weight);
-  return {.units = weight.bytes,
-          .factors = reinterpret_cast<const char*>(slab::row_factors(weight).data),
-          .footer = reinterpret_cast<const char*>(slab::footer(weight)),
-          .step = projection.steps.data,
-          .slabs = static_cast<int>(layout.slabs),
-          .slab_bytes = static_cast<int>(layout.units * layout.unit_bytes)};
-}
-
 // `weight_rows` are those that cover the columns of `out`.
 ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& kernel,
                          const Projection& projection, const StagedRows& x,
@@ -52,7 +41,7 @@ ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& k
   params.summary = launch.buffers.plan.summary;
   params.tiles = launch.buffers.plan.tiles;
   params.last_tile = static_cast<int>(rows) - 1;
-  params.weights = describe_weights(projection);
+  params.weights = describe_weights(std::get<PackedView>(projection.weight), projection.steps.data);
   params.shape = {.slabs = static_cast<int>(ceil_div(weight_rows, slab::kRows)),
                   .units = ceil_div(x.columns, slab::kUnitK),
                   .blocks = usable_sms(launch.stream, launch.options),

@@ -20,6 +20,16 @@ struct ExpertWeights {
   int slab_bytes;
 };
 
+inline ExpertWeights describe_weights(const PackedView& weight, int64_t step) {
+  const slab::Layout layout(weight);
+  return {.units = weight.bytes,
+          .factors = reinterpret_cast<const char*>(slab::row_factors(weight).data),
+          .footer = reinterpret_cast<const char*>(slab::footer(weight)),
+          .step = step,
+          .slabs = static_cast<int>(layout.slabs),
+          .slab_bytes = static_cast<int>(layout.units * layout.unit_bytes)};
+}
+
 struct ExpertParams {
   // Of x, by row_octet_map(): one for each split; or if broad, one of short and one of long boxes.
   CUtensorMap boxes[3];
