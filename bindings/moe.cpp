@@ -68,9 +68,10 @@ struct FromLogits {
   template <class... Router>
   static void run(const Call& call, const Layer& layer, int64_t first_expert,
                   const OptionalTensor& expert_map, double scale, const Router&... router) {
-    routed_moe(call.context(), route_arguments(call, router...),
-               {layer.experts, layer.x, local_routing(call, first_expert, expert_map, scale),
-                layer.out, layer.workspace, layer.shared});
+    detail::routed_moe(
+        call.context(), route_arguments(call, router...),
+        {layer.experts, layer.x, local_routing(call, first_expert, expert_map, scale), layer.out,
+         layer.workspace, layer.shared});
   }
 };
 

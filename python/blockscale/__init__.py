@@ -7,7 +7,7 @@ from blockscale._ops.experts_module import Experts
 from blockscale._ops.grouped import batched_linear, grouped_linear, indexed_linear, masked_linear
 from blockscale._ops.linear import linear, multi_linear
 from blockscale._ops.linear_module import BatchedLinear, Linear
-from blockscale._ops.moe import masked_moe, moe, moe_workspace_bytes, routed_moe
+from blockscale._ops.moe import masked_moe, moe, moe_workspace_bytes
 from blockscale._ops.prenorm import prenorm_linear
 from blockscale._ops.quantize import (
     quantize_fp8,
@@ -16,7 +16,7 @@ from blockscale._ops.quantize import (
     rmsnorm_quantize_fp8,
     rmsnorm_quantize_nvfp4,
 )
-from blockscale._ops.route import Router, route
+from blockscale._ops.route import route
 from blockscale._ops.swizzle import swizzle_scales, unswizzle_scales
 from blockscale._options import BuildInfo, Options, build_info, get_options, options, set_options
 from blockscale._tensors.formats import FORMATS, Format
@@ -37,7 +37,6 @@ __all__ = [
     "Options",
     "PackedWeight",
     "QTensor",
-    "Router",
     "SwiGLU",
     "attention",
     "batched_linear",
@@ -66,7 +65,6 @@ __all__ = [
     "rmsnorm_quantize_fp8",
     "rmsnorm_quantize_nvfp4",
     "route",
-    "routed_moe",
     "set_options",
     "swizzle_scales",
     "unswizzle_scales",

@@ -197,8 +197,8 @@ void moe(const Context& context, const MoeArguments& arguments) {
   check_and_dispatch(checks, context, problem, arguments.workspace);
 }
 
-void routed_moe(const Context& context, const RouteArguments& router,
-                const MoeArguments& arguments) {
+void detail::routed_moe(const Context& context, const RouteArguments& router,
+                        const MoeArguments& arguments) {
   const Checks checks("routed_moe", context);
   check_route(checks, router);
   MoeArguments routed = arguments;

@@ -18,7 +18,7 @@ CUDA_BASE = [*CORE, "cuda/ptx/", "cuda/runtime/", "wgmma_shapes.cuh", "wgmma_tra
 CUDA_SHARED = [*CUDA_BASE, "cuda/device/"]
 MAY_INCLUDE = {
     "include/blockscale": ["blockscale/"],
-    "bindings": ["blockscale/", "attention_cache.h", "operands.h", "tensors.h"],
+    "bindings": ["blockscale/", "attention_cache.h", "operands.h", "route.h", "tensors.h"],
     "src/ops": [*CORE, "ops/"],
     "src/cpu": [*CORE, "cpu/"],
     "src/cuda/sm90": [*CUDA_SHARED, "cuda/sm90/"],

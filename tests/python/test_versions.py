@@ -42,13 +42,6 @@ WRITES = {
         FLOAT,
         lambda o, t: bs.moe(o.x, *o.experts, *o.routing, workspace=t),
     ),
-    "routed_moe": (
-        ROWS,
-        BF16,
-        lambda o, t: bs.routed_moe(
-            o.x, *o.experts, bs.Router(o.zeros(EXPERTS, SIZE), 1, "sigmoid"), out=t
-        ),
-    ),
     "masked_moe": (STACK, BF16, lambda o, t: bs.masked_moe(o.stack, *o.experts, o.counts, out=t)),
     "prenorm_linear": ((TOKENS, 8), FLOAT, lambda o, t: bs.prenorm_linear(o.x, o.mixer, out=t)),
     "prenorm_linear-squares": (

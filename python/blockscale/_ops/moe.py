@@ -113,8 +113,6 @@ def routed_moe(
     if shared is not None:
         experts += _shared_arguments(name, shared, gate_up, down)
     _check_input(name, x, down)
-    if not isinstance(router, Router):
-        raise bad(name, "router", "be a Router", router)
     check_operands(f"{name}: the router", x, router.weight, "EH")
     local = _local_arguments(name, first_expert, expert_map, scale, down.device)
     out = make_output(name, x, x.shape[-1], out, out_dtype)

@@ -31,8 +31,6 @@ _route = operator("route")
 class Router:
     """A router's weight [E, H], as `linear` takes it, and `route`'s options for its logits."""
 
-    __module__ = "blockscale"  # as pickles name it
-
     weight: Weight
     top_k: int
     score: str

@@ -28,26 +28,29 @@ def _route(layer: ExpertLayer, x: Tensor, router: Tensor, bias: Tensor) -> tuple
     return bs.route(logits, layer.top_k, "sqrtsoftplus", bias=bias, scale=_ROUTE_SCALE)
 
 
-def _ours(layer: ExpertLayer, x: Tensor, gate: Any, routed: Any, shared: Any) -> Tensor:
-    router = bs.Router(gate[0], layer.top_k, "sqrtsoftplus", bias=gate[1], scale=_ROUTE_SCALE)
-    gate_up, down = routed
-    return bs.routed_moe(x, gate_up, down, router, activation=layer.activation, shared=shared)
+def _ours(layer: ExpertLayer, x: Tensor, gate: Any, experts: bs.Experts) -> Tensor:
+    """As `bs.v4.Layer` runs it."""
+    router, bias = gate
+    return experts._route_and_run(
+        x, router, layer.top_k, "sqrtsoftplus", bias=bias, scale=_ROUTE_SCALE
+    )
 
 
-def _in_stages(layer: ExpertLayer, x: Tensor, gate: Any, routed: Any, shared: Any) -> Tensor:
-    (gate_up, down), (weights, ids) = routed, _route(layer, x, *gate)
-    return bs.moe(x, gate_up, down, weights, ids, activation=layer.activation, shared=shared)
+def _route_apart(layer: ExpertLayer, x: Tensor, gate: Any, experts: bs.Experts) -> Tensor:
+    return experts.forward(x, *_route(layer, x, *gate))
 
 
-def _without_shared(layer: ExpertLayer, x: Tensor, gate: Any, routed: Any, _: Any) -> Tensor:
-    return _in_stages(layer, x, gate, routed, None)
+def _without_shared(layer: ExpertLayer, x: Tensor, gate: Any, experts: bs.Experts) -> Tensor:
+    return experts.forward(x, *_route(layer, x, *gate), shared=None)
 
 
-def _apart(layer: ExpertLayer, x: Tensor, gate: Any, routed: Any, shared: Any) -> Tensor:
+def _apart(layer: ExpertLayer, x: Tensor, gate: Any, experts: bs.Experts) -> Tensor:
     """The shared expert from `linear` and PyTorch."""
-    gates, ups = bs.linear(x, shared[0]).chunk(2, -1)
+    assert experts.shared is not None
+    gate_up, down = experts.shared
+    gates, ups = bs.linear(x, gate_up).chunk(2, -1)
     h = _moe.activate(gates, ups, layer.activation)
-    return _in_stages(layer, x, gate, routed, None) + bs.linear(h, shared[1])
+    return _without_shared(layer, x, gate, experts) + bs.linear(h, down)
 
 
 def _prepare(layer: ExpertLayer, tokens: int, device: torch.device) -> Workload:
@@ -66,7 +69,8 @@ def _prepare(layer: ExpertLayer, tokens: int, device: torch.device) -> Workload:
     for _ in range(max(copy_count(likely_bytes), _moe.LEAST_TURNS)):
         own_gate, own_shared = _pytree.tree_map(torch.clone, (gate, shared))
         x = random_values(tokens, layer.hidden, device=device)
-        turns.append((x, own_gate, made.packed, own_shared))
+        experts = bs.Experts(*made.packed, activation=layer.activation, shared=own_shared)
+        turns.append((x, own_gate, experts))
     routings = [_route(layer, turn[0], *gate) for turn in turns]
     hit = sum(len(ids.unique()) for _, ids in routings) / len(turns)
 
@@ -94,7 +98,7 @@ def _prepare(layer: ExpertLayer, tokens: int, device: torch.device) -> Workload:
     return Workload(
         call(_ours),
         {
-            "route apart": call(_in_stages),
+            "route apart": call(_route_apart),
             "shared apart": call(_apart),
             "no shared": call(_without_shared),
         },

@@ -2,17 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from blockscale._checks import bad, check_choice
 from blockscale._ops.activation import PLAIN_SWIGLU, SwiGLU
-from blockscale._ops.route import Router
-from blockscale._tensors.pack import PackedWeight
 from blockscale._tensors.qtensor import QTensor
-from blockscale.reference._linear import linear
 from blockscale.reference._quantize import dequantize, quantize_nvfp4, through_fp8
 
 
@@ -136,32 +132,6 @@ def moe(
         sums = _input_values(x, first) @ dequantize(shared[0]).T
         result += _hidden(sums, shared_layout, activation, second) @ dequantize(shared[1]).T
     return result.to(out_dtype)
-
-
-def routed_moe(
-    x: Tensor | QTensor,
-    gate_up: QTensor,
-    down: QTensor,
-    router: Router,
-    *,
-    ids: Tensor | None = None,
-    **options: Any,
-) -> Tensor:
-    """`options` are `moe`'s."""
-    if isinstance(router.weight, PackedWeight):
-        raise bad("reference", "the router's weight", "be a tensor or a QTensor", router.weight)
-    routing = route(
-        linear(x, router.weight),
-        router.top_k,
-        router.score,
-        bias=router.bias,
-        normalize=router.normalize,
-        scale=router.scale,
-        groups=router.groups,
-        group_score=router.group_score,
-        ids=ids,
-    )
-    return moe(x, gate_up, down, *routing, **options)
 
 
 def _check_shared(shared: Sequence[QTensor], layout: str) -> None:

@@ -100,7 +100,7 @@ class Layer:
         self._check_expert_ids(len(streams), expert_ids)
         # A prompt's queries are as large as the experts' workspace, so they end with that call.
         mixed = self.mix_for_experts(self._attention(hidden, tokens, caches))
-        y = self.feed_forward(mixed.x, expert_ids)
+        y = self._feed_forward(mixed.x, expert_ids)
         return mixed.pending(y if self.reduce_experts is None else self.reduce_experts(y))
 
     def _attention(self, hidden: Tensor | Pending, tokens: Tokens, caches: Caches) -> Pending:
@@ -274,16 +274,20 @@ class Layer:
             logits, count, "sqrtsoftplus", bias=w.gate_bias, scale=scale, ids=expert_ids
         )
 
-    def feed_forward(self, x: Tensor, expert_ids: Tensor | None = None) -> Tensor:
+    def _feed_forward(self, x: Tensor, expert_ids: Tensor | None) -> Tensor:
         """`route` and then `experts`, in fewer launches if that is a plain `bs.Experts`."""
         if type(self.experts) is not bs.Experts:
             return self.experts(x, *self.route(x, expert_ids))
-        w = self.weights
-        _check_rows("x", x, 2)
-        self._check_expert_ids(len(x), expert_ids)
-        count, scale = self._experts_per_token, self._route_scale
-        router = bs.Router(w.gate, count, "sqrtsoftplus", bias=w.gate_bias, scale=scale)
-        return self.experts.routed(x, router, ids=expert_ids, constant_weights=self._is_constant)
+        return self.experts._route_and_run(
+            x,
+            self.weights.gate,
+            self._experts_per_token,
+            "sqrtsoftplus",
+            bias=self.weights.gate_bias,
+            scale=self._route_scale,
+            ids=expert_ids,
+            constant_weights=self._is_constant,
+        )
 
     def _check_expert_ids(self, rows: int, ids: Tensor | None) -> None:
         if ids is not None:

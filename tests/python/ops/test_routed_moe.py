@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import blockscale as bs
+from blockscale._ops.route import Router
 from support.common import NAN, assert_equal, capture, randn, random_fp8
 from support.experts import error, random_layer, random_routing
 from support.library import runs_hopper_code
@@ -37,15 +38,6 @@ def test_any_multiples_of_128_match_the_reference(auto_device, tokens, hidden, w
     whole = random_whole(auto_device, experts=4, hidden=hidden, widths=widths)
     with bs.options(num_sms=num_sms):
         whole.check(whole.x(tokens))
-
-
-def test_the_reference_routes_for_itself(device):
-    whole = random_whole(device, None)
-    x, layer = whole.x(5), whole.layer
-    expected = bs.reference.routed_moe(
-        x, layer.gate_up, layer.down, whole.router, input_format="fp8", **layer.options
-    )
-    assert error(whole(x), expected) < 0.03
 
 
 ROUTERS = {
@@ -182,7 +174,7 @@ def test_batch_invariant_rows_depend_on_nothing_else(auto_device):
 
 def test_other_formats_take_the_same_call(device):
     layer = random_layer(("nvfp4", "bf16"), 5, 160, 64, device, biases=True)
-    router = bs.Router(randn(5, 160, device=device) / 12, 2, "softmax")
+    router = Router(randn(5, 160, device=device) / 12, 2, "softmax")
     whole = Whole(layer, router, packed(random_shared("fp8", 160, 96, device)))
     whole.check(whole.x(11))
 
@@ -198,7 +190,7 @@ def test_experts_take_three_launches(gpu, shared):
     inputs = whole.x(1), whole.x(16)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for x in inputs:
-            experts.routed(x, whole.router)
+            experts._route_and_run(x, whole.router.weight, 3, "sigmoid")
         torch.cuda.synchronize()
     assert (
         sum("blockscale" in event.name and "gpu::" in event.name for event in profile.events()) == 6
@@ -214,7 +206,7 @@ def test_a_captured_chain_of_layers_waits_for_each_link(gpu, tokens, has_router)
     whole.layer.options["activation"] = bs.SwiGLU(1.0, 1.0, 1.0)
     size = bs.moe_workspace_bytes(*whole.layer.packed, 6 * tokens, shared=whole.shared)
     x = whole.x(tokens)
-    options = {"shared": whole.shared, "workspace": x.new_empty(size), "out": x}
+    options = {"shared": whole.shared, "scale": 8.0, "workspace": x.new_empty(size), "out": x}
 
     def chain(after_each):
         for _ in range(20):
@@ -239,10 +231,12 @@ def test_it_compiles_whole(auto_device):
     torch.compiler.reset()
     whole = random_whole(auto_device)
     experts = bs.Experts(*whole.layer.packed, shared=whole.shared)
-    compiled = torch.compile(experts.routed, fullgraph=True, backend="aot_eager", dynamic=True)
+    compiled = torch.compile(
+        experts._route_and_run, fullgraph=True, backend="aot_eager", dynamic=True
+    )
     for tokens in (5, 19):
-        x = whole.x(tokens)
-        assert_equal(compiled(x, whole.router), experts.routed(x, whole.router))
+        arguments = whole.x(tokens), whole.router.weight, 3, "sigmoid"
+        assert_equal(compiled(*arguments), experts._route_and_run(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -257,15 +251,14 @@ def test_it_compiles_whole(auto_device):
 )
 def test_a_bad_router_is_named(changes, message):
     whole = random_whole("cpu")
+    x = whole.x(2)
     whole.router = dataclasses.replace(whole.router, **changes)
     with pytest.raises(ValueError, match=f"^routed_moe: {message}"):
-        whole(whole.x(2))
+        whole(x)
 
 
-def test_a_missing_router_and_an_overlapping_out_are_named():
+def test_an_overlapping_out_is_named():
     whole = random_whole("cpu")
     x, out = whole.x(2), torch.zeros(2, 512)
-    with pytest.raises(ValueError, match="router must be a Router"):
-        bs.routed_moe(x, *whole.layer.packed, whole.router.weight)
     with pytest.raises(ValueError, match="out must not overlap the router's inputs"):
         whole(x, ids=out.view(torch.int32)[:, :3], out=out)
