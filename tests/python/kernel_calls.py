@@ -165,6 +165,8 @@ def add_experts():
             arguments = checks.masked_moe, *KINDS[kind], counts
             add(f"experts-{kind}-{breadth}", *arguments, under={"num_sms": 4})
         add(f"experts-{kind}-split", checks.moe, *KINDS[kind], 3, hidden=1056)
+    arguments = checks.moe, *KINDS["mxfp4-coarse"], 1024
+    add("experts-picking", *arguments, top_k=8, all_experts=19, under={"num_sms": 2})
     add("experts-unfused", checks.moe, KINDS["fp8"][0], BF16, 9, biases=True)
     add("experts-portable", checks.moe, *KINDS["nvfp4"], 9, under=PORTABLE)
     for x_type in (BF16, FP16, "fp8"):

@@ -177,6 +177,13 @@ struct ExpertBuffers {
   }
 };
 
+// In place of gathered rows of x: a row for each token, and each sorted row's token. The scales
+// are gathered all the same.
+struct ListedRows {
+  StagedRows x;
+  uint16_t* tokens;  // with room for ExpertWorkspace::kSpareRows more
+};
+
 // Multiplies the first out.rows of `input` by one weight.
 inline LinearProblem staged_product(const WeightView& weight, const StagedRows& input,
                                     const MutableMatrixView& out) {

@@ -60,9 +60,9 @@ __device__ __forceinline__ void count_out_rows(const Sorting& sorting, const Few
 }
 
 template <bool kIdeal, class FindTargets>
-__device__ __forceinline__ void stage_token(const MatrixView& x, int token, const StagedRows& out,
-                                            FindTargets find_targets) {
-  stage_row(
+__device__ __forceinline__ float stage_token(const MatrixView& x, int token, const StagedRows& out,
+                                             FindTargets find_targets) {
+  return stage_row(
       out, 1,
       [&](int column, float(&values)[kChunk]) { load_chunk<kIdeal>(x, token, column, values); },
       find_targets);
@@ -154,6 +154,25 @@ __global__ void __maxnreg__(56)
   }
 }
 
+__global__ void __maxnreg__(56)
+    list_kernel(const Sorting sorting, const MatrixView x, const ListedRows out, float* scales) {
+  extern __shared__ int numbers[];  // the token's rows
+  const int token = blockIdx.x;
+  allow_next_kernel();
+  prefetch_chunk<true>(x, token, threadIdx.x * kChunk);
+  wait_for_prior_kernel();
+  const float scale = stage_token<true>(x, token, out.x, [&] {
+    read_rows(sorting, token, numbers);
+    return OneRow{token}();
+  });
+  for (int slot = threadIdx.x; slot < sorting.source.top_k(); slot += kFlatThreads) {
+    const int row = numbers[slot];
+    if (row < 0) continue;
+    out.tokens[row] = static_cast<uint16_t>(token);
+    scales[row] = scale;
+  }
+}
+
 template <class View, bool kIdeal>
 __global__ void __launch_bounds__(kFlatThreads)
     stage_tokens_kernel(const View x, const StagedRows out) {
@@ -195,6 +214,15 @@ void gather_rows(const Stream& stream, const MoeProblem& problem, const ExpertBu
   } else {
     launch_gather<MatrixView, false>(stream, sorting, *x, problem.x_steps, buffers.x, token_rows);
   }
+}
+
+void list_rows(const Stream& stream, const MoeProblem& problem, const ExpertBuffers& buffers,
+               int tile_rows, const ListedRows& listed) {
+  const RowSource& source = problem.source;
+  const Sorting sorting{source, buffers.plan, {source.tokens, source.top_k()}, tile_rows};
+  launch(stream, sort_kernel, {dim3(1), kSortThreads, source.experts * sizeof(int)}, sorting);
+  launch(stream, list_kernel, {dim3(source.tokens), kFlatThreads, source.top_k() * sizeof(int)},
+         sorting, std::get<MatrixView>(problem.x), listed, buffers.x.scales);
 }
 
 void stage_tokens(const Stream& stream, const MoeProblem& problem, const StagedRows& out) {

@@ -23,13 +23,20 @@ class Chunk {
         target_(target),
         problem_(problem),
         buffers_(problem, memory, is_fused),
-        shared_(shared_buffers(problem, memory, buffers_)) {}
+        shared_(shared_buffers(problem, memory, buffers_)),
+        memory_(memory) {}
 
   void run_fused(const sm90::ExpertKernels& kernels) const {
     const sm90::ExpertLaunch launch{stream_, target_.options, problem_, buffers_};
     const RowSource& source = problem_.source;
-    gather_rows(stream_, problem_, buffers_, kernels.tile_rows(), gathers_shared_x());
-    launch.gate_up(kernels.gate_up);
+    if (picks_rows(kernels.gate_up)) {
+      const ListedRows listed = listed_rows();
+      list_rows(stream_, problem_, buffers_, kernels.tile_rows(), listed);
+      launch.gate_up(kernels.gate_up, &listed);
+    } else {
+      gather_rows(stream_, problem_, buffers_, kernels.tile_rows(), gathers_shared_x());
+      launch.gate_up(kernels.gate_up, nullptr);
+    }
     const bool quantizes = buffers_.h.format != Activations::kBf16;
     const bool is_joint = quantizes && shared_ && source.rows() <= kMostJointRows;
     start_shared(gathers_shared_x(), is_joint ? &buffers_ : nullptr);
@@ -64,6 +71,21 @@ class Chunk {
  private:
   bool gathers_shared_x() const { return shared_ && shared_->continues_x; }
 
+  bool picks_rows(const plan::ExpertKernel& kernel) const {
+    const RowSource& source = problem_.source;
+    const auto* x = std::get_if<MatrixView>(&problem_.x);
+    return !source.is_masked && x != nullptr && x->dtype == DType::kBFloat16 &&
+           rows_are_aligned(*x, 16) && plan::picks_rows(kernel, source.tokens, source.top_k());
+  }
+
+  // The list lies in the room for block scales, which such an x lacks. It takes half at most.
+  ListedRows listed_rows() const {
+    StagedRows own = buffers_.x;
+    own.scales = nullptr;
+    return {shared_ && shared_->continues_x ? shared_->x : own,
+            reinterpret_cast<uint16_t*>(memory_.block_scales)};
+  }
+
   // Up to its h.
   void start_shared(bool has_x, const ExpertBuffers* fused) const {
     if (!shared_) return;
@@ -82,6 +104,7 @@ class Chunk {
   const MoeProblem& problem_;
   ExpertBuffers buffers_;
   std::optional<SharedBuffers> shared_;
+  const ExpertWorkspace& memory_;
 };
 
 }  // namespace

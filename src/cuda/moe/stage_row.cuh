@@ -27,10 +27,10 @@ __device__ __forceinline__ void trade_halves(const float (&values)[kChunk], uint
 
 // load(column, values) gives a chunk, which is zeros beyond the row. Once the first is there,
 // find_targets() returns a function that calls visit(a row that is to get the values). `scale` is
-// the row's, unless it is to be found here.
+// the row's, unless it is to be found here. It is returned.
 template <class Load, class FindTargets>
-__device__ __forceinline__ void stage_row(const StagedRows& out, float scale, Load load,
-                                          FindTargets find_targets) {
+__device__ __forceinline__ float stage_row(const StagedRows& out, float scale, Load load,
+                                           FindTargets find_targets) {
   const int first = threadIdx.x * kChunk;
   const int step = blockDim.x * kChunk;
   const int end = out.padded_columns();
@@ -73,6 +73,7 @@ __device__ __forceinline__ void stage_row(const StagedRows& out, float scale, Lo
     }
   }
   __syncthreads();  // for the next row's block_max()
+  return scale;
 }
 
 // A find_targets() for values that go to a single row.

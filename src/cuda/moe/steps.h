@@ -11,6 +11,11 @@ namespace blockscale::gpu {
 void gather_rows(const Stream& stream, const MoeProblem& problem, const ExpertBuffers& buffers,
                  int tile_rows, bool adds_shared_rows);
 
+// Likewise, but fills `listed` and only the scales of x. The layer is not masked, and its x is
+// ideal.
+void list_rows(const Stream& stream, const MoeProblem& problem, const ExpertBuffers& buffers,
+               int tile_rows, const ListedRows& listed);
+
 // Fills a shared expert's x where gather_rows() does not.
 void stage_tokens(const Stream& stream, const MoeProblem& problem, const StagedRows& out);
 

@@ -198,7 +198,7 @@ __device__ __forceinline__ void copy_word(void* destination, const void* source)
                : "memory");
 }
 
-// Arrives once this thread's copy_word() calls have landed.
+// Arrives once this thread's copy_word() and copy_or_zero() calls have landed.
 __device__ __forceinline__ void arrive_after_words(uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier))
                : "memory");

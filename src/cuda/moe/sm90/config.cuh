@@ -9,8 +9,9 @@ namespace blockscale::gpu::sm90 {
 
 inline constexpr int kExpertQueueSlots = 4;
 inline constexpr int kMostStages = plan::kMostExpertBlocks / 2;
+inline constexpr int kPickers = 2 * kWarpThreads;
 
-template <plan::Pairing kPairing, bool kBlockScales, plan::Breadth kBreadth>
+template <plan::Pairing kPairing, bool kBlockScales, plan::Breadth kBreadth, bool kPicks = false>
 struct ExpertConfig {
   static constexpr plan::ExpertKernel kernel() { return {kPairing, kBlockScales, kBreadth}; }
 
@@ -20,6 +21,7 @@ struct ExpertConfig {
   static constexpr bool kHasBlockScales = kBlockScales;
   static constexpr bool kHasTokenSlabs = false;
   static constexpr bool kIsNarrow = kernel().is_narrow();
+  static constexpr bool kPicksRows = kPicks;
 
   static constexpr int kWarpgroups = kernel().warpgroups();
   static constexpr int kWarps = kWarpgroups * 4;
@@ -83,6 +85,7 @@ struct alignas(shared_tile::kAlignment) ExpertStorage {
   plan::ExpertSchedule schedule;  // written before the first announcement
   Ring<kMostStages> stage_ring;
   Ring<kExpertQueueSlots> queue;
+  uint64_t picked[kMostStages];  // whether the pickers' copies have landed
 };
 
 using StagePosition = RingPosition<kMostStages>;

@@ -55,8 +55,7 @@ ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& k
   return params;
 }
 
-void run(const Stream& stream, const plan::ExpertKernel& choice, ExpertParams& params) {
-  const Kernel kernel = kernel_of(choice);
+void run(const Stream& stream, const Kernel& kernel, ExpertParams& params) {
   void* argument = &params;
   launch_untyped(stream, kernel.function,
                  {dim3(params.shape.blocks), kernel.threads, kernel.shared_bytes}, &argument);
@@ -76,7 +75,7 @@ std::optional<ExpertKernels> choose_kernels(const MoeProblem& problem) {
   return ExpertKernels{{*gate_up, has_block_scales, breadth}, {*down, false, breadth}};
 }
 
-void ExpertLaunch::gate_up(const plan::ExpertKernel& kernel) const {
+void ExpertLaunch::gate_up(const plan::ExpertKernel& kernel, const ListedRows* listed) const {
   MutableMatrixView out = buffers.sums;
   out.columns = out.row_stride;
   const Experts& experts = problem.experts;
@@ -87,7 +86,12 @@ void ExpertLaunch::gate_up(const plan::ExpertKernel& kernel) const {
   params.activation = experts.activation;
   params.bias = experts.gate_up.bias;
   params.bias_order = experts.bias_order;
-  run(stream, kernel, params);
+  if (listed != nullptr) {
+    params.x = listed->x.data;
+    params.last_token = problem.source.tokens - 1;
+    params.row_tokens = listed->tokens;
+  }
+  run(stream, listed != nullptr ? picking_expert_kernel() : kernel_of(kernel), params);
 }
 
 void ExpertLaunch::down(const plan::ExpertKernel& kernel, const MutableMatrixView& out,
@@ -97,7 +101,7 @@ void ExpertLaunch::down(const plan::ExpertKernel& kernel, const MutableMatrixVie
   params.out_step = step;
   // The first product lets later kernels start only once all before it have ended.
   params.is_sorted_early = true;
-  run(stream, kernel, params);
+  run(stream, kernel_of(kernel), params);
 }
 
 }  // namespace blockscale::gpu::sm90

@@ -26,8 +26,8 @@ struct ExpertLaunch {
   const MoeProblem& problem;
   const ExpertBuffers& buffers;
 
-  // From x to the sums, activated.
-  void gate_up(const plan::ExpertKernel& kernel) const;
+  // From x to the sums, activated. Unless `listed` is null, the kernel picks its rows from there.
+  void gate_up(const plan::ExpertKernel& kernel, const ListedRows* listed) const;
 
   // From h to bfloat16 rows that are aligned to 16 bytes. Each expert's are `step` further on.
   void down(const plan::ExpertKernel& kernel, const MutableMatrixView& out, int64_t step) const;

@@ -12,6 +12,7 @@
 
 #include "cuda/moe/sm90/epilogue.cuh"
 #include "cuda/moe/sm90/loaders.cuh"
+#include "cuda/moe/sm90/picker.cuh"
 #include "cuda/sm90/packed_loop.cuh"
 
 namespace blockscale::gpu::sm90 {
@@ -175,14 +176,20 @@ __device__ __forceinline__ void consume_experts(const ExpertParams& params,
 template <class C>
 __device__ __forceinline__ void initialize_experts(const ExpertParams& params,
                                                    ExpertStorage<C>& shared, int warp) {
-  if (warp == C::kWarps && elect_one()) {
+  if (!C::kPicksRows && warp == C::kWarps && elect_one()) {
     for (int i = 0; i < (C::kIsNarrow ? 3 : 2); ++i) prefetch_tensor_map(params.boxes[i]);
   }
   constexpr int kConsumers = C::kWarps * kWarpThreads;
-  // Each loader arrives once, and for its small copies also with every lane.
-  if (warp == 0)
-    shared.stage_ring.initialize(2 + (C::kHasBlockScales ? kWarpThreads : 0), kConsumers);
-  if (warp == 1) shared.queue.initialize(1 + kWarpThreads, kConsumers);
+  // Each loader arrives once, and for its small copies also with every lane. The relay arrives with
+  // every lane.
+  constexpr int kXArrivals =
+      C::kPicksRows ? kWarpThreads : 1 + (C::kHasBlockScales ? kWarpThreads : 0);
+  if (warp == 0) shared.stage_ring.initialize(1 + kXArrivals, kConsumers);
+  if (warp == 1)
+    shared.queue.initialize(1 + kWarpThreads, kConsumers + (C::kPicksRows ? kPickers : 0));
+  if (C::kPicksRows && warp == 2 && elect_one()) {
+    for (uint64_t& barrier : shared.picked) cuda::ptx::mbarrier_init(&barrier, kPickers);
+  }
   if (threadIdx.x < C::kMostRows) {
     for (auto& slot : shared.slots) slot.row_scales[threadIdx.x] = 1;
   }
@@ -201,7 +208,12 @@ __global__ void __maxnreg__(C::kRegisters)
   if (warp >= C::kWarps) {
     if constexpr (!C::kIsNarrow) shrink_registers<C::kLoaderRegisters>();
     if (warp == C::kWarps) run_weight_loader(params, shared);
-    if (warp == C::kWarps + 1) run_x_loader(params, shared);
+    if constexpr (C::kPicksRows) {
+      if (warp == C::kWarps + 1) run_relay(params, shared);
+      if (warp > C::kWarps + 1) run_picker(params, shared);
+    } else {
+      if (warp == C::kWarps + 1) run_x_loader(params, shared);
+    }
   } else {
     if constexpr (!C::kIsNarrow) grow_registers<C::kConsumerRegisters>();
     consume_experts(params, shared,
@@ -209,15 +221,16 @@ __global__ void __maxnreg__(C::kRegisters)
   }
 }
 
+template <class C>
+Kernel describe_kernel() {
+  return {reinterpret_cast<const void*>(experts_kernel<C>), C::kThreads, sizeof(ExpertStorage<C>)};
+}
+
 template <plan::Pairing kPairing, bool kHasBlockScales>
 Kernel expert_kernel(plan::Breadth breadth) {
-  const auto make = []<class C>(C) {
-    return Kernel{reinterpret_cast<const void*>(experts_kernel<C>), C::kThreads,
-                  sizeof(ExpertStorage<C>)};
-  };
   return breadth == plan::Breadth::kNarrow
-             ? make(ExpertConfig<kPairing, kHasBlockScales, plan::Breadth::kNarrow>{})
-             : make(ExpertConfig<kPairing, kHasBlockScales, plan::Breadth::kBroad>{});
+             ? describe_kernel<ExpertConfig<kPairing, kHasBlockScales, plan::Breadth::kNarrow>>()
+             : describe_kernel<ExpertConfig<kPairing, kHasBlockScales, plan::Breadth::kBroad>>();
 }
 
 }  // namespace blockscale::gpu::sm90

@@ -55,10 +55,18 @@ struct ExpertParams {
   SwiGlu activation;
   MatrixView bias;
   GateUpOrder bias_order;
+
+  // For a kernel that picks its rows, in place of the boxes.
+  const uint8_t* x;
+  const uint16_t* row_tokens;
+  uint32_t last_token;
 };
 
 // Its function takes an ExpertParams.
 template <plan::Pairing kPairing, bool kHasBlockScales>
 Kernel expert_kernel(plan::Breadth breadth);
+
+// The broad one for MXFP4 and FP8 without block scales, but it picks its rows of x.
+Kernel picking_expert_kernel();
 
 }  // namespace blockscale::gpu::sm90
