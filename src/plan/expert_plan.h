@@ -57,11 +57,12 @@ struct ExpertKernel {
 };
 
 // Whether the first product picks its rows out of the tokens', so that no gather copies each token
-// `top_k` times. With two slots or more, a chunk's tokens are numbered in 16 bits.
-constexpr bool picks_rows(const ExpertKernel& kernel, int tokens, int top_k) {
+// `top_k` times. With two slots or more, a chunk's tokens are numbered in 16 bits. Rows are
+// picked anew for each group of slabs, so wide experts would lose more than the gather costs.
+constexpr bool picks_rows(const ExpertKernel& kernel, int tokens, int top_k, int width) {
   static_assert(ExpertWorkspace::kMostRows / 2 <= 1 << 16);
   return kernel.pairing == Pairing::kMxfp4Fp8 && !kernel.has_block_scales && !kernel.is_narrow() &&
-         top_k >= 2 && tokens * top_k >= 8192;
+         top_k >= 2 && tokens * top_k >= 8192 && width <= 384;
 }
 
 struct ExpertShape {

@@ -54,10 +54,10 @@ struct ThinMoePlan {
   static constexpr int kSmBytes = 228 << 10;
   static constexpr int kReservedBytes = 1 << 10;  // by CUDA, for each block
 
-  ThinMoeLaunch gate_up;  // its workers are blocks, whose warpgroups divide K
+  ThinMoeLaunch gate_up;  // its workers are clusters, whose warpgroups divide K
   ThinMoeLaunch down;     // its workers are the warpgroups of the cluster that owns a slab
   // Stages of the shared expert that each ring asks the L2 for before the prior kernel has ended,
-  // and up to which it does so afterwards.
+  // and the stage of its first job, of either kind, up to which it does so afterwards.
   int early_stages;
   int late_stages;
 
@@ -77,10 +77,12 @@ constexpr bool fits_thin_moe(const ThinMoeShape& shape) {
 }
 
 // The five steps stay wherever they may be faster. With few slabs in H, the down product would
-// leave most SMs idle.
+// leave most SMs idle. With over eight tokens, routing and quantizing in every block outweigh the
+// launches of a large model's narrow experts.
 constexpr bool prefers_thin_moe(const ThinMoeShape& shape) {
   const bool fills_memory = shape.hidden >= 2048 || shape.hidden * shape.width <= 1 << 20;
-  return fills_memory && (shape.shared_width > 0 || shape.has_router);
+  const bool is_mostly_overhead = shape.tokens > 8 && shape.hidden >= 4096 && shape.width < 1024;
+  return fills_memory && !is_mostly_overhead && (shape.shared_width > 0 || shape.has_router);
 }
 
 // None if the kernels do not take the shape.
@@ -92,17 +94,21 @@ constexpr std::optional<ThinMoePlan> plan_thin_moe(const ThinMoeShape& shape) {
   const int width = round_up(shape.tokens, 8);
   const int rank_bytes = shape.tokens * shape.ranked_experts * 4;
   const int shared_cost = shape.is_shared_fp8 ? 2 : 1;
+  const int most_jobs =
+      (shape.tokens * shape.top_k * shape.width + shape.shared_width) / slab::kRowPairs;
+  const bool splits = 2 * most_jobs <= shape.sms && shape.hidden >= 4 * Launch::kStageColumns;
+  const int workers = splits ? most_jobs : shape.sms;
   ThinMoePlan plan{};
   plan.early_stages = 4;
   plan.late_stages = 12;
   plan.gate_up = {.width = width,
-                  .blocks = shape.sms,
-                  .cluster = 1,
+                  .blocks = splits ? 2 * workers : workers,
+                  .cluster = splits ? 2 : 1,
                   .slots = 4,
                   .input_bytes = width * round_up(shape.hidden, Launch::kStageColumns),
                   .rest_bytes = 2 * width * slab::kRows * 4 + rank_bytes,  // two inboxes first
                   .least_bytes = kOverHalf,
-                  .deal = {shape.sms, shape.shared_width / slab::kRowPairs, shared_cost}};
+                  .deal = {workers, shape.shared_width / slab::kRowPairs, shared_cost}};
 
   const int slabs = shape.hidden / slab::kRows;
   const int cluster = 2 * slabs <= shape.sms ? 2 : 1;

@@ -63,6 +63,20 @@ TEST(ThinMoe, TheKernelsShareAnSmWhereLatencyMatters) {
   }
 }
 
+TEST(ThinMoe, AClusterOfTheFirstKernelHasOneJob) {
+  const ThinMoeLaunch launch = plan_thin_moe(flash(1, 256)).value_or(ThinMoePlan{}).gate_up;
+  ASSERT_EQ(launch.cluster, 2);
+  for (int worker = 0; worker < launch.blocks / 2; ++worker)
+    EXPECT_GE(launch.deal.job(worker, worker < launch.deal.busy ? 0 : 1), 6 * 8);
+  EXPECT_EQ(plan_thin_moe(flash(2, 256)).value_or(ThinMoePlan{}).gate_up.cluster, 1);
+}
+
+TEST(ThinMoe, NarrowExpertsAreThinUpToEightTokens) {
+  EXPECT_TRUE(prefers_thin_moe(flash(8, 256)));
+  EXPECT_FALSE(prefers_thin_moe(flash(9, 256)));
+  EXPECT_TRUE(prefers_thin_moe(flash(16, 2048)));
+}
+
 TEST(ThinMoe, OtherShapesHaveNoPlan) {
   EXPECT_FALSE(plan_thin_moe(flash(17, 256)));
   EXPECT_FALSE(plan_thin_moe(flash(1, 288)));

@@ -43,6 +43,12 @@ struct Header {
 };
 static_assert(sizeof(Header) <= Launch::kHeaderBytes);
 
+// For long waits. Without a time, the polling would take issue slots from the warps that work.
+__device__ __forceinline__ void sleep_until(uint64_t& barrier, uint32_t phase) {
+  while (!cuda::ptx::mbarrier_try_wait_parity(&barrier, phase, 2000U)) {
+  }
+}
+
 struct Block {
   Header& header;
   uint8_t* slots;  // of this warp's ring
@@ -68,8 +74,12 @@ struct Block {
     warpgroup == 0 ? named_barrier(2, kWarpgroupThreads) : named_barrier(3, kWarpgroupThreads);
   }
 
-  __device__ void wait_for_tiles() const {
-    while (!cuda::ptx::mbarrier_try_wait_parity(&header.has_tiles, 0)) {
+  __device__ void wait_for_tiles() const { sleep_until(header.has_tiles, 0); }
+
+  __device__ void wait_for_results() const {
+    namespace ptx = cuda::ptx;
+    while (!ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, &header.has_results,
+                                          0)) {
     }
   }
 

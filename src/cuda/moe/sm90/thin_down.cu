@@ -61,32 +61,34 @@ __device__ __forceinline__ void load_weights(const Params& params, const Block& 
 
 // Jobs whose rows are staged together. The shared expert's stands alone.
 struct Batch {
-  int end;
-  int rows = 0;
+  uint32_t ends;     // a bit for each job's last staged row
   int lane_row = 0;  // of h, for the staged row that has the lane's number
 
-  __device__ Batch(const Params& params, const Jobs& jobs, int first, int width) : end(first) {
-#pragma unroll 1
-    while (jobs.exists(end)) {
-      const Tile tile = jobs.tile(end);
-      const int count = __popc(tile.tokens);
-      if (rows + count > width) break;
-      const int place = lane_index() - rows;
-      if (place >= 0 && place < count)
-        lane_row = tile.row(__ffs(tile.tokens_after(place)) - 1, end < 0 ? 1 : params.top_k);
-      rows += count;
-      if (++end == 0) break;
+  __device__ Batch(const Params& params, const Jobs& jobs, int first, int width) {
+    const int lane = lane_index();
+    const bool has_job = (first >= 0 || lane == 0) && jobs.exists(first + lane);
+    int end = has_job ? __popc(jobs.tile(first + lane).tokens) : 0;
+    BS_UNROLL
+    for (int distance = 1; distance < width; distance *= 2) {
+      const int before = __shfl_up_sync(~0U, end, distance);
+      end += lane >= distance ? before : 0;
     }
-    end = uniform(end);
-    rows = uniform(rows);
+    ends = __reduce_or_sync(~0U, has_job && lane < width && end <= width ? 1U << (end - 1) : 0);
+    if (lane < rows()) {
+      const uint32_t earlier = ends & ((1U << lane) - 1);
+      const Tile tile = jobs.tile(first + __popc(earlier));
+      const int token = __ffs(tile.tokens_after(lane - (32 - __clz(earlier)))) - 1;
+      lane_row = tile.row(token, first < 0 ? 1 : params.top_k);
+    }
+    __syncwarp();
   }
+
+  __device__ int rows() const { return 32 - __clz(ends); }
 };
 
-// The results have a row for each of h's, the shared expert's last. The job's staged rows are from
-// `begin` up to `end`.
+// The results have a row for each of h's, the shared expert's last.
 template <int kWidth>
-__device__ __forceinline__ void send(const Params& params, const Block& block, const Jobs& jobs,
-                                     int lane_row, int begin, int end,
+__device__ __forceinline__ void send(const Block& block, const Jobs& jobs, int lane_row, int rows,
                                      const float (&sums)[kWidth / 2]) {
   const int pair = warpgroup_thread() / 4;
   const int owner = pair >= jobs.owned_pairs() ? 1 : 0;
@@ -97,7 +99,7 @@ __device__ __forceinline__ void send(const Params& params, const Block& block, c
     uint32_t* place = column + __shfl_sync(~0U, lane_row, row) * jobs.owned_pairs();
     const float scale = block.header.teams[block.warpgroup].scales[row];
     const uint32_t both = bf16_pair(sums[sum_index(n, 0)] * scale, sums[sum_index(n, 1)] * scale);
-    if (row < begin || row >= end) continue;
+    if (row >= rows) continue;
     if (jobs.is_split()) {
       store_to_rank(address_in_rank(place, owner), both,
                     address_in_rank(&block.header.has_results, owner));
@@ -118,19 +120,30 @@ __device__ __forceinline__ void multiply_jobs(const Params& params, const Block&
 #pragma unroll 1
   for (int n = jobs.first();;) {
     const Batch batch(params, jobs, n, kWidth);
-    if (batch.rows == 0) return;
-    stage_rows<kWidth, false>(block, read_only(params.h[n < 0]), batch.lane_row, batch.rows, input);
+    if (batch.ends == 0) return;
+    stage_rows<kWidth, false>(block, read_only(params.h[n < 0]), batch.lane_row, batch.rows(),
+                              input);
     const int result_row = batch.lane_row + (n < 0 ? params.tokens * params.top_k : 0);
+    const Job job = jobs.job(n);  // a batch's jobs differ only in what the loader brings
+    float kept[kWidth / 2] = {};
     int begin = 0;
 #pragma unroll 1
-    do {
+    for (uint32_t ends = batch.ends; ends != 0; ends &= ends - 1, ++n) {
       float sums[kWidth / 2];
-      multiplier.run(jobs.job(n), scales, sums);
+      multiplier.run(job, scales, sums);
       scales = {};  // which frees their registers
-      const int end = begin + __popc(jobs.tile(n).tokens);
-      send<kWidth>(params, block, jobs, result_row, begin, end, sums);
-      begin = end;
-    } while (++n < batch.end);
+      // Later jobs overwrite the rows beyond this one's.
+      BS_UNROLL
+      for (int i = 0; i < kWidth / 4; ++i) {
+        BS_UNROLL
+        for (int r = 0; r < 2; ++r) {
+          const int place = sum_index(i, r);
+          kept[place] = input_row(i) >= begin ? sums[place] : kept[place];
+        }
+      }
+      begin = __ffs(ends);
+    }
+    send<kWidth>(block, jobs, result_row, begin, kept);
   }
 }
 
@@ -177,8 +190,7 @@ __device__ __forceinline__ void consume(const Params& params, const Block& block
   multiply_jobs<kWidth>(params, block, jobs, scales);
   begin_kernel();  // for a warpgroup without jobs
   if (jobs.is_split()) {
-    while (!ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, has_results, 0)) {
-    }
+    block.wait_for_results();
   } else {
     block.meet_consumers();
   }

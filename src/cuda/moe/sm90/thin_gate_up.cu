@@ -6,6 +6,8 @@
 // first, in two inboxes by turns. A block with a slab of the shared expert routes only after that,
 // so memory is busy while the others route.
 //
+// With SMs to spare, a cluster of two blocks takes a single job, and its four warpgroups divide K.
+//
 // The next kernel may start once the prior one has ended, and relies on that.
 #include "cuda/moe/sm90/thin_routing.cuh"
 #include "cuda/moe/sm90/thin_rows.cuh"
@@ -19,7 +21,10 @@ class Jobs {
  public:
   __device__ Jobs(const Params& params, const Block& block) : params_(params), block_(block) {}
 
-  __device__ int first() const { return static_cast<int>(blockIdx.x) < deal().busy ? -1 : 0; }
+  __device__ bool is_split() const { return params_.launch.cluster == 2; }
+  __device__ int rank() const { return is_split() ? blockIdx.x % 2 : 0; }
+
+  __device__ int first() const { return worker() < deal().busy ? -1 : 0; }
   __device__ bool may_be_routed() const {
     return number(0) < params_.tokens * params_.top_k * slabs();
   }
@@ -34,16 +39,17 @@ class Jobs {
     return {params_,
             n < 0,
             tile(n).expert,
-            n < 0 ? static_cast<int>(blockIdx.x) : number(n) - tile_number(n) * slabs(),
+            n < 0 ? worker() : number(n) - tile_number(n) * slabs(),
             static_cast<int>(params_.x.columns),
-            block_.warpgroup,
-            Launch::kWarpgroups};
+            rank() * Launch::kWarpgroups + block_.warpgroup,
+            params_.launch.cluster * Launch::kWarpgroups};
   }
 
  private:
   __device__ const thin_moe::Deal& deal() const { return params_.launch.deal; }
+  __device__ int worker() const { return is_split() ? blockIdx.x / 2 : blockIdx.x; }
   __device__ int slabs() const { return params_.packed[0].slabs; }
-  __device__ int number(int n) const { return deal().job(blockIdx.x, n); }
+  __device__ int number(int n) const { return deal().job(worker(), n); }
   __device__ int tile_number(int n) const { return __umulhi(number(n), params_.slab_reciprocal); }
 
   const Params& params_;
@@ -56,16 +62,19 @@ __device__ __forceinline__ void load_weights(const Params& params, const Block& 
   if (jobs.first() < 0) loader.prefetch(jobs.job(-1), 0, params.early_stages);
   wait_for_prior_kernel();
   allow_next_kernel();
-  if (jobs.first() < 0) {
-    const Job job = jobs.job(-1);
+#pragma unroll 1
+  for (int n = jobs.first();; ++n) {
+    if (n == 0) {
+      if (!jobs.may_be_routed()) return;
+      block.wait_for_tiles();
+    }
+    if (n >= 0 && !jobs.exists(n)) return;
+    const Job job = jobs.job(n);
     loader.load(job, 0, params.launch.slots);
-    loader.prefetch(job, params.launch.slots, params.late_stages);
+    // Memory stays busy while the consumers quantize x.
+    if (n == jobs.first()) loader.prefetch(job, params.launch.slots, params.late_stages);
     loader.load(job, params.launch.slots);
   }
-  if (!jobs.may_be_routed()) return;
-  block.wait_for_tiles();
-#pragma unroll 1
-  for (int n = 0; jobs.exists(n); ++n) loader.load(jobs.job(n));
 }
 
 // The first warpgroup gets the sums of both.
@@ -87,6 +96,28 @@ __device__ __forceinline__ void add_halves(const Block& block, int turn,
     float* quad = sums + 4 * j;
     quad[0] += other.x, quad[1] += other.y, quad[2] += other.z, quad[3] += other.w;
   }
+}
+
+// The first block of a cluster gets the sums of both, in the inbox that its only job leaves free.
+template <int kWidth>
+__device__ __forceinline__ void add_blocks(const Block& block, int rank, int turn,
+                                           float (&sums)[kWidth / 2]) {
+  float* inbox =
+      reinterpret_cast<float*>(block.rest) + turn * kWidth * slab::kRows + warpgroup_thread();
+  uint64_t* has_results = &block.header.has_results;
+  if (rank == 1) {
+    BS_UNROLL
+    for (int i = 0; i < kWidth / 2; ++i) {
+      store_to_rank(address_in_rank(inbox + i * kWarpgroupThreads, 0), float_bits(sums[i]),
+                    address_in_rank(has_results, 0));
+    }
+    return;
+  }
+  if (threadIdx.x == 0) arrive_expecting(has_results, kWidth * slab::kRows * 4);
+  __syncwarp();
+  block.wait_for_results();
+  BS_UNROLL
+  for (int i = 0; i < kWidth / 2; ++i) sums[i] += inbox[i * kWarpgroupThreads];
 }
 
 template <int kWidth>
@@ -130,7 +161,10 @@ __device__ __forceinline__ void consume(const Params& params, const Block& block
     float sums[kWidth / 2];
     multiplier.run(job, scales, sums);
     add_halves<kWidth>(block, n & 1, sums);
-    if (block.warpgroup == 0) activate<kWidth>(params, block, job, jobs.tile(n), sums);
+    if (block.warpgroup == 0 && jobs.is_split())
+      add_blocks<kWidth>(block, jobs.rank(), ~n & 1, sums);
+    if (block.warpgroup == 0 && jobs.rank() == 0)
+      activate<kWidth>(params, block, job, jobs.tile(n), sums);
   }
 }
 
@@ -139,6 +173,10 @@ __global__ void __maxnreg__(kRegisters) gate_up_kernel(const __grid_constant__ P
   extern __shared__ __align__(shared_tile::kAlignment) uint8_t shared_bytes[];
   const Block block(params.launch, shared_bytes);
   block.initialize(params);
+  if (params.launch.cluster > 1) {
+    cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+    cuda::ptx::barrier_cluster_wait();
+  }
   if (!block.is_loader()) {
     consume<kWidth>(params, block);
   } else if (elect_one()) {
@@ -151,7 +189,8 @@ __global__ void __maxnreg__(kRegisters) gate_up_kernel(const __grid_constant__ P
 void launch_gate_up(const Stream& stream, const Params& params) {
   const Launch& plan = params.launch;
   launch(stream, plan.width == 8 ? gate_up_kernel<8> : gate_up_kernel<16>,
-         {dim3(plan.blocks), kThreads, static_cast<std::size_t>(plan.shared_bytes())}, params);
+         {dim3(plan.blocks), kThreads, static_cast<std::size_t>(plan.shared_bytes()), plan.cluster},
+         params);
 }
 
 }  // namespace blockscale::gpu::sm90::thin_experts

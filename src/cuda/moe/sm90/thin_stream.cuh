@@ -23,7 +23,7 @@ struct PackedStage {
 static_assert(sizeof(PackedStage) <= Launch::kSlotBytes);
 static_assert(Launch::kSlotBytes % shared_tile::kAlignment == 0);
 
-// One of `parts` runs of a slab's stages. It has at least one.
+// One of 1, 2 or 4 `parts`, which are runs of a slab's stages. It has at least one.
 struct Job {
   bool is_shared;
   bool is_fp8;
@@ -39,8 +39,8 @@ struct Job {
         expert(expert),
         slab(slab) {
     const int stages = is_fp8 ? columns / kBoxColumns : ceil_div(columns, Launch::kStageColumns);
-    begin = stages * part / parts;
-    end = stages * (part + 1) / parts;
+    begin = stages * part >> parts / 2;
+    end = stages * (part + 1) >> parts / 2;
   }
 };
 
@@ -68,7 +68,7 @@ class Loader {
   __device__ void load(const Job& job, int from = 0, int to = kMaxDimension) {
 #pragma unroll 1
     for (int stage = job.begin + from; stage < smaller(job.begin + to, job.end); ++stage) {
-      block_.ring().wait_until_empty(position_);
+      sleep_until(block_.ring().empty[position_.slot], position_.phase ^ 1);
       uint64_t* full = &block_.ring().full[position_.slot];
       uint8_t* slot = block_.slots + position_.slot * Launch::kSlotBytes;
       if (job.is_fp8) {
