@@ -27,9 +27,12 @@ TEST(ThinMoe, EachJobIsDealtOnce) {
 }
 
 TEST(ThinMoe, ATileHasEachTokensFirstSlot) {
-  const std::array<thin_moe::Choice, 3> choices = {{{{1, 2, 3, -1, -1, -1, -1, -1}},
-                                                    {{4, 5, 5, -1, -1, -1, -1, -1}},
-                                                    {{0, 1, 2, 3, 4, 6, 7, 5}}}};
+  const std::array<std::array<int, 8>, 3> ids = {
+      {{1, 2, 3, 4095, -1, -1, -1, -1}, {4, 5, 5, -1, -1, -1, -1, -1}, {0, 1, 2, 3, 4, 6, 7, 5}}};
+  std::array<thin_moe::Choice, 3> choices{};
+  for (int i = 0; i < 24; ++i) choices.at(i / 8).set(i % 8, ids.at(i / 8).at(i % 8));
+  EXPECT_EQ(choices[0].expert(3), 4095);
+  EXPECT_EQ(choices[0].expert(7), -1);
   const thin_moe::Tile tile = thin_moe::find_tile(choices.data(), 3, 5);
   EXPECT_EQ(tile.tokens, 0b110U);
   EXPECT_EQ(tile.tokens_after(1), 0b100U);

@@ -193,10 +193,12 @@ def add_thin_experts():
         arguments = thin_experts.kernel_call, tokens, shared
         add(f"thin-experts-{name}", *arguments, **options, under=under)
 
-    call("8", 3, "fp8")
-    call("16", 13, "fp8", hidden=640, widths=(384, 256))
-    # With so few SMs, the down product has no clusters.
-    call("unsplit", 5, "mxfp4", {"num_sms": 9}, widths=(640, 128))
+    # A check of up to 8 tokens repeats its call until it has 33 rows.
+    call("8", 8, "fp8", {"num_sms": 16})
+    call("16", 13, "fp8", {"num_sms": 20}, hidden=640, widths=(384, 256))
+    # With SMs to spare, the first product has clusters. With few, the down product has none.
+    call("split", 9, "fp8", hidden=1024, widths=(128, 128), top_k=1)
+    call("unsplit", 9, "mxfp4", {"num_sms": 9}, widths=(640, 128))
 
 
 def add_indexer():

@@ -19,9 +19,34 @@ inline constexpr int kMaxTokens = 16;
 inline constexpr int kMaxSlots = 8;
 inline constexpr int kMaxPairs = kMaxTokens * kMaxSlots;
 
-// A token's local experts, with -1 for none.
+// A token's local experts, with -1 for none. Each has its slot in the low bits, so the first slot
+// that names an expert is a minimum, and Hopper takes two of those in an instruction.
 struct alignas(16) Choice {
-  std::int16_t experts[kMaxSlots];
+  static constexpr int kMaxExperts = (1 << 15) / kMaxSlots;
+
+  std::int16_t keys[kMaxSlots];
+
+  BS_INLINE int expert(int slot) const { return keys[slot] >> 3; }
+  BS_INLINE void set(int slot, int expert) {
+    keys[slot] = static_cast<std::int16_t>(expert * kMaxSlots + slot);
+  }
+
+  // Or kMaxSlots.
+  BS_INLINE uint32_t first_slot(int expert) const {
+    const auto offset = static_cast<uint16_t>(-expert * kMaxSlots);
+#ifdef __CUDA_ARCH__
+    const uint4 words = *reinterpret_cast<const uint4*>(keys);
+    uint32_t both = kMaxSlots * 0x10001U;
+    BS_UNROLL
+    for (const uint32_t word : {words.x, words.y, words.z, words.w})
+      both = __viaddmin_u16x2(word, offset * 0x10001U, both);
+    return smaller(both >> 16, both & 0xFFFF);
+#else
+    uint16_t first = kMaxSlots;
+    for (const std::int16_t key : keys) first = smaller(first, static_cast<uint16_t>(key + offset));
+    return first;
+#endif
+  }
 };
 
 // An expert with all of its tokens.
@@ -52,11 +77,7 @@ BS_INLINE Tile find_tile(const Choice* choices, int tokens, int expert) {
   Tile tile{0, expert, 0};
   BS_ROLLED
   for (int token = tokens - 1; token >= 0; --token) {
-    const Choice choice = choices[token];
-    uint32_t first = kMaxSlots;
-    BS_UNROLL
-    for (int slot = kMaxSlots - 1; slot >= 0; --slot)
-      first = choice.experts[slot] == expert ? slot : first;
+    const uint32_t first = choices[token].first_slot(expert);
     tile.slots = tile.slots << 4 | first;
     tile.tokens = tile.tokens << 1 | (first < kMaxSlots ? 1 : 0);
   }

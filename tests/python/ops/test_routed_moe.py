@@ -68,6 +68,19 @@ def test_every_pair_may_have_an_expert_of_its_own(auto_device):
     whole.check(whole.x(16), torch.randperm(128, device=auto_device).view(16, 8))
 
 
+@pytest.mark.parametrize("score", ["sqrtsoftplus", "sigmoid"])
+@pytest.mark.parametrize("logit", [-30.0, -4.85, 0.0, 15.0, 90.0, 200.0])
+def test_near_ties_are_decided_as_route_does(auto_device, score, logit):
+    """The logits of a token lie within 1e-7 to 1 of each other."""
+    whole = random_whole(auto_device, experts=4, all_experts=70, score=score, bias=None)
+    whole.router.weight[:, 0] = logit
+    x = whole.x(8) * torch.logspace(-7, 0, 8, device=auto_device).bfloat16()[:, None]
+    x[:, 0] = 1
+    expert_map = torch.arange(70, device=auto_device).int() % 4
+    options = {"expert_map": expert_map, "shared": whole.shared, **FLOAT32}
+    assert_equal(whole(x, **options), whole.layer.moe(x, *whole.route(x), **options))
+
+
 def test_ties_go_to_the_lower_expert(auto_device):
     whole = random_whole(auto_device, all_experts=70, bias=None)
     whole.router.weight.zero_()

@@ -9,6 +9,8 @@ namespace {
 
 using thin_experts::Params;
 
+static_assert(kMaxExperts <= thin_moe::Choice::kMaxExperts);
+
 template <class AnyProjection>
 bool is_packed_for_fp8(const AnyProjection& projection) {
   const auto* packed = std::get_if<PackedView>(&projection.weight);

@@ -97,6 +97,12 @@ struct Block {
     }
     __syncthreads();
   }
+
+  // For racecheck: no warp exits while others are at a named barrier.
+  __device__ void finish() const {
+    __syncwarp();
+    __syncthreads();
+  }
 };
 
 __device__ __forceinline__ int warpgroup_thread() { return threadIdx.x % kWarpgroupThreads; }

@@ -206,11 +206,12 @@ __global__ void __maxnreg__(kRegisters) down_kernel(const __grid_constant__ Para
   if (is_split) ptx::barrier_cluster_arrive(ptx::sem_relaxed);
   if (!block.is_loader()) {
     consume<kWidth>(params, block);
-    return;
+  } else {
+    if (elect_one()) load_weights(params, block);
+    __syncwarp();
+    if (is_split) ptx::barrier_cluster_wait();
   }
-  if (elect_one()) load_weights(params, block);
-  __syncwarp();
-  if (is_split) ptx::barrier_cluster_wait();
+  block.finish();
 }
 
 }  // namespace

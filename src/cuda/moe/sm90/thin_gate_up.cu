@@ -145,13 +145,16 @@ __device__ __forceinline__ void consume(const Params& params, const Block& block
   Multiplier<kWidth> multiplier(params, block, block.input);
   auto* ranks = reinterpret_cast<uint32_t*>(block.rest) + 2 * kWidth * slab::kRows;
   if (blockIdx.x == 0) prefetch_bias(params);
-  wait_for_prior_kernel();
   Fp8Scales scales;
-  if (jobs.first() < 0 && params.is_shared_fp8()) scales.fetch(params, jobs.job(-1));
+  if (jobs.first() < 0) {
+    wait_for_prior_kernel();
+    if (params.is_shared_fp8()) scales.fetch(params, jobs.job(-1));
+  }
 #pragma unroll 1
   for (int n = jobs.first();; ++n) {
     if (n == 0) {
       if (!jobs.may_be_routed()) return;
+      wait_for_prior_kernel();  // after what the compiler takes out of this loop
       find_tiles<false>(params, block, ranks);
     }
     if (n >= 0 && __any_sync(~0U, !jobs.exists(n))) return;
@@ -182,6 +185,7 @@ __global__ void __maxnreg__(kRegisters) gate_up_kernel(const __grid_constant__ P
   } else if (elect_one()) {
     load_weights(params, block);
   }
+  block.finish();
 }
 
 }  // namespace

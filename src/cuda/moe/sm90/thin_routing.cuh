@@ -1,5 +1,8 @@
 // From the logits, or from given ids, to a block's list of tiles. Every block of both kernels does
 // this for itself, and all get the same list. The choice and the weights have route()'s bits.
+//
+// Exact scores are long chains with branches, one for each token. So the choice is made on
+// estimates, and made again on exact scores if two places are too close to call.
 #pragma once
 
 #include "core/moe/routing.h"
@@ -9,13 +12,48 @@
 
 namespace blockscale::gpu::sm90::thin_experts {
 
+inline constexpr float kEstimateError = 1e-5F;
+
 __device__ __forceinline__ void prefetch_bias(const Params& params) {
   if (params.router.bias.data != nullptr)
     prefetch_chunk<false>(params.router.bias, 0, threadIdx.x * 8);
 }
 
+// One instruction each. Being volatile, they get no branch around them.
+__device__ __forceinline__ float quick_exp2(float x) {
+  asm volatile("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ __forceinline__ float quick_log2(float x) {
+  asm volatile("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ __forceinline__ float quick_rsqrt(float x) {
+  asm volatile("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within kEstimateError of score_of(), or else infinite.
+__device__ __forceinline__ float estimate_score(Score score, float logit) {
+  const float power = quick_exp2(smaller(logit, 20.0F) * 1.44269504F);
+  const float logarithm = quick_log2(1 + power) * 0.69314718F;
+  const float series = power * fmaf(power, -0.5F, 1);
+  const float softplus = power < 0x1p-7F ? series : fmaxf(logit, logarithm);
+  const bool is_sigmoid = score == Score::kSigmoid;
+  const float inverse_root = quick_rsqrt(is_sigmoid ? 1 + power : softplus + 1e-20F);
+  const float estimate = (is_sigmoid ? power * inverse_root : softplus) * inverse_root;
+  return logit < 100 ? estimate : INFINITY;
+}
+
+// Whether exact scores would be in the same order. Adding the bias rounds too.
+__device__ __forceinline__ bool is_clear(uint32_t higher, uint32_t lower) {
+  const float value = value_of(higher);
+  return value - value_of(lower) > fmaf(fabsf(value), 1e-6F, 2 * kEstimateError);
+}
+
 // A thread takes an expert. Its logits pass through `ranks`, so that all are in flight at once.
-__device__ __forceinline__ void rank_experts(const Params& params, uint32_t* ranks) {
+__device__ __forceinline__ void estimate_ranks(const Params& params, uint32_t* ranks) {
+  constexpr int kAtOnce = 4;
   const RouteArguments& router = params.router;
   const auto experts = static_cast<int>(router.logits.columns);
 #pragma unroll 1
@@ -28,16 +66,43 @@ __device__ __forceinline__ void rank_experts(const Params& params, uint32_t* ran
     const float bias = router.bias.data == nullptr ? 0 : load(router.bias, 0, e);
     wait_for_copies<0>();
 #pragma unroll 1
-    for (int token = 0; token < params.tokens; ++token) {
-      uint32_t& place = ranks[token * experts + e];
-      place = rank_of(score_of(router.score, bits_float(place), 0) + bias);
+    for (int first = 0; first < params.tokens; first += kAtOnce) {
+      uint32_t* places = ranks + first * experts + e;
+      uint32_t bits[kAtOnce];
+      BS_UNROLL
+      for (int i = 0; i < kAtOnce; ++i)
+        bits[i] = first + i < params.tokens ? places[i * experts] : 0;
+      BS_UNROLL
+      for (uint32_t& word : bits)
+        word = rank_of(estimate_score(router.score, bits_float(word)) + bias);
+      BS_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i < params.tokens) places[i * experts] = bits[i];
+      }
     }
   }
 }
 
-// Lane l gets the id of slot l.
+// A warp takes the token. Each lane writes the ranks that it reads in choose().
+__device__ __forceinline__ void rank_exactly(const RouteArguments& router, int token,
+                                             uint32_t* ranks) {
+  const float* logits =
+      static_cast<const float*>(router.logits.data) + token * router.logits.row_stride;
+#pragma unroll 1
+  for (int e = lane_index(); e < router.logits.columns; e += kWarpThreads) {
+    const float bias = router.bias.data == nullptr ? 0 : load(router.bias, 0, e);
+    ranks[e] = rank_of(score_of(router.score, logits[e], 0) + bias);
+  }
+  __syncwarp();
+}
+
+struct Chosen {
+  int id;         // of the lane's slot
+  bool is_clear;  // of each slot against the next, and of the last against all others
+};
+
 template <int kLaneExperts>
-__device__ __forceinline__ int choose(const uint32_t* ranks, int experts, int top_k) {
+__device__ __forceinline__ Chosen choose(const uint32_t* ranks, int experts, int top_k) {
   uint32_t mine[kLaneExperts];
   BS_UNROLL
   for (int i = 0; i < kLaneExperts; ++i) {
@@ -45,23 +110,40 @@ __device__ __forceinline__ int choose(const uint32_t* ranks, int experts, int to
     mine[i] = e < experts ? ranks[e] : kUnranked;
   }
   int id = -1;
+  uint32_t own = kUnranked;
 #pragma unroll 1
-  for (int slot = 0; slot < top_k; ++slot) {
+  for (int slot = 0;; ++slot) {
     uint32_t best = kUnranked;
     BS_UNROLL
     for (const uint32_t rank : mine) best = larger(best, rank);
+    const uint32_t winner = __reduce_max_sync(~0U, best);
+    own = slot == lane_index() ? winner : own;
     int first = 0;
     BS_UNROLL
     for (int i = kLaneExperts - 1; i >= 0; --i) first = mine[i] == best ? i : first;
-    const bool is_best = best == __reduce_max_sync(~0U, best);
+    if (slot == top_k) break;
     const int place =
-        __reduce_min_sync(~0U, is_best ? first * kWarpThreads + lane_index() : experts);
+        __reduce_min_sync(~0U, best == winner ? first * kWarpThreads + lane_index() : experts);
     BS_UNROLL
     for (int i = 0; i < kLaneExperts; ++i)
       mine[i] = place - lane_index() == i * kWarpThreads ? kUnranked : mine[i];
     id = slot == lane_index() ? place : id;
   }
-  return id;
+  const bool leads = is_clear(own, __shfl_down_sync(~0U, own, 1));
+  return {id, __all_sync(~0U, leads || lane_index() >= top_k) != 0};
+}
+
+// Lane l gets the id of slot l. `ranks` has the token's estimates.
+__device__ __forceinline__ int choose_exactly(const Params& params, int token, uint32_t* ranks) {
+  constexpr int kMost = plan::ThinMoePlan::kMaxRanked / kWarpThreads;
+  const auto experts = static_cast<int>(params.router.logits.columns);
+#pragma unroll 1
+  for (bool is_exact = false;; is_exact = true) {
+    const Chosen chosen = experts <= 8 * kWarpThreads ? choose<8>(ranks, experts, params.top_k)
+                                                      : choose<kMost>(ranks, experts, params.top_k);
+    if (chosen.is_clear || is_exact) return chosen.id;
+    rank_exactly(params.router, token, ranks);
+  }
 }
 
 // Of the lane's slot. The first block also writes the router's results.
@@ -88,7 +170,7 @@ __device__ __forceinline__ void list_tiles(const Params& params, const Block& bl
   Header& header = block.header;
   const int token = threadIdx.x / kMaxSlots;
   const int slot = threadIdx.x % kMaxSlots;
-  const int expert = token < params.tokens ? header.choices[token].experts[slot] : -1;
+  const int expert = token < params.tokens ? header.choices[token].expert(slot) : -1;
   const Tile tile = thin_moe::find_tile(header.choices, params.tokens, expert);
   const bool leads = expert >= 0 && tile.is_led_by(token, slot);
   const uint32_t leaders = __ballot_sync(~0U, leads);
@@ -117,24 +199,21 @@ __device__ __forceinline__ void find_tiles(const Params& params, const Block& bl
   const auto ranked = static_cast<int>(params.router.logits.columns);
   const bool chooses = params.ids.data == nullptr;
   if (chooses) {
-    rank_experts(params, ranks);
+    estimate_ranks(params, ranks);
     block.meet_consumers();
   }
 #pragma unroll 1
   for (int token = block.warp; token < params.tokens; token += kConsumerWarps) {
     int64_t id = -1;
     if (chooses) {
-      const uint32_t* own = ranks + token * ranked;
-      id = ranked <= 8 * kWarpThreads
-               ? choose<8>(own, ranked, params.top_k)
-               : choose<plan::ThinMoePlan::kMaxRanked / kWarpThreads>(own, ranked, params.top_k);
+      id = choose_exactly(params, token, ranks + token * ranked);
     } else if (lane_index() < params.top_k) {
       id = load_id(params.ids, token, lane_index());
     }
     const float weight = kWeighs ? params.routing.scale * weigh(params, token, id) : 0;
     if (lane_index() < kMaxSlots) {
-      block.header.choices[token].experts[lane_index()] =
-          static_cast<std::int16_t>(local_expert(params.routing, params.experts, id));
+      block.header.choices[token].set(lane_index(),
+                                      local_expert(params.routing, params.experts, id));
       if (kWeighs) block.header.weights[token][lane_index()] = weight;
     }
     __syncwarp();

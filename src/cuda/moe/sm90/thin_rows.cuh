@@ -13,6 +13,13 @@ namespace blockscale::gpu::sm90::thin_experts {
 
 inline constexpr int kPieceColumns = kWarpThreads * kChunk;
 
+__device__ __forceinline__ void prefetch_if(bool condition, const void* address) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p prefetch.global.L2 [%1]; }" ::"r"(int{condition}),
+      "l"(address)
+      : "memory");
+}
+
 // The largest magnitude_bits() of a warp's chunks of bfloat16.
 __device__ __forceinline__ uint32_t piece_amax(const RawChunk<kChunk>& chunk) {
   uint32_t halves = 0;
@@ -52,7 +59,13 @@ __device__ __forceinline__ void stage_rows(const Block& block, const MatrixView&
       sources[i] = static_cast<const uint16_t*>(source.data) + column(i) +
                    uint64_t{__shfl_sync(~0U, source_row, row(i))} * stride;
     }
-    if (!kIsX) begin_kernel();
+    if (!kIsX) {
+      // Only a use keeps the addresses' arithmetic ahead of the wait.
+      BS_UNROLL
+      for (int i = 0; i < Team::kWarpPieces; ++i)
+        prefetch_if(row(i) < count && column(i) == 0, sources[i]);
+      begin_kernel();
+    }
     RawChunk<kChunk> chunks[Team::kWarpPieces];
     BS_UNROLL
     for (int i = 0; i < Team::kWarpPieces; ++i) {
