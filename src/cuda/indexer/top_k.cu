@@ -23,7 +23,7 @@ constexpr int kRoom = 6144;           // for candidates
 constexpr int kBatch = 16;            // loads that a thread has in flight
 constexpr int kSlice = 1 << 14;       // no shorter row is worth a second block
 constexpr int kLongRow = 2 * kSlice;  // nor is a cluster worth it up to here
-static_assert(kRoom >= kMaxSelected && kLongRow >= kMaxSelected &&
+static_assert(kRoom >= kMaxSelected && kRoom <= kSlice && kLongRow >= kMaxSelected &&
               (32 - kFirstDigitBits) % kDigitBits == 0 && kPositionBits % kDigitBits == 0);
 
 // What is known of the k-th merit: its bits from `shift` up. `above` merits beat those bits, and
@@ -72,16 +72,17 @@ class Selector {
   // Leaves the candidates with the first block. The bins start as zeros.
   __device__ Bar narrow_down(const Team& team, const float* row, int length) {
     Bar bar{0, 64, 0, length};
-    if (length > kRoom) {
-      for_each_batch(team, row, length, [&](const uint32_t(&ranks)[kBatch], int) {
-        BS_UNROLL
-        for (const uint32_t rank : ranks)
-          atomicAdd(&shared_.bins[rank >> (32 - kFirstDigitBits)], 1);
-      });
-      // The lowest bin also counted what lies beyond the row.
-      bar = add_digit<kFirstDigitBits>(team, bar);
-      bar.level = smaller(bar.level, length - bar.above);
+    if (length <= kRoom) {
+      take_all(row, length);
+      return add_digit<kFirstDigitBits>(Team{1, 0}, bar);
     }
+    for_each_batch(team, row, length, [&](const uint32_t(&ranks)[kBatch], int) {
+      BS_UNROLL
+      for (const uint32_t rank : ranks) count_first_digit(rank);
+    });
+    // The lowest bin also counted what lies beyond the row.
+    bar = add_digit<kFirstDigitBits>(team, bar);
+    bar.level = smaller(bar.level, length - bar.above);
     while (bar.above + bar.level > kRoom) {
       for_each_batch(team, row, length, [&](const uint32_t(&ranks)[kBatch], int first) {
         BS_UNROLL
@@ -102,12 +103,6 @@ class Selector {
   __device__ uint64_t finish(Bar bar) {
     const Team alone{1, 0};
     const int count = shared_.count;
-    if (bar.shift == 64) {
-#pragma unroll 2
-      for (int i = threadIdx.x; i < count; i += kThreads)
-        atomicAdd(&shared_.bins[shared_.candidates[i] >> (64 - kFirstDigitBits)], 1);
-      bar = add_digit<kFirstDigitBits>(alone, bar);
-    }
     while (bar.above + bar.level > k_) {
 #pragma unroll 2
       for (int i = threadIdx.x; i < count; i += kThreads) count_digit(bar, shared_.candidates[i]);
@@ -151,6 +146,26 @@ class Selector {
   }
 
  private:
+  // A short row would fill little of a batch.
+  __device__ void take_all(const float* row, int length) {
+    constexpr int kLoads = 4;
+    if (threadIdx.x == 0) shared_.count = length;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < length; first += kLoads * kThreads) {
+      float values[kLoads];
+      BS_UNROLL
+      for (int i = 0; i < kLoads; ++i)
+        values[i] = __ldcg(row + smaller(first + i * kThreads, length - 1));
+      BS_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        const int position = first + i * kThreads;
+        if (position >= length) break;
+        shared_.candidates[position] = merit_of(rank_of(values[i]), position);
+        count_first_digit(rank_of(values[i]));
+      }
+    }
+  }
+
   // Calls visit(ranks, the position of the first); the others follow kThreads apart. Whole warps
   // take part, and beyond the row they get kUnranked. Each pass turns back from where the last one
   // ended, so its first batch is still in registers, and the next ones in the L2.
@@ -190,6 +205,10 @@ class Selector {
     BS_UNROLL
     for (int i = 0; i < kBatch; ++i)
       ranks_[i] = i * kThreads < left ? rank_of(values[i]) : kUnranked;
+  }
+
+  __device__ void count_first_digit(uint32_t rank) {
+    atomicAdd(&shared_.bins[rank >> (32 - kFirstDigitBits)], 1);
   }
 
   __device__ void count_digit(const Bar& bar, uint64_t merit) {
