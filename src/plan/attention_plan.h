@@ -7,19 +7,20 @@
 
 namespace blockscale::plan {
 
+inline constexpr int kAttentionTileEntries = 64;
+
 // A block takes one token, some of its heads, and its entries in tiles. Times are in us.
 struct AttentionKernel {
   int heads;
-  int tile_entries;
   int most_splits;
   int blocks_per_sm;
   float start, tile, join;      // of a lone block
   float busy_start, busy_tile;  // what a block adds to the time of a full SM
 };
 
-inline constexpr AttentionKernel kAttention8 = {8, 32, 16, 4, 1.6F, 0.7F, 0.7F, 0.4F, 0.45F};
-inline constexpr AttentionKernel kAttention16 = {16, 32, 16, 3, 1.8F, 0.9F, 0.8F, 0.7F, 0.55F};
-inline constexpr AttentionKernel kAttention64 = {64, 64, 4, 1, 2.5F, 1.8F, 1.5F, 1.7F, 1.8F};
+inline constexpr AttentionKernel kAttention8 = {8, 10, 2, 3.0F, 1.2F, 0.8F, 0.6F, 1.0F};
+inline constexpr AttentionKernel kAttention16 = {16, 10, 2, 3.5F, 1.4F, 1.0F, 0.8F, 1.3F};
+inline constexpr AttentionKernel kAttention64 = {64, 5, 1, 6.0F, 1.9F, 3.0F, 3.5F, 1.9F};
 
 struct AttentionShape {
   int64_t tokens;
@@ -39,7 +40,7 @@ constexpr float estimate(const AttentionPlan& plan, const AttentionShape& shape,
   const AttentionKernel& kernel = plan.kernel;
   const int64_t blocks = shape.tokens * ceil_div(shape.heads, kernel.heads) * plan.splits;
   const auto tiles = static_cast<float>(
-      ceil_div(smaller(shape.entries, kUsualEntries), kernel.tile_entries * plan.splits));
+      ceil_div(smaller(shape.entries, kUsualEntries), kAttentionTileEntries * plan.splits));
   const float join = plan.splits > 1 ? kernel.join : 0;
   const auto waves = static_cast<float>(ceil_div(blocks, sms * kernel.blocks_per_sm));
   const auto turns = static_cast<float>(ceil_div(blocks, sms));

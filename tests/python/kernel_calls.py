@@ -231,9 +231,9 @@ def add_attention():
     def call(name, tokens, heads, lengths, under=None, **options):
         add(f"attention-{name}", sparse.kernel_call, tokens, heads, lengths, **options, under=under)
 
-    alone, few = {"batch_invariant": True}, {"batch_invariant": True, "num_sms": 2}
+    few = {"batch_invariant": True, "num_sms": 1}
     for heads in (8, 16):
-        call(f"narrow-{heads}", 3, heads, (70, 137), alone, derived=2, fused=True)
+        call(f"narrow-{heads}", 5, heads, (70, 137), few, derived=2, fused=True)
     call("narrow-split", 2, 16, (128, 300), fused=True)
     call("wide", 3, 72, (70, 137), few, derived=2, fused=True)
     call("wide-split", 2, 24, (128, 500), page_sizes=(2, None))

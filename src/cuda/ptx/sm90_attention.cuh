@@ -52,6 +52,14 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
   return x;
 }
 
+// The lane's number. What follows from it is not worked out before a loop, to be held in registers.
+__device__ __forceinline__ int fresh_lane() {
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane < 32);
+  return static_cast<int>(lane);
+}
+
 // These read only under `condition`, without a branch, so nothing waits until the value is used.
 __device__ __forceinline__ uint32_t load_or(bool condition, const void* address, uint32_t value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
@@ -77,10 +85,10 @@ __device__ __forceinline__ void gather_or_zero(void* destination, const void* so
       : "memory");
 }
 
-__device__ __forceinline__ void gather_word_or_zero(void* destination, const void* source,
+__device__ __forceinline__ void gather_pair_or_zero(void* destination, const void* source,
                                                     bool exists) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(destination)),
-               "l"(source), "r"(exists ? 4 : 0)
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(destination)),
+               "l"(source), "r"(exists ? 8 : 0)
                : "memory");
 }
 

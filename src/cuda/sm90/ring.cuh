@@ -56,6 +56,13 @@ struct Ring {
   __device__ void wait_until_full(Position at) { wait(full[at.slot], at.phase); }
   __device__ void wait_until_empty(Position at) { wait(empty[at.slot], at.phase ^ 1); }
 
+  // For long waits beside busy warps, from which polling would take a sixth of the issue slots.
+  __device__ void sleep_until_empty(Position at) {
+    constexpr uint32_t kNanoseconds = 1'000'000;
+    while (!cuda::ptx::mbarrier_try_wait_parity(&empty[at.slot], at.phase ^ 1, kNanoseconds + 0)) {
+    }
+  }
+
   // Each thread counts. If one lane spoke for its warp, racecheck could not follow.
   //
   // An arrival can overtake plain loads, and does when stores back up. So a slot that TMA refills

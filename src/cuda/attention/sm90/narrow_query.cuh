@@ -1,117 +1,104 @@
-// The narrow kernel's queries, as the A operands of its first product.
+// Makes a token's queries the B operand of the narrow kernel's first product.
 #pragma once
 
-#include "cuda/attention/sm90/results.cuh"
+#include "cuda/attention/sm90/narrow_memory.cuh"
 
 namespace blockscale::gpu::sm90 {
 
-inline constexpr int kOctet = 8;  // heads
-inline constexpr int kStripColumns = attention::kCodesPerScale;
-inline constexpr int kStripSteps = kStripColumns / 16;
-inline constexpr int kWarpStrips = kQuarterColumns / kStripColumns;
-
-// Only the last strip of the last quarter is bfloat16.
-__device__ __forceinline__ bool is_rotary(int quarter, int strip) {
-  return strip == kWarpStrips - 1 && quarter == kQuarters - 1;
-}
-
-// One warp's quarter of the columns. A lane holds head lane / 4 of each octet.
-//
-// Beside codes, which become float16 in one instruction, a strip of a head is float16 too, after a
-// power of two has brought its largest value to about 200.
-template <int kOctets>
+// A worker takes two heads, as far as they go. Beside codes, a strip of a head is float16.
+template <int kHeads>
 class NarrowQuery {
  public:
-  __device__ NarrowQuery(const AttentionParams& params, const Unit& unit, int quarter)
-      : quarter_(quarter) {
-    const int lane = lane_index();
-    for_each_strip([&](int strip, int octet) {
-      const int head = smaller(octet * kOctet + lane / 4, unit.heads - 1);
-      const auto* pairs = reinterpret_cast<const uint32_t*>(
-          query_of(params.problem, unit.token, unit.first_head + head) +
-          (quarter * kWarpStrips + strip) * kStripColumns);
-      BS_UNROLL
-      for (int i = 0; i < kPairs; ++i) pairs_[strip][octet][i] = pairs[pair_number(strip, i)];
-    });
-  }
+  __device__ NarrowQuery(const AttentionParams& params, NarrowMemory<kHeads>& memory, int warp)
+      : params_(params), memory_(memory), warp_(warp) {}
 
-  // The whole block calls this. `squares` is its shared memory.
-  __device__ void prepare(const AttentionParams& params, const Rotation& rotation,
-                          float (&squares)[kOctets * kOctet][kQuarters]) {
-    if (params.problem.prepare_q) normalize_and_rotate(params.problem.norm_eps, rotation, squares);
-    for_each_strip([&](int strip, int octet) {
-      factors_[strip][octet] = params.log2_scale;
-      if (!is_rotary(quarter_, strip)) factors_[strip][octet] *= to_fp16(pairs_[strip][octet]);
-    });
-  }
-
-  // The operand's 16 rows are the two octets, or else one octet for each of the strips.
-  __device__ void operand(int strip, int step, uint32_t (&a)[4]) const {
+  // Heads that do not exist become zeros.
+  __device__ void request(const Unit& unit) const {
+    if (!has_heads()) return;
     BS_UNROLL
-    for (int i = 0; i < 4; ++i)
-      a[i] = (kOctets == 1 ? pairs_[i % 2][0] : pairs_[strip][i % 2 % kOctets])[2 * step + i / 2];
+    for (int i = 0; i < 4; ++i) {
+      const int row = 2 * warp_ + i / 2;
+      const uint16_t* head = query_of(params_.problem, unit.token, unit.first_head + row);
+      gather_or_zero(&memory_.query[strip(i % 2)].chunk(row, lane_ % 8),
+                     head + 8 * (i % 2 * kWarpThreads + lane_), row < unit.heads);
+    }
+    commit_copies();
   }
 
-  static __device__ constexpr int half_of(int strip, int octet) {
-    return kOctets == 1 ? strip : octet;
+  // All workers call this. A lane takes one step's columns in each half of a head.
+  __device__ void prepare(const Rotation& rotation) const {
+    if (has_heads()) {
+      angles()[lane_] = rotation.own_angle();
+      wait_for_copies<0>();
+      __syncwarp();
+      prepare_head(2 * warp_ + lane_ / 4 % 2);
+    }
+    wait_for_workers();
   }
-
-  // What turns a strip's product into its share of a score.
-  __device__ float factor(int strip, int octet) const { return factors_[strip][octet]; }
 
  private:
-  static constexpr int kPairs = 2 * kStripSteps;
+  static constexpr int kPairs = kStepValues / 2;
+  using Pairs = uint32_t[kPairs];
 
-  template <class Visit>
-  static __device__ void for_each_strip(Visit visit) {
+  __device__ bool has_heads() const { return kHeads == 2 * kWorkers || 2 * warp_ < kHeads; }
+  __device__ float2* angles() const { return memory_.angles[warp_]; }
+  __device__ int strip(int half) const { return half * kStrips / 2 + lane_ / 8; }
+  __device__ bool is_rotary(int half) const { return half == 1 && strip(1) == kStrips - 1; }
+
+  __device__ void prepare_head(int row) const {
+    const auto chunk = [&](int half, int i) -> uint4& {
+      return memory_.query[strip(half)].chunk(row, lane_ % 4 * 2 + i);
+    };
+    Pairs pairs[2];
     BS_UNROLL
-    for (int i = 0; i < kWarpStrips * kOctets; ++i) visit(i / kOctets, i % kOctets);
-  }
-
-  // Of the strip: the one that meets what ldmatrix gives this lane, a word of each 16 bytes.
-  __device__ int pair_number(int strip, int i) const {
-    const int lane = lane_index() % 4;
-    return is_rotary(quarter_, strip) ? 4 * i + lane : i / 2 * 8 + 2 * lane + i % 2;
-  }
-
-  __device__ void normalize_and_rotate(float eps, const Rotation& rotation,
-                                       float (&squares)[kOctets * kOctet][kQuarters]) {
-    const int lane = lane_index();
-    float sums[kOctets] = {};
-    for_each_strip([&](int strip, int octet) {
-      BS_UNROLL
-      for (const uint32_t pair : pairs_[strip][octet]) {
-        const float2 two = unpack_pair(pair);
-        sums[octet] += fmaf(two.x, two.x, two.y * two.y);
-      }
-    });
-    BS_UNROLL
-    for (int octet = 0; octet < kOctets; ++octet) {
-      const float sum = sum_over<4>(sums[octet]);
-      if (lane % 4 == 0) squares[octet * kOctet + lane / 4][quarter_] = sum;
+    for (int i = 0; i < 4; ++i) {
+      const uint4 four = chunk(i / 2, i % 2);
+      memcpy(&pairs[i / 2][i % 2 * 4], &four, sizeof(four));
     }
-    __syncthreads();
-    for_each_strip([&](int strip, int octet) {
-      const float(&four)[kQuarters] = squares[octet * kOctet + lane / 4];
-      const float sum = (four[0] + four[1]) + (four[2] + four[3]);
-      const float factor = rsqrtf(sum * (1.0F / attention::kEntrySize) + eps);
-      BS_UNROLL
-      for (int i = 0; i < kPairs; ++i) {
-        float2 two = unpack_pair(pairs_[strip][octet][i]);
-        two = {two.x * factor, two.y * factor};
-        if (is_rotary(quarter_, strip)) {
-          const int pair = pair_number(strip, i);
-          attention::rotate(two.x, two.y, rotation.cosine(pair), rotation.sine(pair));
-        }
-        pairs_[strip][octet][i] = bf16_pair(two.x, two.y);
+    if (params_.problem.prepare_q) normalize_and_rotate(pairs);
+    BS_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      Pairs& own = pairs[half];
+      const float factor = params_.log2_scale * to_fp16(own, !is_rotary(half));
+      if (lane_ % 4 == 0) memory_.query_factors[strip(half)][row] = factor;
+      if (is_rotary(half)) {
+        chunk(half, 0) = {own[0], own[1], own[2], own[3]};
+        chunk(half, 1) = {own[4], own[5], own[6], own[7]};
+      } else {
+        // A lane gets four neighbouring codes, as K = 2 i, 2 i + 1, 2 i + 8 and 2 i + 9.
+        chunk(half, 0) = {own[0], own[2], own[4], own[6]};
+        chunk(half, 1) = {own[1], own[3], own[5], own[7]};
       }
-    });
+    }
   }
 
-  // Returns the power of two that restores the values.
-  static __device__ float to_fp16(uint32_t (&pairs)[kPairs]) {
+  __device__ void normalize_and_rotate(Pairs (&pairs)[2]) const {
+    float2 squares = {};
+    BS_UNROLL
+    for (int i = 0; i < 2 * kPairs; ++i) {
+      const float2 two = unpack_pair(pairs[i / kPairs][i % kPairs]);
+      squares = {fmaf(two.x, two.x, squares.x), fmaf(two.y, two.y, squares.y)};
+    }
+    const float sum = sum_over<4, 8>(sum_over<4>(squares.x + squares.y));
+    const float factor = rsqrtf(sum * (1.0F / attention::kEntrySize) + params_.problem.norm_eps);
+    BS_UNROLL
+    for (int i = 0; i < 2 * kPairs; ++i) {
+      uint32_t& pair = pairs[i / kPairs][i % kPairs];
+      float2 two = unpack_pair(pair);
+      two = {two.x * factor, two.y * factor};
+      if (i >= kPairs) {
+        const float2 angle = angles()[lane_ % 4 * kPairs + i % kPairs];
+        if (is_rotary(1)) attention::rotate(two.x, two.y, angle.x, angle.y);
+      }
+      pair = bf16_pair(two.x, two.y);
+    }
+  }
+
+  // A power of two first brings the strip's largest value to about 200. Returns its inverse.
+  static __device__ float to_fp16(Pairs& pairs, bool converts) {
     constexpr uint32_t kTarget = 7;
     const uint32_t exponent = smaller(larger(amax_over<4>(pairs) >> 23, 4 * kTarget), 254U);
+    if (!converts) return 1;
     const float multiplier = bits_float((254 + kTarget - exponent) << 23);
     BS_UNROLL
     for (uint32_t& pair : pairs) {
@@ -121,9 +108,10 @@ class NarrowQuery {
     return bits_float((exponent - kTarget) << 23);
   }
 
-  int quarter_;
-  uint32_t pairs_[kWarpStrips][kOctets][kPairs];
-  float factors_[kWarpStrips][kOctets];
+  const AttentionParams& params_;
+  NarrowMemory<kHeads>& memory_;
+  const int warp_;
+  const int lane_ = fresh_lane();
 };
 
 }  // namespace blockscale::gpu::sm90

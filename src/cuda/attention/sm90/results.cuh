@@ -1,6 +1,7 @@
 // The end of a head: its normalizer, the join of a cluster's parts, and its stores.
 #pragma once
 
+#include <bit>
 #include <numbers>
 
 #include "core/quantize/quantizer.h"
@@ -44,28 +45,24 @@ __device__ __forceinline__ void prefetch_query(const attention::SparseProblem& p
   }
 }
 
+// The whole block calls this, before the prior kernel has ended. Returns the lane's fact.
+__device__ __forceinline__ const uint32_t* prefetch_first_token(const AttentionParams& params,
+                                                                const Unit& unit, int warp) {
+  const uint32_t* fact = Facts::address(params, unit.token);
+  if (fact != nullptr) prefetch_to_l2(fact);
+  if (warp == 1) {
+    prefetch_lists(params, unit.token);
+    if (params.problem.sink != nullptr) prefetch_to_l2(params.problem.sink + unit.first_head);
+  } else if (warp > 1 && split_rank() == 0) {
+    prefetch_query(params.problem, unit, threadIdx.x - 2 * kWarpThreads);
+  }
+  return fact;
+}
+
 __device__ __forceinline__ float ask_sink(const attention::SparseProblem& problem, int head) {
   return bits_float(load_or(problem.sink != nullptr && head < problem.heads, problem.sink + head,
                             float_bits(-INFINITY)));
 }
-
-// Those of a unit, spread over a warp's lanes.
-template <int kHeads>
-class Sinks {
- public:
-  __device__ Sinks(const attention::SparseProblem& problem, const Unit& unit)
-      : low_(ask_sink(problem, unit.first_head + lane_index())),
-        high_(kHeads > kWarpThreads
-                  ? ask_sink(problem, unit.first_head + kWarpThreads + lane_index())
-                  : 0) {}
-
-  __device__ float of(int row) const {
-    return __shfl_sync(~0U, row < kWarpThreads ? low_ : high_, row);
-  }
-
- private:
-  float low_, high_;
-};
 
 // A head's softmax over some of its entries.
 struct alignas(8) Totals {
@@ -129,47 +126,55 @@ __device__ __forceinline__ void store_result(const attention::SparseProblem& pro
   }
 }
 
-// What one block of a cluster has summed.
+// What a block knows of its unit after the last tile, beside the sums.
 template <int kHeads>
-struct Part {
-  static constexpr int kRowValues = attention::kEntrySize + 8;  // spreads heads over the banks
-  alignas(16) float sums[kHeads][kRowValues];
+struct alignas(16) Ending {
+  float2 angles[attention::kRotaryPairs];  // cosine and sine
   Totals totals[kHeads];
+  float sinks[kHeads];
 };
 
-// Adds up the parts of up to kRanks blocks in their order, and stores the results. The cluster's
-// `warps` take pieces of a head in turn.
-template <int kRanks, int kHeads>
+// The padding spreads the heads that half a warp writes over the banks.
+template <int kPadding>
+struct alignas(16) HeadSums {
+  float values[attention::kEntrySize + kPadding];
+};
+
+// Adds up the parts of up to kRanks blocks in their order, and stores the results. There are more
+// than half as many. The cluster's `warps` take pieces of a head in turn.
+template <int kRanks, int kHeads, int kPadding>
 __device__ __forceinline__ void join_parts(const AttentionParams& params, const Unit& unit,
-                                           const Part<kHeads>& part, const Sinks<kHeads>& sinks,
-                                           const Rotation& rotation, int warp, int warps) {
-  constexpr int kPieceQuarters = kRanks <= 2 ? 4 : kRanks <= 4 ? 2 : 1;
+                                           const Ending<kHeads>& ending,
+                                           const HeadSums<kPadding>* rows, int warp, int warps) {
+  constexpr int kPieceQuarters = kRanks <= 2 ? 4 : kRanks <= 5 ? 2 : 1;
   constexpr int kPieces = kQuarters / kPieceQuarters;
+  constexpr int kLanes = std::bit_ceil(unsigned{kRanks});
   const attention::SparseProblem& problem = params.problem;
-  const int lane = lane_index();
+  const int lane = fresh_lane();
   const auto from = [](const auto& local, int rank) {
     return *(kRanks == 1 ? &local : in_rank(&local, rank));
   };
+#pragma unroll 1
   for (int piece = warp; piece < unit.heads * kPieces; piece += warps) {
     const int row = piece / kPieces;
     const int head = unit.first_head + row;
     const int first_column = piece % kPieces * kPieceQuarters * kQuarterColumns + 4 * lane;
-    const float sink = sinks.of(row);
+    const float sink = ending.sinks[row];
     Totals own = {kLowestScore, 0};
-    if (lane % kRanks < params.splits) own = from(part.totals[row], lane % kRanks);
+    if (kRanks <= 2 || lane % kLanes < params.splits) own = from(ending.totals[row], lane % kLanes);
     float4 values[kRanks][kPieceQuarters] = {};
     BS_UNROLL
     for (int rank = 0; rank < kRanks; ++rank) {
       BS_UNROLL
       for (int i = 0; i < kPieceQuarters; ++i) {
-        const float& first = part.sums[row][first_column + i * kQuarterColumns];
+        const float& first = rows[row].values[first_column + i * kQuarterColumns];
         if (rank <= kRanks / 2 || rank < params.splits)
           values[rank][i] = from(reinterpret_cast<const float4&>(first), rank);
       }
     }
-    const float maximum = max_over<kRanks>(own.maximum);
-    const float share = fast_exp2(own.maximum - maximum);
-    const Totals all = {maximum, sum_over<kRanks>(own.sum * share)};
+    const float maximum = max_over<kLanes>(own.maximum);
+    const float share = kRanks == 1 ? 1 : fast_exp2(own.maximum - maximum);
+    const Totals all = {maximum, sum_over<kLanes>(own.sum * share)};
     const float normalizer = all.normalizer(sink);
     if (first_column == 0) all.store(problem, unit.token, head);
     BS_UNROLL
@@ -190,11 +195,9 @@ __device__ __forceinline__ void join_parts(const AttentionParams& params, const 
       for (int j = 0; j < 2; ++j) {
         float a = sums[2 * j] * normalizer;
         float b = sums[2 * j + 1] * normalizer;
-        if (i == kPieceQuarters - 1 && problem.unrotate) {
-          const int pair = (column / 2 + j) % attention::kRotaryPairs;
-          const float cosine = rotation.cosine(pair);
-          const float sine = rotation.sine(pair);
-          if (column >= attention::kCodes) attention::rotate(a, b, cosine, -sine);
+        if (i == kPieceQuarters - 1 && problem.unrotate && column >= attention::kCodes) {
+          const float2 angle = ending.angles[(column - attention::kCodes) / 2 + j];
+          attention::rotate(a, b, angle.x, -angle.y);
         }
         pairs[j] = bf16_pair(a, b);
       }
@@ -203,17 +206,36 @@ __device__ __forceinline__ void join_parts(const AttentionParams& params, const 
   }
 }
 
-// Every thread of the cluster calls these.
-__device__ __forceinline__ void wait_for_parts() {
-  release_shared_memory();
+__device__ __forceinline__ void wait_for_cluster() {
   cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
   cuda::ptx::barrier_cluster_wait();
 }
 
-// A block's memory must stay until the others have read it.
-__device__ __forceinline__ void wait_for_readers() {
-  cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
-  cuda::ptx::barrier_cluster_wait();
+// Each block has written its part, at the same addresses. `warps` of each call this.
+template <int kMostRanks, int kHeads, int kPadding>
+__device__ __forceinline__ void join_cluster(const AttentionParams& params, const Unit& unit,
+                                             const Ending<kHeads>& ending,
+                                             const HeadSums<kPadding>* rows, int warp, int warps) {
+  static_assert(kMostRanks == 5 || kMostRanks == 10);
+  const int splits = params.splits;
+  const int first = warp * splits + split_rank();
+  release_shared_memory();
+  wait_for_cluster();
+  if (splits == 2) {
+    join_parts<2>(params, unit, ending, rows, first, warps * splits);
+  } else if (kMostRanks == 5 || splits <= 5) {
+    join_parts<5>(params, unit, ending, rows, first, warps * splits);
+  } else {
+    join_parts<kMostRanks>(params, unit, ending, rows, first, warps * splits);
+  }
+  wait_for_cluster();  // a block's memory must stay until the others have read it
+}
+
+// The other warps call this.
+__device__ __forceinline__ void stand_by_join(const AttentionParams& params) {
+  if (params.splits == 1) return;
+  wait_for_cluster();
+  wait_for_cluster();
 }
 
 }  // namespace blockscale::gpu::sm90

@@ -1,6 +1,7 @@
 #include "cuda/attention/sm90/sparse.h"
 
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 #include "cuda/attention/sm90/params.h"
@@ -10,7 +11,9 @@ namespace blockscale::gpu::sm90 {
 namespace {
 
 Feed feed_of(const attention::Source& source) {
+  constexpr int kAll = std::numeric_limits<int>::max();
   Feed feed{};
+  feed.window = kAll;
   feed.is_plain = is_plain(source);
   feed.is_derived = is_derived(source);
   if (feed.is_plain) {
@@ -26,13 +29,30 @@ Feed feed_of(const attention::Source& source) {
     feed.words = reinterpret_cast<const uint32_t*>(source.table.pages);
     feed.row_words = source.table.stride;
     feed.word_step = 1;
+    feed.rows = static_cast<uint32_t>(smaller<int64_t>(source.table.requests, kAll));
     feed.entry_shift = feed.page_shift;
+    feed.limit = static_cast<int>(smaller<int64_t>(source.table.width << feed.page_shift, kAll));
+    feed.ratio = plan::Divisor(source.ratio);
+    if (source.window > 0) feed.window = source.window;
   } else {
     feed.words = static_cast<const uint32_t*>(source.slots.data);
     feed.word_step = id_bytes(source.slots.type) / sizeof(uint32_t);
     feed.row_words = source.slots.row_stride * feed.word_step;
+    feed.rows = kAll;
+    feed.limit = static_cast<int>(source.width);
   }
   return feed;
+}
+
+FactSource source_of(const int32_t* values) {
+  return {reinterpret_cast<const uint32_t*>(values), values != nullptr ? 1 : 0};
+}
+
+FactSource source_of(const IdView& ids, bool is_top) {
+  if (ids.data == nullptr) return {};
+  const int64_t words = id_bytes(ids.type) / static_cast<int64_t>(sizeof(uint32_t));
+  return {static_cast<const uint32_t*>(ids.data) + (is_top ? words - 1 : 0),
+          ids.row_stride * words};
 }
 
 bool is_aligned(const Feed& feed) {
@@ -52,16 +72,22 @@ void attend(const Stream& stream, const Options& options, const attention::Spars
                                       longest_list(problem.source) + longest_list(problem.extra),
                                       is_plain(problem.source) || is_plain(problem.extra)};
   const plan::AttentionPlan plan = plan::plan_attention(shape, sms, options.batch_invariant);
-  AttentionParams params = {problem,
-                            {feed_of(problem.source), feed_of(problem.extra)},
-                            problem.scale * std::numbers::log2e_v<float>,
-                            plan.splits};
-  const bool is_wide = plan.kernel.heads == plan::kAttention64.heads;
-  const Kernel kernel =
-      is_wide ? wide_attention_kernel() : narrow_attention_kernel(plan.kernel.heads);
+  AttentionParams params = {
+      problem,
+      {feed_of(problem.source), feed_of(problem.extra)},
+      {source_of(problem.source.lengths), source_of(problem.extra.lengths),
+       source_of(problem.tokens.positions, false), source_of(problem.tokens.positions, true),
+       source_of(problem.tokens.window_slots, true), source_of(problem.tokens.requests)},
+      static_cast<int>(smaller(problem.rope.rows - 1, kMaxDimension)),
+      problem.scale * std::numbers::log2e_v<float>,
+      plan.splits};
+  const Kernel kernel = plan.kernel.heads == plan::kAttention64.heads
+                            ? wide_attention_kernel()
+                            : narrow_attention_kernel(plan.kernel.heads);
   const int groups = ceil_div(problem.heads, plan.kernel.heads);
   int64_t blocks = problem.token_count * plan.splits;
-  if (is_wide && plan.splits == 1) blocks = smaller<int64_t>(blocks, larger(sms / groups, 1));
+  if (plan.splits == 1)
+    blocks = smaller<int64_t>(blocks, larger(sms * plan.kernel.blocks_per_sm / groups, 1));
   void* arguments[] = {&params};
   launch_untyped(stream, kernel.function,
                  {dim3(blocks, groups), kernel.threads, kernel.shared_bytes, plan.splits},

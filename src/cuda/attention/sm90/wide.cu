@@ -1,9 +1,9 @@
 // Attention for 64 heads a block, which are the rows of wgmma.
 //
-// The producer fills a ring of two tiles of 64 entries. The scorer multiplies the queries by a
-// tile, and leaves the softmax's weights in shared memory. Then it sums the first half of the
-// columns, and a second consumer the other half. Once both have released the tile, the weights are
-// free too.
+// Two warpgroups of producers fill a ring of two tiles of 64 entries. The scorer multiplies the
+// queries by a tile, and leaves the softmax's weights in shared memory. Then it sums the first half
+// of the columns, and a second consumer the other half. Once both have released the tile, the
+// weights are free too.
 //
 // Unless a cluster splits a token, blocks persist: the next queries and tiles arrive while a result
 // is stored. Tensor cores and shared memory bound a large call together.
@@ -14,7 +14,7 @@ namespace blockscale::gpu::sm90 {
 namespace {
 
 constexpr int kConsumerThreads = kConsumerWarps * kWarpThreads;
-constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
+constexpr int kThreads = kConsumerThreads + kProducerThreads;
 constexpr int kHalfColumns = attention::kEntrySize / 2;
 constexpr int kStripSteps = shared_tile::kRowBytes / kStepBytes;
 
@@ -31,28 +31,29 @@ class WideConsumer {
       : params_(params), problem_(params.problem), memory_(memory), warp_(warp) {}
 
   __device__ void run() {
-    const WideQuery query(problem_, memory_);
-    const auto start = [&](int token) {
-      const Unit unit(params_, token, kWideHeads);
-      query.request(unit);
-      return Rotation(problem_, {problem_.tokens.positions, token});
+    const auto request = [&](int token) {
+      WideQuery(problem_, memory_, warp_).request({params_, token, kWideHeads});
     };
-    Rotation next = start(first_token());
+    request(first_token());
+    Rotation rotation(params_, Facts(Facts::address(params_, first_token())));
     for (int token = first_token(), turn = 0;; token += token_step(), ++turn) {
-      const Rotation rotation = next;
-      const bool has_next = token + token_step() < problem_.token_count;
+      const int next = token + token_step();
+      const bool has_next = next < problem_.token_count;
       if (has_next && !kIsScorer) {
-        prefetch_query(problem_, {params_, token + token_step(), kWideHeads},
-                       threadIdx.x % kWarpgroupThreads);
+        if (warp_ == kConsumerWarps - 1) prefetch_lists(params_, next);
+        prefetch_query(problem_, {params_, next, kWideHeads}, threadIdx.x % kWarpgroupThreads);
       }
-      query.publish(rotation);
+      WideQuery(problem_, memory_, warp_).publish(rotation);
       if (kIsScorer) wait_for_phase(memory_.query_is_ready, turn % 2);
       float sums[kHalfColumns / 2] = {};
       attend(token, sums);
-      if (has_next) next = start(token + token_step());
       const Unit unit(params_, token, kWideHeads);
-      if (params_.splits > 1) return join(unit, sums, rotation, split_rank());
-      store(unit, sums, rotation);
+      if (params_.splits > 1) return join(unit, sums, rotation);
+      if (has_next) request(next);
+      const Facts facts(has_next ? Facts::address(params_, next) : nullptr);
+      normalize(sums, rotation);
+      rotation = Rotation(params_, facts);
+      store(unit, sums);
       if (!has_next) return;
     }
   }
@@ -85,10 +86,16 @@ class WideConsumer {
         rescale(sums);
         wait_for_phase(memory_.weights_are_ready, tiles_ % 2);
       } else {
+        const auto& factors = memory_.headers[at.slot].factors;
+        wait_for_phase(memory_.decays_are_ready[at.slot], at.phase);
+        BS_UNROLL
+        for (int half = 0; half < 2; ++half) factors_[half].decay = factors[row(half)].decay;
+        // The branch keeps this before the next wait, beside the scorer's exponentials.
+        if (__any_sync(~0U, factors_[0].decay != 1 || factors_[1].decay != 1) != 0) rescale(sums);
         wait_for_phase(memory_.weights_are_ready, tiles_ % 2);
-        factors_[0] = memory_.factors[row(0)];
-        factors_[1] = memory_.factors[row(1)];
-        rescale(sums);
+        BS_UNROLL
+        for (int half = 0; half < 2; ++half)
+          factors_[half].normalizer = factors[row(half)].normalizer;
       }
       add_entries(at.slot, sums);
       memory_.ring.mark_empty(at);
@@ -96,7 +103,7 @@ class WideConsumer {
   }
 
   __device__ void score(int stage, bool is_last) {
-    float products[kWideEntries / 2];
+    float products[kTileEntries / 2];
     const uint64_t query = descriptor(memory_.operands.query[0]);
     const uint64_t entries = descriptor(memory_.operands.entries[stage][0]);
     wgmma_fence();
@@ -107,21 +114,28 @@ class WideConsumer {
       wgmma_bf16(products, query + offset, entries + offset, step > 0);
     }
     wgmma_commit();
-    wait_for_last_tile();
     wgmma_wait<0>();
     pin(products);
 
     const int lane = lane_index();
     const auto* caps = reinterpret_cast<const float2*>(memory_.headers[stage].caps) + lane % 4;
-    float scores[2][kWideEntries / 4];
+    auto& factors = memory_.headers[stage].factors;
+    float scores[2][kTileEntries / 4];
     BS_UNROLL
-    for (int i = 0; i < kWideEntries / 2; ++i) {
+    for (int i = 0; i < kTileEntries / 2; ++i) {
       const float2 cap = caps[i / 4 * 4];
       scores[i / 2 % 2][i / 4 * 2 + i % 2] =
           fminf(products[i] * params_.log2_scale, i % 2 == 0 ? cap.x : cap.y);
     }
     BS_UNROLL
-    for (int half = 0; half < 2; ++half) factors_[half].decay = softmax_[half].add(scores[half]);
+    for (int half = 0; half < 2; ++half) {
+      factors_[half].decay = softmax_[half].raise(scores[half]);
+      if (lane % 4 == 0) factors[row(half)].decay = factors_[half].decay;
+    }
+    cuda::ptx::mbarrier_arrive(&memory_.decays_are_ready[stage]);
+    wait_for_last_tile();
+    BS_UNROLL
+    for (int half = 0; half < 2; ++half) softmax_[half].weigh(scores[half]);
     BS_UNROLL
     for (int step = 0; step < kStripSteps; ++step) {
       uint32_t pairs[4];
@@ -132,13 +146,13 @@ class WideConsumer {
       }
       store_matrices(&memory_.weights.chunk(first_row() + lane % 16, 2 * step + lane / 16), pairs);
     }
-    BS_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      if (is_last) {
+    if (is_last) {
+      BS_UNROLL
+      for (int half = 0; half < 2; ++half) {
         softmax_[half].sum = sum_over<4>(softmax_[half].sum);
         factors_[half].normalizer = totals(half).normalizer(sinks_[half]);
+        if (lane % 4 == 0) factors[row(half)].normalizer = factors_[half].normalizer;
       }
-      if (lane % 4 == 0) memory_.factors[row(half)] = factors_[half];
     }
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     cuda::ptx::mbarrier_arrive(&memory_.weights_are_ready);
@@ -166,16 +180,19 @@ class WideConsumer {
     pin(sums);
     wgmma_fence();
     BS_UNROLL
-    for (int step = 0; step < kStripSteps; ++step) {
-      wgmma_bf16_transposed(sums, weights + step * kStepBytes / 16,
-                            entries + step * kStepEntries * shared_tile::kRowBytes / 16);
+    for (int i = 0; i < 2 * kStripSteps; ++i) {
+      // In two halves, since no instruction may use more registers than a thread has at launch.
+      const int step = i / 2;
+      const int byte = i % 2 * 2 * sizeof(Strip) + step * kStepEntries * shared_tile::kRowBytes;
+      wgmma_bf16_transposed(reinterpret_cast<float(*)[kHalfColumns / 4]>(sums)[i % 2],
+                            weights + step * kStepBytes / 16, entries + byte / 16);
     }
     wgmma_commit();
     wgmma_wait<0>();
     pin(sums);
   }
 
-  __device__ void store(const Unit& unit, Sums& sums, const Rotation& rotation) {
+  __device__ void normalize(Sums& sums, const Rotation& rotation) const {
     const int lane = lane_index();
     BS_UNROLL
     for (int i = 0; i < kHalfColumns / 2; ++i) sums[i] *= factors_[i / 2 % 2].normalizer;
@@ -189,6 +206,10 @@ class WideConsumer {
         attention::rotate(four[2], four[3], cosine, -sine);
       }
     }
+  }
+
+  __device__ void store(const Unit& unit, const Sums& sums) {
+    const int lane = lane_index();
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {
       if (first_row() + 8 * half >= unit.heads) return;
@@ -229,28 +250,25 @@ class WideConsumer {
     }
   }
 
-  __device__ void join(const Unit& unit, const Sums& sums, const Rotation& rotation, int rank) {
-    const int lane = lane_index();
-    const Sinks<kWideHeads> sinks(problem_, unit);
+  __device__ void join(const Unit& unit, const Sums& sums, const Rotation& rotation) {
+    const int lane = fresh_lane();
+    Ending<kWideHeads>& ending = memory_.ending;
     wait_for_last_tile();
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {
-      auto* pairs = reinterpret_cast<float2*>(&memory_.part.sums[row(half)][kFirstColumn]);
+      const int head = first_row() + 8 * half + lane / 4;
+      auto* pairs = reinterpret_cast<float2*>(&memory_.part[head].values[kFirstColumn]);
       BS_UNROLL
       for (int i = 0; i < kHalfColumns / 8; ++i)
         pairs[4 * i + lane % 4] = {sums[4 * i + 2 * half], sums[4 * i + 2 * half + 1]};
-      if (kIsScorer && lane % 4 == 0) memory_.part.totals[row(half)] = totals(half);
+      if (kIsScorer && lane % 4 == 0) {
+        ending.totals[head] = totals(half);
+        ending.sinks[head] = sinks_[half];
+      }
     }
-    wait_for_parts();
-    const int warp = rank * kConsumerWarps + warp_;
-    const int warps = params_.splits * kConsumerWarps;
-    if (params_.splits == 2) {
-      join_parts<2>(params_, unit, memory_.part, sinks, rotation, warp, warps);
-    } else {
-      join_parts<plan::kAttention64.most_splits>(params_, unit, memory_.part, sinks, rotation, warp,
-                                                 warps);
-    }
-    wait_for_readers();
+    if (!kIsScorer && warp_ == kConsumerWarps - 1) ending.angles[lane] = rotation.own_angle();
+    join_cluster<plan::kAttention64.most_splits>(params_, unit, ending, memory_.part, warp_,
+                                                 kConsumerWarps);
   }
 
   const AttentionParams& params_;
@@ -259,7 +277,7 @@ class WideConsumer {
   const int warp_;
   uint32_t tiles_ = 0;  // that it has released
   HeadFactors factors_[2] = {};
-  RunningSoftmax softmax_[2];
+  RunningSoftmax<4> softmax_[2];
   float sinks_[2] = {};
 };
 
@@ -269,31 +287,29 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& memory = *reinterpret_cast<WideMemory*>(aligned_shared);
   const int warp = uniform(threadIdx.x / kWarpThreads);
   const Unit first(params, first_token(), kWideHeads);
+  const uint32_t* facts = prefetch_first_token(params, first, warp);
   if (warp == 0) {
-    memory.ring.initialize(kWarpgroupThreads, kConsumerThreads);
+    memory.ring.initialize(kProducerThreads, kConsumerThreads);
     if (elect_one()) {
       cuda::ptx::mbarrier_init(&memory.query_is_ready, kConsumerThreads + 0);
       cuda::ptx::mbarrier_init(&memory.weights_are_ready, kWarpgroupThreads + 0);
+      BS_UNROLL
+      for (uint64_t& barrier : memory.decays_are_ready)
+        cuda::ptx::mbarrier_init(&barrier, kWarpgroupThreads + 0);
     }
-  } else if (warp == 1) {
-    prefetch_lists(params, first.token);
-  } else {
-    prefetch_query(params.problem, first, threadIdx.x - 2 * kWarpThreads);
   }
   __syncthreads();
   wait_for_prior_kernel();
   allow_next_kernel();
   if (warp >= kConsumerWarps) {
-    shrink_registers<136>();
-    WideProducer(params, memory, warp).run();
-    if (params.splits > 1) {
-      wait_for_parts();
-      wait_for_readers();
-    }
+    shrink_registers<72>();
+    WideProducer(params, memory, warp - kConsumerWarps, first.token).run(Facts(facts));
+    stand_by_join(params);
   } else if (warp < kConsumerWarps / 2) {
-    grow_registers<200>();
+    grow_registers<192>();
     WideConsumer<true>(params, memory, warp).run();
   } else {
+    grow_registers<176>();
     WideConsumer<false>(params, memory, warp).run();
   }
 }

@@ -2,38 +2,37 @@
 #pragma once
 
 #include "core/shared_tile.h"
+#include "cuda/attention/sm90/codes.cuh"
 #include "cuda/attention/sm90/results.cuh"
 #include "cuda/sm90/consumer.cuh"
-#include "plan/attention_plan.h"
 
 namespace blockscale::gpu::sm90 {
 
 inline constexpr int kWideHeads = plan::kAttention64.heads;
-inline constexpr int kWideEntries = plan::kAttention64.tile_entries;
 inline constexpr int kWideStages = 2;
 inline constexpr int kConsumerWarps = 8;
-inline constexpr int kStrips = attention::kEntrySize / shared_tile::kColumns;
-static_assert(kWideHeads == kWideEntries && kWideEntries == shared_tile::kColumns);
+inline constexpr int kProducerThreads = 4 * kTileEntries;
+static_assert(kWideHeads == kTileEntries && kTileEntries == shared_tile::kColumns);
 
 // 64 rows of 64 bfloat16 values, swizzled.
 struct alignas(shared_tile::kAlignment) Strip {
-  uint8_t bytes[kWideEntries * shared_tile::kRowBytes];
+  uint8_t bytes[kTileEntries * shared_tile::kRowBytes];
 
   __device__ uint4& chunk(int row, int number) {
     return reinterpret_cast<uint4&>(bytes[shared_tile::byte_offset(row, 16 * number)]);
   }
 };
 
-// What the producer says of a tile.
-struct alignas(16) TileHeader {
-  float caps[kWideEntries];  // for fminf(): NaN if the entry exists, else -infinity
-  int is_last;               // of its token
-};
-
 // What the scorer says of a head.
 struct alignas(8) HeadFactors {
   float decay;
   float normalizer;  // after the last tile
+};
+
+struct alignas(16) TileHeader {
+  float caps[kTileEntries];  // for fminf(): NaN if the entry exists, else -infinity
+  HeadFactors factors[kWideHeads];
+  int is_last;  // of its token
 };
 
 struct WideMemory {
@@ -43,15 +42,16 @@ struct WideMemory {
   };
   union {
     Operands operands;
-    Part<kWideHeads> part;
+    HeadSums<8> part[kWideHeads];  // if a cluster splits the token
   };
   Strip weights;
   uint4 outgoing[kConsumerWarps][8][kQuarterColumns / 8 + 1];  // padded for the banks
   TileHeader headers[kWideStages];
-  ListViews lists[kWarpgroupThreads / kWarpThreads];
-  HeadFactors factors[kWideHeads];
+  Tiles tiles[kProducerThreads / kWarpThreads];  // a producer has no registers for them
+  Ending<kWideHeads> ending;
   Ring<kWideStages> ring;
   uint64_t query_is_ready;
+  uint64_t decays_are_ready[kWideStages];
   uint64_t weights_are_ready;
 };
 

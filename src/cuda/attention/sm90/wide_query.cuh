@@ -7,15 +7,17 @@ namespace blockscale::gpu::sm90 {
 
 class WideQuery {
  public:
-  __device__ WideQuery(const attention::SparseProblem& problem, WideMemory& memory)
-      : problem_(problem), memory_(memory) {}
+  __device__ WideQuery(const attention::SparseProblem& problem, WideMemory& memory, int warp)
+      : problem_(problem),
+        memory_(memory),
+        first_row_((warp & (kConsumerWarps - 1)) * kWarpHeads) {}
 
   // Heads that do not exist become zeros.
   __device__ void request(const Unit& unit) const {
     const uint16_t* first = query_of(problem_, unit.token, unit.first_head + row(0));
     BS_UNROLL
     for (int i = 0; i < 2 * kWarpHeads; ++i) {
-      const int column = 8 * (i % 2 * kWarpThreads + lane_index());
+      const int column = 8 * (i % 2 * kWarpThreads + lane_);
       gather_or_zero(&chunk(i / 2, i % 2), first + i / 2 * problem_.q.head_stride + column,
                      row(0) < unit.heads);
     }
@@ -33,23 +35,21 @@ class WideQuery {
   static constexpr int kWarpHeads = kWideHeads / kConsumerWarps;
   static_assert(kWarpHeads == attention::kHeadStep);
 
-  static __device__ int row(int head) { return threadIdx.x / kWarpThreads * kWarpHeads + head; }
+  __device__ int row(int head) const { return first_row_ + head; }
 
   // A lane has eight values in each half of a head.
   __device__ uint4& chunk(int head, int half) const {
-    const int lane = lane_index();
-    return memory_.operands.query[half * kStrips / 2 + lane / 8].chunk(row(head), lane % 8);
+    return memory_.operands.query[half * kStrips / 2 + lane_ / 8].chunk(row(head), lane_ % 8);
   }
 
   __device__ void normalize_and_rotate(const Rotation& rotation) const {
-    const int lane = lane_index();
-    const bool is_rotary = lane / 8 == kStrips / 2 - 1;
+    const bool is_rotary = lane_ / 8 == kStrips / 2 - 1;
     float cosines[4];
     float sines[4];
     BS_UNROLL
     for (int i = 0; i < 4; ++i) {
-      cosines[i] = rotation.cosine(lane % 8 * 4 + i);
-      sines[i] = rotation.sine(lane % 8 * 4 + i);
+      cosines[i] = rotation.cosine(lane_ % 8 * 4 + i);
+      sines[i] = rotation.sine(lane_ % 8 * 4 + i);
     }
     uint4 heads[kWarpHeads][2];
     BS_UNROLL
@@ -81,6 +81,8 @@ class WideQuery {
 
   const attention::SparseProblem& problem_;
   WideMemory& memory_;
+  const int first_row_;
+  const int lane_ = fresh_lane();
 };
 
 }  // namespace blockscale::gpu::sm90
