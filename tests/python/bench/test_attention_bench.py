@@ -101,5 +101,5 @@ def test_the_example_finds_equal_errors_for_equal_kernels(stand_in, is_prefill):
     table = [row.split() for row in rows(5, 8, is_prefill, CPU)]
     assert len(table) == 6
     for row in table:
-        assert float(row[5]) == pytest.approx(1, abs=0.01)
-        assert float(row[8]) < 3e-3
+        assert float(row[4]) == pytest.approx(1, abs=0.01)
+        assert float(row[9]) < 3e-3
