@@ -77,12 +77,10 @@ constexpr bool fits_thin_moe(const ThinMoeShape& shape) {
 }
 
 // The five steps stay wherever they may be faster. With few slabs in H, the down product would
-// leave most SMs idle. With over eight tokens, routing and quantizing in every block outweigh the
-// launches of a large model's narrow experts.
+// leave most SMs idle.
 constexpr bool prefers_thin_moe(const ThinMoeShape& shape) {
   const bool fills_memory = shape.hidden >= 2048 || shape.hidden * shape.width <= 1 << 20;
-  const bool is_mostly_overhead = shape.tokens > 8 && shape.hidden >= 4096 && shape.width < 1024;
-  return fills_memory && !is_mostly_overhead && (shape.shared_width > 0 || shape.has_router);
+  return fills_memory && (shape.shared_width > 0 || shape.has_router);
 }
 
 // None if the kernels do not take the shape.
@@ -119,7 +117,7 @@ constexpr std::optional<ThinMoePlan> plan_thin_moe(const ThinMoeShape& shape) {
       .width = down_width,
       .blocks = slabs * cluster,
       .cluster = cluster,
-      .slots = 4,
+      .slots = columns <= 512 ? 3 : 5,
       // The ranks lie where h will.
       .input_bytes = larger(Launch::kWarpgroups * down_width * columns, round_up(rank_bytes, 16)),
       .rest_bytes = shape.tokens * (shape.top_k + 1) * slab::kRows * 2 / cluster,  // the results
@@ -128,7 +126,7 @@ constexpr std::optional<ThinMoePlan> plan_thin_moe(const ThinMoeShape& shape) {
                ceil_div(shared_cost * shape.shared_width, shape.width)}};
 
   // Beside the first kernel, the second one routes and fills its rings while it waits.
-  if (!plan.shares_sms()) plan.down.slots = 3;
+  while (!plan.shares_sms() && plan.down.slots > 3) --plan.down.slots;
   if (!plan.shares_sms()) {
     plan.down.slots = Launch::kMaxSlots;
     plan.down.least_bytes = kOverHalf;

@@ -74,12 +74,6 @@ TEST(ThinMoe, AClusterOfTheFirstKernelHasOneJob) {
   EXPECT_EQ(plan_thin_moe(flash(2, 256)).value_or(ThinMoePlan{}).gate_up.cluster, 1);
 }
 
-TEST(ThinMoe, NarrowExpertsAreThinUpToEightTokens) {
-  EXPECT_TRUE(prefers_thin_moe(flash(8, 256)));
-  EXPECT_FALSE(prefers_thin_moe(flash(9, 256)));
-  EXPECT_TRUE(prefers_thin_moe(flash(16, 2048)));
-}
-
 TEST(ThinMoe, OtherShapesHaveNoPlan) {
   EXPECT_FALSE(plan_thin_moe(flash(17, 256)));
   EXPECT_FALSE(plan_thin_moe(flash(1, 288)));

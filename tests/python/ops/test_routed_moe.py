@@ -31,7 +31,7 @@ def test_it_matches_the_reference(auto_device, tokens, shared):
         (6, 512, (1152, 640), None),
         (16, 512, (2048, 256), 9),
         (5, 4224, (128, 128), None),
-        (8, 8192, (128, 128), None),
+        (9, 8192, (128, 128), None),
         (1, 1152, (128, 256), None),
         (4, 1024, (128, 128), None),
     ],
@@ -217,8 +217,7 @@ def test_experts_take_three_launches(gpu, shared):
 @pytest.mark.parametrize("has_router", [True, False])
 def test_a_captured_chain_of_layers_waits_for_each_link(gpu, tokens, has_router):
     """Each call routes on the last one's result, and reuses its buffers."""
-    hidden = 4096 if tokens <= 8 else 3072
-    whole = random_whole(gpu, experts=24, hidden=hidden, widths=(256, 256), top_k=6)
+    whole = random_whole(gpu, experts=24, hidden=4096, widths=(256, 256), top_k=6)
     whole.layer.options["activation"] = bs.SwiGLU(1.0, 1.0, 1.0)
     size = bs.moe_workspace_bytes(*whole.layer.packed, 6 * tokens, shared=whole.shared)
     x = whole.x(tokens)
