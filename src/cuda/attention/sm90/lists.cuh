@@ -57,6 +57,13 @@ __device__ __forceinline__ Place place_of(const Feed& feed, const Ticket& ticket
           ticket.high == 0 && page < feed.pages};
 }
 
+// For an entry of a cache whose stage is not free yet.
+__device__ __forceinline__ void prefetch_entry(const Place& place) {
+  if (!place.exists) return;
+  prefetch_to_l2(place.scales);
+  prefetch_bytes_to_l2(place.values, attention::kValueBytes);
+}
+
 // A token's two lists as attention::list_of() has them, one after the other, each in whole tiles.
 class alignas(16) Tiles {
  public:

@@ -38,8 +38,7 @@ class Worker {
       token += token_step();
       if (token < tokens) {
         facts = Facts(Facts::address(params_, token));
-        if (lane_index() < kOctets)
-          prefetch_query(problem_, {params_, token, kHeads}, head(lane_index()));
+        prefetch_query(problem_, {params_, token, kHeads}, head(lane_index()));
       }
       query().prepare(rotation);
       StripSummer<kHeads> summer(memory_, warp_);

@@ -53,6 +53,7 @@ struct AttentionParams {
   attention::SparseProblem problem;
   Feed feeds[2];
   FactSource facts[kFacts];
+  bool is_cold;  // whether entries are likely to come from memory, and not from the L2
   int last_rope_row;
   float log2_scale;  // scores are kept as logarithms to the base 2
   int splits;        // the blocks of a cluster, which take a token's tiles in turn

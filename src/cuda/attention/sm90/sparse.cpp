@@ -10,6 +10,8 @@
 namespace blockscale::gpu::sm90 {
 namespace {
 
+constexpr int kMostDecodeTokens = 1024;  // more are prompts, whose tokens share their entries
+
 Feed feed_of(const attention::Source& source) {
   constexpr int kAll = std::numeric_limits<int>::max();
   Feed feed{};
@@ -78,6 +80,7 @@ void attend(const Stream& stream, const Options& options, const attention::Spars
       {source_of(problem.source.lengths), source_of(problem.extra.lengths),
        source_of(problem.tokens.positions, false), source_of(problem.tokens.positions, true),
        source_of(problem.tokens.window_slots, true), source_of(problem.tokens.requests)},
+      problem.token_count <= kMostDecodeTokens && !shape.has_plain,
       static_cast<int>(smaller(problem.rope.rows - 1, kMaxDimension)),
       problem.scale * std::numbers::log2e_v<float>,
       plan.splits};

@@ -102,6 +102,9 @@ class WideProducer {
       auto& strips = memory_.operands.entries[at.slot];
       TileHeader& header = memory_.headers[at.slot];
       const bool is_plain = params_.feeds[held.source].is_plain;
+      if (params_.is_cold && thread() % 4 == 0)
+        prefetch_entry(place_of(params_.feeds[next.source], ticket_));
+      __syncwarp();
       memory_.ring.sleep_until_empty(at);
       if (thread() == 0) header.is_last = held.is_last;
       if (thread() % 4 == 0) header.caps[row()] = entry.cap();
