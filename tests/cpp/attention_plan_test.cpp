@@ -49,5 +49,10 @@ TEST(AttentionPlan, SplitsOneTokenAndNoPrompt) {
   }
 }
 
+TEST(AttentionPlan, LeavesNoClusterForASecondWave) {
+  EXPECT_EQ(plan_attention({32, 64, 640, false}, kSms, false).splits, 3);
+  EXPECT_EQ(plan_attention({64, 8, 640, false}, kSms, false).splits, 2);
+}
+
 }  // namespace
 }  // namespace blockscale::plan
