@@ -40,6 +40,7 @@ struct Header {
   Ring<Launch::kMaxSlots> rings[Launch::kWarpgroups];
   uint64_t has_tiles;
   uint64_t has_results;
+  uint64_t has_maxima;  // of x
 };
 static_assert(sizeof(Header) <= Launch::kHeaderBytes);
 
@@ -93,6 +94,7 @@ struct Block {
     if (threadIdx.x == 0) {
       ptx::mbarrier_init(&header.has_tiles, kWarpgroupThreads);
       ptx::mbarrier_init(&header.has_results, 1);
+      ptx::mbarrier_init(&header.has_maxima, kConsumers + 0);
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     }
     __syncthreads();

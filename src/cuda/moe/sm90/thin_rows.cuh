@@ -82,7 +82,13 @@ __device__ __forceinline__ void stage_rows(const Block& block, const MatrixView&
       const uint32_t amax = piece_amax(chunks[i]);
       if (lane == 0) team.maxima[turn][piece(i)] = amax;
     }
-    meet();
+    if constexpr (kIsX) {
+      // racecheck does not follow a named barrier here.
+      cuda::ptx::mbarrier_arrive(&block.header.has_maxima);
+      sleep_until(block.header.has_maxima, turn);
+    } else {
+      meet();
+    }
     // Lane l finds the scale of piece l's row.
     uint32_t amax = team.maxima[turn][lane % kPieces];
 #pragma unroll 1
