@@ -5,7 +5,7 @@
 
 namespace blockscale::gpu {
 
-// wgmma_bf16_transposed(sums, a_descriptor, b_descriptor) adds to the sums. B's rows run along N.
+// wgmma_bf16_transposed(sums, a, b_descriptor) adds to the sums. B's rows run along N.
 #include "wgmma_transposed_shapes.cuh"
 
 __device__ __forceinline__ void mma_fp16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0,

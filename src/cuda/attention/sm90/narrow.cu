@@ -67,11 +67,12 @@ class Worker {
 
   // It keeps the last tile's stage.
   __device__ void attend(StripSummer<kHeads>& summer) {
+    const GroupScorer<kHeads> scorer(memory_, warp_);
     RunningSoftmax<kWarpThreads> softmax[kOctets];
     for (;; release()) {
       memory_.ring.wait_until_full(at_);
       const NarrowHeader& header = memory_.headers[at_.slot];
-      GroupScorer<kHeads>(memory_, warp_).score(at_.slot);
+      scorer.score(at_.slot);
       const int lane = lane_index();
       const uint32_t exist = header.exist[lane / 8] >> lane % 8 * 2;
       const bool is_last = uniform(header.is_last) != 0;

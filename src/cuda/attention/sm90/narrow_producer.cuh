@@ -16,7 +16,6 @@ class NarrowProducer {
     wait_for_prior_kernel();
     Facts facts(first_facts);
     RingPosition<kNarrowStages> at;
-    bool is_ring_used = false;
     for (bool has_token = true; has_token;) {
       const Tiles tiles(params_, token, facts);
       token += token_step();
@@ -31,12 +30,8 @@ class NarrowProducer {
         const Feed& feed = params_.feeds[tiles.source_of(tile)];
         tile += params_.splits;
         is_last = uniform(tile >= tiles.count());
-        const Place place = place_of(feed, ticket);
-        if (params_.is_cold && is_ring_used && lane_index() < kGroupEntries) prefetch_entry(place);
-        __syncwarp();
-        is_ring_used |= at.slot == kNarrowStages - 1;
         memory_.ring.sleep_until_empty(at);
-        copy(place, is_last != 0, at.slot);
+        copy(place_of(feed, ticket), is_last != 0, at.slot);
         arrive_after_words(&memory_.ring.full[at.slot]);
         memory_.ring.mark_full(at);
       }

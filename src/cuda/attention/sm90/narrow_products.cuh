@@ -12,7 +12,13 @@ template <int kHeads>
 class GroupScorer {
  public:
   __device__ GroupScorer(NarrowMemory<kHeads>& memory, int warp)
-      : memory_(memory), warp_(warp), group_(warp % kGroups), half_(warp / kGroups) {}
+      : memory_(memory), warp_(warp), group_(warp % kGroups), half_(warp / kGroups) {
+    if constexpr (kHoldsQuery) {
+      BS_UNROLL
+      for (int i = 0; i < 2 * kHalfStrips; ++i)
+        read_query(i / 2, i % 2 * 2, 0, query_[i / 2][i % 2]);
+    }
+  }
 
   __device__ void score(int stage) const {
     const uint32_t scales = convert_scales(stage);
@@ -51,6 +57,7 @@ class GroupScorer {
  private:
   static constexpr int kOctets = kHeads / kOctet;
   static constexpr int kHalfStrips = kStrips / 2;
+  static constexpr bool kHoldsQuery = kOctets == 1;  // in registers
   using Sums = float[kOctets][4];
 
   __device__ int first_head(int octet) const { return octet * kOctet + lane_ % 4 * 2; }
@@ -71,9 +78,19 @@ class GroupScorer {
     return pair;
   }
 
-  __device__ void load_query(int strip, int first_step, int octet, uint32_t (&b)[4]) const {
-    load_matrices(
-        b, &memory_.query[strip].chunk(octet * kOctet + lane_ % 8, 2 * first_step + lane_ / 8));
+  // For two steps of the half's strip i.
+  __device__ void read_query(int i, int first_step, int octet, uint32_t (&b)[4]) const {
+    auto& rows = memory_.query[half_ * kHalfStrips + i];
+    load_matrices(b, &rows.chunk(octet * kOctet + lane_ % 8, 2 * first_step + lane_ / 8));
+  }
+
+  __device__ void get_query(int i, int first_step, int octet, uint32_t (&b)[4]) const {
+    if constexpr (kHoldsQuery) {
+      BS_UNROLL
+      for (int j = 0; j < 4; ++j) b[j] = query_[i][first_step / 2][j];
+    } else {
+      read_query(i, first_step, octet, b);
+    }
   }
 
   __device__ void multiply_codes(const uint8_t* const (&starts)[2], int i, Sums& products) const {
@@ -91,7 +108,7 @@ class GroupScorer {
       BS_UNROLL
       for (int octet = 0; octet < kOctets; ++octet) {
         uint32_t b[4];
-        load_query(half_ * kHalfStrips + i, step, octet, b);
+        get_query(i, step, octet, b);
         mma_fp16(products[octet], a[0], b[0], b[1]);
         mma_fp16(products[octet], a[1], b[2], b[3]);
       }
@@ -108,7 +125,7 @@ class GroupScorer {
       BS_UNROLL
       for (int octet = 0; octet < kOctets; ++octet) {
         uint32_t b[4];
-        load_query(kStrips - 1, step, octet, b);
+        get_query(kHalfStrips - 1, step, octet, b);
         mma_bf16(products[octet], a[0], b[0], b[1]);
         mma_bf16(products[octet], a[1], b[2], b[3]);
       }
@@ -120,6 +137,7 @@ class GroupScorer {
   const int group_;
   const int half_;
   const int lane_ = lane_index();
+  uint32_t query_[kHalfStrips][2][4];
 };
 
 // A warp sums one strip. Of each step's 16 columns a lane has two, and of each 8 heads the pair

@@ -84,46 +84,40 @@ struct alignas(8) Totals {
   }
 };
 
-// A whole warp calls this. Neighbouring lanes hold a quarter of a head, as bfloat16 pairs.
-template <int kPairs>
-__device__ __forceinline__ void store_result(const attention::SparseProblem& problem, int token,
-                                             int head, int column,
-                                             const uint32_t (&pairs)[kPairs]) {
-  struct alignas(4 * kPairs) Values {
-    uint32_t pairs[kPairs];
-  };
-  struct alignas(2 * kPairs) Codes {
-    uint32_t words[kPairs / 2];
-  };
-  const attention::MutableHeadsView& out = problem.result.out;
-  const MutableFp8View& fp8 = problem.result.fp8;
-  if (out.data != nullptr) {
-    Values values;
-    BS_UNROLL
-    for (int i = 0; i < kPairs; ++i) values.pairs[i] = pairs[i];
-    *reinterpret_cast<Values*>(static_cast<uint16_t*>(out.data) + token * out.token_stride +
-                               head * out.head_stride + column) = values;
-  }
-  if (fp8.codes == nullptr) return;
-  const InputScale scale = input_scale(amax_over<kQuarterColumns / 2 / kPairs>(pairs));
+// Four FP8 codes.
+__device__ __forceinline__ uint32_t encode_pairs(uint32_t first, uint32_t second,
+                                                 const InputScale& scale) {
   const auto encode = [&](uint32_t pair) -> uint32_t {
     const float2 two = unpack_pair(pair);
     return __nv_cvt_float2_to_fp8x2({two.x * scale.inverse, two.y * scale.inverse}, __NV_SATFINITE,
                                     __NV_E4M3);
   };
-  Codes codes;
-  BS_UNROLL
-  for (int i = 0; i < kPairs / 2; ++i) {
-    const uint32_t word = encode(pairs[2 * i]) | encode(pairs[2 * i + 1]) << 16;
-    codes.words[i] = is_finite(scale.value) ? word : 0;
+  const uint32_t word = encode(first) | encode(second) << 16;
+  return is_finite(scale.value) ? word : 0;
+}
+
+// `place` counts a token's values.
+__device__ __forceinline__ void store_scale(const MutableFp8View& fp8, int token, uint32_t place,
+                                            const InputScale& scale) {
+  static_cast<float*>(fp8.scales)[token * fp8.scale_row_stride +
+                                  place / kQuarterColumns * fp8.scale_column_stride] = scale.value;
+}
+
+// A warp stores a quarter of a head, which its lanes hold as bfloat16 pairs.
+__device__ __forceinline__ void store_result(const attention::SparseProblem& problem, int token,
+                                             int head, int column, const uint32_t (&pairs)[2]) {
+  const attention::MutableHeadsView& out = problem.result.out;
+  const MutableFp8View& fp8 = problem.result.fp8;
+  if (out.data != nullptr) {
+    *reinterpret_cast<uint2*>(static_cast<uint16_t*>(out.data) + token * out.token_stride +
+                              head * out.head_stride + column) = {pairs[0], pairs[1]};
   }
+  if (fp8.codes == nullptr) return;
+  const InputScale scale = input_scale(amax_over<kWarpThreads>(pairs));
   const int place = head * attention::kEntrySize + column;
-  *reinterpret_cast<Codes*>(fp8.codes + token * fp8.code_row_stride + place) = codes;
-  if (column % kQuarterColumns == 0) {
-    static_cast<float*>(fp8.scales)[token * fp8.scale_row_stride +
-                                    place / kQuarterColumns * fp8.scale_column_stride] =
-        scale.value;
-  }
+  *reinterpret_cast<uint32_t*>(fp8.codes + token * fp8.code_row_stride + place) =
+      encode_pairs(pairs[0], pairs[1], scale);
+  if (column % kQuarterColumns == 0) store_scale(fp8, token, place, scale);
 }
 
 // What a block knows of its unit after the last tile, beside the sums.

@@ -9,6 +9,7 @@
 // is stored. Tensor cores and shared memory bound a large call together.
 #include "cuda/attention/sm90/wide_producer.cuh"
 #include "cuda/attention/sm90/wide_query.cuh"
+#include "cuda/attention/sm90/wide_results.cuh"
 
 namespace blockscale::gpu::sm90 {
 namespace {
@@ -82,9 +83,10 @@ class WideConsumer {
       memory_.ring.wait_until_full(at);
       is_last = uniform(memory_.headers[at.slot].is_last) != 0;
       if constexpr (kIsScorer) {
-        score(at.slot, is_last);
+        uint32_t weights[kStripSteps][4];
+        score(at.slot, is_last, weights);
         rescale(sums);
-        wait_for_phase(memory_.weights_are_ready, tiles_ % 2);
+        add_entries(at.slot, weights, sums);
       } else {
         const auto& factors = memory_.headers[at.slot].factors;
         wait_for_phase(memory_.decays_are_ready[at.slot], at.phase);
@@ -96,13 +98,20 @@ class WideConsumer {
         BS_UNROLL
         for (int half = 0; half < 2; ++half)
           factors_[half].normalizer = factors[row(half)].normalizer;
+        // On this side, the fence is not in the scorer's way.
+        cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+        uint64_t weights[kStripSteps];
+        BS_UNROLL
+        for (int step = 0; step < kStripSteps; ++step)
+          weights[step] = descriptor(memory_.weights) + step * kStepBytes / 16;
+        add_entries(at.slot, weights, sums);
       }
-      add_entries(at.slot, sums);
       memory_.ring.mark_empty(at);
     }
   }
 
-  __device__ void score(int stage, bool is_last) {
+  __device__ void score(int stage, bool is_last, uint32_t (&weights)[kStripSteps][4]) {
+    const auto gaps = reinterpret_cast<const uint2&>(memory_.headers[stage].has_gaps);
     float products[kTileEntries / 2];
     const uint64_t query = descriptor(memory_.operands.query[0]);
     const uint64_t entries = descriptor(memory_.operands.entries[stage][0]);
@@ -122,10 +131,15 @@ class WideConsumer {
     auto& factors = memory_.headers[stage].factors;
     float scores[2][kTileEntries / 4];
     BS_UNROLL
-    for (int i = 0; i < kTileEntries / 2; ++i) {
-      const float2 cap = caps[i / 4 * 4];
-      scores[i / 2 % 2][i / 4 * 2 + i % 2] =
-          fminf(products[i] * params_.log2_scale, i % 2 == 0 ? cap.x : cap.y);
+    for (int i = 0; i < kTileEntries / 2; ++i)
+      scores[i / 2 % 2][i / 4 * 2 + i % 2] = products[i] * params_.log2_scale;
+    if (__any_sync(~0U, (gaps.x | gaps.y) != 0) != 0) {
+      BS_UNROLL
+      for (int i = 0; i < kTileEntries / 2; ++i) {
+        const float2 cap = caps[i / 4 * 4];
+        float& score = scores[i / 2 % 2][i / 4 * 2 + i % 2];
+        score = fminf(score, i % 2 == 0 ? cap.x : cap.y);
+      }
     }
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -138,7 +152,7 @@ class WideConsumer {
     for (int half = 0; half < 2; ++half) softmax_[half].weigh(scores[half]);
     BS_UNROLL
     for (int step = 0; step < kStripSteps; ++step) {
-      uint32_t pairs[4];
+      uint32_t(&pairs)[4] = weights[step];
       BS_UNROLL
       for (int i = 0; i < 4; ++i) {
         const float* two = &scores[i % 2][4 * step + i / 2 * 2];
@@ -154,7 +168,6 @@ class WideConsumer {
         if (lane % 4 == 0) factors[row(half)].normalizer = factors_[half].normalizer;
       }
     }
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     cuda::ptx::mbarrier_arrive(&memory_.weights_are_ready);
   }
 
@@ -170,11 +183,12 @@ class WideConsumer {
     for (int i = 0; i < kHalfColumns / 2; ++i) sums[i] *= factors_[i / 2 % 2].decay;
   }
 
-  __device__ void add_entries(int stage, Sums& sums) const {
+  // A step's weights are registers, or a descriptor.
+  template <class Weights>
+  __device__ void add_entries(int stage, const Weights (&weights)[kStripSteps], Sums& sums) const {
     // With B transposed, the field at bit 16 is the distance between its strips.
     constexpr uint64_t kStripDistance = uint64_t{sizeof(Strip) / 16 - 1} << 16;
     constexpr int kStepEntries = 16;
-    const uint64_t weights = descriptor(memory_.weights);
     const uint64_t entries =
         descriptor(memory_.operands.entries[stage][kIsScorer ? 0 : kStrips / 2]) + kStripDistance;
     pin(sums);
@@ -185,7 +199,7 @@ class WideConsumer {
       const int step = i / 2;
       const int byte = i % 2 * 2 * sizeof(Strip) + step * kStepEntries * shared_tile::kRowBytes;
       wgmma_bf16_transposed(reinterpret_cast<float(*)[kHalfColumns / 4]>(sums)[i % 2],
-                            weights + step * kStepBytes / 16, entries + byte / 16);
+                            weights[step], entries + byte / 16);
     }
     wgmma_commit();
     wgmma_wait<0>();
@@ -217,36 +231,10 @@ class WideConsumer {
         totals(half).store(problem_, unit.token, unit.first_head + row(half));
       BS_UNROLL
       for (int quarter = 0; quarter < kQuarters / 2; ++quarter) {
-        store_quarter(unit.token, unit.first_head + first_row() + 8 * half,
-                      kFirstColumn + quarter * kQuarterColumns,
-                      &sums[quarter * kQuarterColumns / 2 + 2 * half]);
+        OutgoingQuarter(memory_.outgoing[warp_], &sums[quarter * kQuarterColumns / 2 + 2 * half])
+            .store(problem_.result, unit.token, unit.first_head + first_row() + 8 * half,
+                   kFirstColumn + quarter * kQuarterColumns);
       }
-    }
-  }
-
-  // Eight heads pass through shared memory, so that half a warp stores each. `sums` has a pair in
-  // every four values.
-  __device__ void store_quarter(int token, int first_head, int first_column, const float* sums) {
-    const int lane = lane_index();
-    auto& rows = memory_.outgoing[warp_];
-    BS_UNROLL
-    for (int step = 0; step < 4; ++step) {
-      uint32_t pairs[4];
-      BS_UNROLL
-      for (int i = 0; i < 4; ++i)
-        pairs[i] = bf16_pair(sums[16 * step + 4 * i], sums[16 * step + 4 * i + 1]);
-      store_matrices(&rows[lane % 8][4 * step + lane / 8], pairs);
-    }
-    __syncwarp();
-    uint4 chunks[4];
-    BS_UNROLL
-    for (int i = 0; i < 4; ++i) chunks[i] = rows[2 * i + lane / 16][lane % 16];
-    __syncwarp();
-    BS_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t pairs[4] = {chunks[i].x, chunks[i].y, chunks[i].z, chunks[i].w};
-      store_result(problem_, token, first_head + 2 * i + lane / 16, first_column + lane % 16 * 8,
-                   pairs);
     }
   }
 

@@ -32,8 +32,11 @@ struct alignas(8) HeadFactors {
 struct alignas(16) TileHeader {
   float caps[kTileEntries];  // for fminf(): NaN if the entry exists, else -infinity
   HeadFactors factors[kWideHeads];
+  bool has_gaps[kProducerThreads / kWarpThreads];
   int is_last;  // of its token
 };
+
+using OutgoingRows = uint4[8][kQuarterColumns / 8 + 1];  // padded for the banks
 
 struct WideMemory {
   struct Operands {
@@ -45,7 +48,7 @@ struct WideMemory {
     HeadSums<8> part[kWideHeads];  // if a cluster splits the token
   };
   Strip weights;
-  uint4 outgoing[kConsumerWarps][8][kQuarterColumns / 8 + 1];  // padded for the banks
+  OutgoingRows outgoing[kConsumerWarps];
   TileHeader headers[kWideStages];
   Tiles tiles[kProducerThreads / kWarpThreads];  // a producer has no registers for them
   Ending<kWideHeads> ending;

@@ -22,7 +22,8 @@ class HeldEntry {
       rotary_[i] = load_or_zero(reads, values_ + attention::kCodes + 16 * own_chunk(row, i));
   }
 
-  __device__ float cap() const { return values_ != nullptr ? bits_float(kNanBits) : -INFINITY; }
+  __device__ bool exists() const { return values_ != nullptr; }
+  __device__ float cap() const { return exists() ? bits_float(kNanBits) : -INFINITY; }
 
   // Under a NaN code or scale, one rotary value becomes NaN, and with it every score of the entry.
   __device__ void decode(Strip (&strips)[kStrips], int row) const {
@@ -108,6 +109,8 @@ class WideProducer {
       memory_.ring.sleep_until_empty(at);
       if (thread() == 0) header.is_last = held.is_last;
       if (thread() % 4 == 0) header.caps[row()] = entry.cap();
+      const bool has_gaps = __any_sync(~0U, !entry.exists()) != 0;
+      if (lane_index() == 0) header.has_gaps[thread() / kWarpThreads] = has_gaps;
       if (is_plain) {
         entry.copy_plain(strips, row());
       } else {
