@@ -150,6 +150,14 @@ def _why_not_fp8(layer: Any, config: Any) -> str | None:
     return None if layer.weight.shape[-1] % 16 == 0 else "K is no multiple of 16"
 
 
+def is_block_fp8(layer: Any) -> bool:
+    """Whether the layer's format is that of `BlockscaleFp8Kernel`."""
+    config = getattr(kernel_of(layer), "config", None)
+    is_known = type(layer.quant_method).__name__ in _METHODS
+    is_fp8 = is_known and _FORMATS.get(type(config).__name__) == "FP8"
+    return is_fp8 and _why_not_fp8(layer, config) is None
+
+
 def _why_not(layer: Any) -> str | None:
     kernels = get_current_vllm_config().kernel_config
     if kernels.linear_backend != "auto" or kernels.linear_backend_per_quant:

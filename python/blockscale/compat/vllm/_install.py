@@ -16,6 +16,7 @@ from blockscale.compat.vllm._experts import choose_method
 from blockscale.compat.vllm._loading import finish_loading
 from blockscale.compat.vllm._stand_in import has_stand_in, install_stand_in
 from blockscale.compat.vllm._top_k import install_top_k
+from blockscale.compat.vllm.v4 import register_models
 
 _choose_stock_method = RoutedExperts._get_quant_method
 _prepare_stock_weights = loader_utils.process_weights_after_loading
@@ -50,6 +51,7 @@ def install_hooks(untested: str | None) -> None:
             names["process_weights_after_loading"] = _prepare_weights
     if switches().is_under_run:
         install_top_k()
+    register_models()
     if has_stand_in():
         install_stand_in()
     if envs.VLLM_BATCH_INVARIANT:

@@ -6,18 +6,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase
 
 import blockscale as bs
 from blockscale.compat._switches import switches
-from blockscale.compat.vllm._dense import DenseKernel, kernel_of, take_dense_layer
+from blockscale.compat.vllm._dense import DenseKernel, is_block_fp8, kernel_of, take_dense_layer
 from blockscale.compat.vllm._policy import ONLY_UNDER_RUN, why_not_here
 from blockscale.compat.vllm._probes import Probe, dense_probe, experts_probe, top_k_probe
 from blockscale.compat.vllm._report import Verdict, table
 from blockscale.compat.vllm._stand_in import has_stand_in
 from blockscale.compat.vllm._top_k import top_k_verdict
+from blockscale.compat.vllm.v4._choice import why_not_whole
 
 _MakeProbe = Callable[[Any], Probe] | None
 
@@ -27,12 +29,25 @@ def _logits_verdict() -> Verdict:
     return Verdict("indexer logits", why is None, why or "in place of DeepGEMM")
 
 
+def _v4_verdict(layer: Any) -> Verdict:
+    verdict: Verdict | None = getattr(layer, "blockscale_layer", None)
+    if verdict is not None:
+        return verdict
+    why = why_not_whole(get_current_vllm_config()) or "the model is of another class"
+    return Verdict("V4 layers", False, why)
+
+
 def _decide(module: Any, device: torch.device) -> Iterator[tuple[Verdict, _MakeProbe]]:
     """For each part of a module, who runs it, and how to check it if that is our plug-in."""
     if (verdict := getattr(module, "blockscale_verdict", None)) is not None:
         yield verdict, experts_probe if verdict.is_ours else None
+    elif type(module).__name__ == "DeepseekV4DecoderLayer":
+        yield _v4_verdict(module), None
+    elif hasattr(module, "blockscale_is_replaced"):  # by our V4 layer, which borrows its weight
+        if isinstance(module, LinearBase) and is_block_fp8(module):
+            yield take_dense_layer(module, has_stand_in()), dense_probe
     elif isinstance(module, AttentionLayerBase):
-        yield Verdict("attention and caches", False, "blockscale has no kernel for them"), None
+        yield Verdict("attention and caches", False, "blockscale runs them only in a whole V4 layer"), None
     elif isinstance(module, LinearBase) or hasattr(module, "scheme"):
         if not switches().is_under_run:
             yield Verdict("dense", False, ONLY_UNDER_RUN), None
