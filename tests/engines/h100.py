@@ -44,6 +44,7 @@ def _swiglu(out, x, limit, *rest):
 
 def _pretend():
     os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+    os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}  # or vLLM turns Triton off
     _load_a_driver()
     import humming.utils.device
     from vllm.third_party import pynvml

@@ -6,7 +6,7 @@ the real model. "rank" is what one of eight tensor-parallel GPUs holds, with all
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -26,6 +26,7 @@ class Sizes:
     experts: int = 32
     width: int = 2048
     vocabulary: int = 129280
+    mtp_layers: int = 0
 
 
 MODELS = {
@@ -60,8 +61,8 @@ def config(s: Sizes) -> dict[str, object]:
         "torch_dtype": "bfloat16",
         "num_hidden_layers": s.layers,
         "num_hash_layers": s.hash_layers,
-        "num_nextn_predict_layers": 0,
-        "compress_ratios": [_ratio(layer) for layer in range(s.layers)],
+        "num_nextn_predict_layers": s.mtp_layers,
+        "compress_ratios": [_ratio(layer) for layer in range(s.layers)] + [0] * s.mtp_layers,
         "sliding_window": 128,
         "hidden_size": s.hidden,
         "vocab_size": s.vocabulary,
@@ -192,6 +193,16 @@ def outer_tensors(s: Sizes) -> Tensors:
     return tables | {"norm.weight": gain(s.hidden)} | _mixing("hc_head", 4, 1, s.hidden)
 
 
+def _mtp_tensors(number: int, s: Sizes) -> Tensors:
+    block = layer_tensors(0, replace(s, hash_layers=0))
+    t = {name.removeprefix("layers.0."): tensor for name, tensor in block.items()}
+    t |= _fp8("e_proj", s.hidden, s.hidden) | _fp8("h_proj", s.hidden, s.hidden)
+    t |= {f"{name}.weight": gain(s.hidden) for name in ("enorm", "hnorm", "norm")}
+    t |= _mixing("hc_head", 4, 1, s.hidden)
+    return {f"mtp.{number}.{name}": tensor for name, tensor in t.items()}
+
+
 def shards(s: Sizes) -> Iterator[Tensors]:
     yield from (layer_tensors(layer, s) for layer in range(s.layers))
     yield outer_tensors(s)
+    yield from (_mtp_tensors(number, s) for number in range(s.mtp_layers))
