@@ -7,11 +7,14 @@ Triton's interpreter runs the runner's kernels, and cpu_graphs.py stands in for 
 from h100 import DEVICE, IS_PRETENDED
 
 import contextlib
+import importlib
 import os
 from unittest import mock
 
 import torch
 from triton.runtime import interpreter
+from vllm.platforms import current_platform
+from vllm.utils import torch_utils
 from vllm.v1.worker import gpu_worker
 
 import cpu_graphs
@@ -32,18 +35,14 @@ def _mend_the_interpreter():
 
 
 def _pretend():
-
-    from vllm.platforms import current_platform
-    from vllm.utils import torch_utils
-    from vllm.v1.worker.cpu import buffer_utils, shm  # noqa: F401, which replaces streams
-    from vllm.v1.worker.gpu import cudagraph_utils
-
+    importlib.import_module("vllm.v1.worker.cpu.shm")  # replaces streams, events and pinning
+    graphs = importlib.import_module("vllm.v1.worker.gpu.cudagraph_utils")
     _mend_the_interpreter()
     cpu_graphs.install()
     platform = type(current_platform)
     platform.get_current_memory_usage = lambda *_: 0
     platform.graph_pool_handle = lambda *_: (0, 1)
-    cudagraph_utils.graph_capture = lambda *_, **__: contextlib.nullcontext(mock.Mock())
+    graphs.graph_capture = lambda *_, **__: contextlib.nullcontext(mock.Mock())
     torch_utils._current_stream_tls.value = torch.cuda.Stream()
     torch.library.impl("_C::weak_ref_tensor", "cpu", torch.Tensor.detach)
 
@@ -58,13 +57,15 @@ class Worker(gpu_worker.Worker):
         self._init_workspace_and_model_runner()
         self.model_runner._dummy_sampler_run = mock.Mock()  # its top-k refuses a CPU
 
-    def shutdown(self):
-        self.model_runner.shutdown()
-
     def determine_available_memory(self):
         self.model_runner.profile_run()
         return self.cache_config.kv_cache_memory_bytes
 
+    def shutdown(self):
+        """The rest of it needs the driver."""
 
+
+if not hasattr(torch.accelerator, "empty_host_cache"):  # before PyTorch 2.12
+    torch.accelerator.empty_host_cache = lambda: None
 if IS_PRETENDED:
     _pretend()

@@ -41,11 +41,11 @@ TINY_V4 = _random_v4.MODELS["tiny"]
 TINY_LLAMA = _random_llama.Sizes(2, hidden=256, width=384, key_heads=1, vocabulary=512)
 
 
-def write_v4(folder, **changes):
+def write_v4(folder, seed=0, **changes):
     sizes = dataclasses.replace(TINY_V4, **changes)
     config = _random_v4.config(sizes) | {"max_position_embeddings": 1024}  # for a small RoPE table
     config["rope_scaling"]["original_max_position_embeddings"] = 64
-    write(folder, config, _random_v4.shards(sizes))
+    write(folder, config, _random_v4.shards(sizes), seed)
     return folder
 
 

@@ -18,11 +18,11 @@ def gain(n: int) -> torch.Tensor:
     return (1 + torch.randn(n) / 10).bfloat16()
 
 
-def write(folder: Path, config: dict[str, object], shards: Iterable[Tensors]) -> None:
-    """It draws the shards one at a time, from a fixed seed, on a GPU if there is one."""
+def write(folder: Path, config: dict[str, object], shards: Iterable[Tensors], seed: int = 0) -> None:
+    """It draws the shards one at a time, from the seed, on a GPU if there is one."""
     folder.mkdir(parents=True)
     files: dict[str, str] = {}
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         for number, tensors in enumerate(shards, 1):
             file = f"model-{number:05}.safetensors"
