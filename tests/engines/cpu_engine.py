@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 from triton.runtime import interpreter
+from vllm.model_executor.layers import vocab_parallel_embedding
 from vllm.platforms import current_platform
 from vllm.utils import torch_utils
 from vllm.v1.worker import gpu_worker
@@ -34,9 +35,16 @@ def _mend_the_interpreter():
     interpreter._patch_lang_tensor = patch_more
 
 
+def _linear_in_float64(x, weight, bias=None):
+    return (x.double() @ weight.double().T).to(x.dtype)
+
+
 def _pretend():
     importlib.import_module("vllm.v1.worker.cpu.shm")  # replaces streams, events and pinning
     graphs = importlib.import_module("vllm.v1.worker.gpu.cudagraph_utils")
+    invariance = importlib.import_module("vllm.model_executor.determinism.batch_invariant")
+    invariance.init_batch_invariance = lambda: None  # which asks the driver
+    vocab_parallel_embedding.linear_batch_invariant = _linear_in_float64
     _mend_the_interpreter()
     cpu_graphs.install()
     platform = type(current_platform)

@@ -31,10 +31,12 @@ def _load_a_driver():
         ctypes.CDLL(library)
 
 
-def _route_by_hash(weights, ids, _, logits, normalize, scale, bias, tokens, table, *rest):
+def _route(weights, ids, _, logits, normalize, scale, bias, tokens, table, *rest):
     assert len(tokens) == len(logits), "token ids and hidden states are of different batches"
-    ids.copy_(table[tokens])
-    weights.copy_(bs.route(logits, ids.shape[1], "sqrtsoftplus", scale=scale, ids=ids)[0])
+    given = None if table is None else table[tokens]
+    chosen = bs.route(logits, ids.shape[1], "sqrtsoftplus", bias=bias, scale=scale, ids=given)
+    weights.copy_(chosen[0])
+    ids.copy_(chosen[1])
 
 
 def _swiglu(out, x, limit, *rest):
@@ -75,7 +77,7 @@ def _pretend():
     humming.utils.device._extension = SimpleNamespace(_DeviceInfo=lambda _: facts)
     torch_utils.PIN_MEMORY = False
     current_platform.import_kernels()
-    torch.library.impl("_moe_C::topk_softplus_sqrt", "cpu", _route_by_hash)
+    torch.library.impl("_moe_C::topk_softplus_sqrt", "cpu", _route)
     torch.library.impl("_C::silu_and_mul_with_clamp", "cpu", _swiglu)
 
 

@@ -125,7 +125,7 @@ def watch(record):
 
 
 def main():
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "BLOCKSCALE_V4": "kernels"}
     import vllm
 
     record = {"vllm": vllm.__version__}

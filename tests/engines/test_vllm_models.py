@@ -29,13 +29,18 @@ def v4(tmp_path_factory):
 
 
 @pytest.fixture
+def separate_kernels(monkeypatch):
+    monkeypatch.setenv("BLOCKSCALE_V4", "kernels")
+
+
+@pytest.fixture
 def invariant():
     with bs.options(batch_invariant=True):
         yield
 
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
-def test_v4_gets_every_kernel_and_one_table(v4, load_format):
+def test_v4_gets_every_kernel_and_one_table(v4, load_format, separate_kernels):
     with worker(engine_config(v4, load_format=load_format)) as config:
         model = get_model(vllm_config=config)
     assert [row[:2] for row in rows(model)] == [
@@ -43,6 +48,7 @@ def test_v4_gets_every_kernel_and_one_table(v4, load_format):
         ("batched FP8", "blockscale"),
         ("experts MXFP4", "blockscale"),
         ("indexer logits", "blockscale"),
+        ("V4 layers", "vLLM"),
         ("attention and caches", "vLLM"),
         ("dense", "vLLM"),
         ("indexer top-k", "vLLM"),
@@ -50,7 +56,7 @@ def test_v4_gets_every_kernel_and_one_table(v4, load_format):
     assert type(model.model.layers[0].ffn.experts._quant_method).__name__ == "MarlinMxfp4MoEMethod"
 
 
-def test_batch_invariance_brings_our_top_k(v4, invariant, caplog):
+def test_batch_invariance_brings_our_top_k(v4, invariant, separate_kernels, caplog):
     with worker(engine_config(v4)) as config:
         assert ("indexer top-k", "blockscale") in [
             r[:2] for r in rows(get_model(vllm_config=config))

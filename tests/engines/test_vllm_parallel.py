@@ -3,6 +3,7 @@
 # ruff: noqa: I001
 from vllm_support import DEVICE, engine_config, worker, write_v4
 
+import os
 from unittest import mock
 
 import torch
@@ -82,6 +83,7 @@ def check_layout(rank, folder, store, arguments, exchange):
 
 
 def run_rank(rank, folder):
+    os.environ["BLOCKSCALE_V4"] = "kernels"
     with mock.patch.object(deepep_ht, "moe_kernel_quantize_input", quantize_input):
         for number, layout in enumerate(LAYOUTS):
             check_layout(rank, folder / "model", folder / f"store{number}", *layout)

@@ -17,7 +17,7 @@ DRAFTS = {
     "method": "mtp",
     "num_speculative_tokens": 3,
     "rejection_sample_method": "synthetic",
-    "synthetic_acceptance_length": 2.5,
+    "synthetic_acceptance_rates": [0.7, 0.5, 0.2],
 }
 
 
@@ -74,6 +74,15 @@ def test_preempted_requests_are_computed_again(v4):
         scheduler._preempt_request = preempt
         running.assert_exact(running.run([prompt(n) for n in (121, 122, 123, 124)], 12))
         assert preempt.called
+
+
+def test_under_vllms_batch_invariance_a_prompt_has_the_same_bits_in_a_batch(v4, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with engine(v4) as running:
+        [alone] = running.run([prompt(140)], prompt_logprobs=1)
+        _, among, _ = running.run([prompt(100), prompt(140), prompt(3)], prompt_logprobs=1)
+    assert alone.prompt_logprobs == among.prompt_logprobs
+    assert alone.outputs[0].logprobs == among.outputs[0].logprobs
 
 
 def test_rejected_drafts_leave_no_trace(v4):

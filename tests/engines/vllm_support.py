@@ -18,6 +18,7 @@ from blockscale.bench._random_weights import write
 from blockscale.cli._run import environment
 
 os.environ |= environment() | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+os.environ["BLOCKSCALE_V4"] = "layer"
 sys.path.insert(0, os.environ["PYTHONPATH"].split(os.pathsep)[0])
 fake_deep_ep.install()
 
