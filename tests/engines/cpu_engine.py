@@ -14,6 +14,8 @@ from unittest import mock
 import torch
 from triton.runtime import interpreter
 from vllm.model_executor.layers import vocab_parallel_embedding
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.warmup import kernel_warmup
 from vllm.platforms import current_platform
 from vllm.utils import torch_utils
 from vllm.v1.worker import gpu_worker
@@ -39,19 +41,28 @@ def _linear_in_float64(x, weight, bias=None):
     return (x.double() @ weight.double().T).to(x.dtype)
 
 
+def _embed_own_rows(out, ids, weight, first, end, *_):
+    is_own = (ids >= first) & (ids < end)
+    out.copy_(weight[(ids - first) * is_own] * is_own[:, None])
+
+
 def _pretend():
     importlib.import_module("vllm.v1.worker.cpu.shm")  # replaces streams, events and pinning
     graphs = importlib.import_module("vllm.v1.worker.gpu.cudagraph_utils")
     invariance = importlib.import_module("vllm.model_executor.determinism.batch_invariant")
     invariance.init_batch_invariance = lambda: None  # which asks the driver
     vocab_parallel_embedding.linear_batch_invariant = _linear_in_float64
+    kernel_warmup._warmup_ll_bf16_router_gemm = lambda _: None  # for vLLM's router, as is the next
+    GateLinear.forward = lambda gate, x: (x.float() @ gate.weight.float().T, None)
     _mend_the_interpreter()
     cpu_graphs.install()
     platform = type(current_platform)
     platform.get_current_memory_usage = lambda *_: 0
+    platform.set_device = lambda *_: None
     platform.graph_pool_handle = lambda *_: (0, 1)
     graphs.graph_capture = lambda *_, **__: contextlib.nullcontext(mock.Mock())
     torch_utils._current_stream_tls.value = torch.cuda.Stream()
+    torch.library.impl("_C::vocab_parallel_embedding", "cpu", _embed_own_rows)
     torch.library.impl("_C::weak_ref_tensor", "cpu", torch.Tensor.detach)
 
 

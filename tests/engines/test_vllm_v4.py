@@ -67,12 +67,12 @@ class TestOneEngine:
 
 
 def test_preempted_requests_are_computed_again(v4):
-    few_pages = {"num_gpu_blocks_override": 80, "max_model_len": 256, "max_num_batched_tokens": 48}
+    few_pages = {"num_gpu_blocks_override": 70, "max_model_len": 256, "max_num_batched_tokens": 48}
     with engine(v4, **few_pages) as running:
         scheduler = running.core.scheduler
         preempt = mock.Mock(wraps=scheduler._preempt_request)
         scheduler._preempt_request = preempt
-        running.assert_exact(running.run([prompt(n) for n in (121, 122, 123, 124)], 12))
+        running.assert_exact(running.run([prompt(n) for n in (60, 61, 62, 63)], 14))
         assert preempt.called
 
 

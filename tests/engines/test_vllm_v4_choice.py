@@ -15,10 +15,6 @@ from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from blockscale.compat._switches import switches
 from blockscale.compat.vllm.v4._choice import why_not_whole
 
-pytestmark = pytest.mark.skipif(
-    not importlib.metadata.version("vllm").startswith("0.36."), reason="only 0.36 gets the layer"
-)
-
 
 @pytest.fixture(scope="module")
 def v4(tmp_path_factory):
@@ -45,17 +41,15 @@ def test_the_layers_are_ours_and_nothing_of_them_is_compiled(v4, load_format):
     assert not kernel_warmup._ll_bf16_router_shapes_from_model(model)
 
 
-def test_vllm_calls_the_experts_that_it_keeps(v4, monkeypatch):
-    monkeypatch.setenv("BLOCKSCALE_EXPERTS", "")
-    what, runner, why = rows(load(v4)[0])[0]
+def test_vllm_calls_the_experts_whose_ids_it_returns(v4):
+    what, runner, why = rows(load(v4, enable_return_routed_experts=True)[0])[0]
     assert (what, runner) == ("V4 layers", "blockscale")
-    assert why.endswith("but vLLM calls the experts on its own kernels")
+    assert why.endswith("but vLLM calls the experts to return their ids")
 
 
 @pytest.mark.parametrize(
     ("arguments", "why"),
     [
-        ({"enable_lora": True}, "LoRA is on"),
         ({"block_size": 512}, "--block-size is not 256"),
         ({"attention_backend": "FLASHMLA_SPARSE_DSV4"}, "--attention-backend was given"),
         ({"hf_overrides": {"norm_topk_prob": False}}, "norm_topk_prob is False, not True"),
@@ -74,6 +68,7 @@ def test_what_the_layer_lacks_gets_the_separate_kernels_and_a_reason(v4, argumen
         ("model", "model_type", "deepseek_v41", "V4.1's layers differ"),
         ("model", "vision_n_layers", 2, "this is the vision variant"),
         ("parallel", "decode_context_parallel_size", 2, "context parallelism is on"),
+        ("all", "lora_config", SimpleNamespace(), "LoRA is on"),
         ("all", "speculative_config", SimpleNamespace(uses_aux_hidden_states=True), "the drafter"),
     ],
 )
@@ -97,5 +92,7 @@ def test_another_release_keeps_its_layers(v4, monkeypatch):
 
 def test_a_wrong_choice_is_named(monkeypatch):
     monkeypatch.setenv("BLOCKSCALE_V4", "whole")
-    with pytest.raises(SystemExit, match="BLOCKSCALE_V4 must be one of layer, kernels, got 'whole'"):
+    with pytest.raises(
+        SystemExit, match="BLOCKSCALE_V4 must be one of layer, kernels, got 'whole'"
+    ):
         switches()

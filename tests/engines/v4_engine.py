@@ -4,6 +4,7 @@
 from vllm_support import DEVICE
 
 import contextlib
+import functools
 import json
 
 import torch
@@ -29,9 +30,10 @@ def prompt(length, seed=0):
     return torch.randint(512, (length,), generator=generator, device="cpu").tolist()
 
 
-def _share_rope(model, own):
+@torch.inference_mode()
+def _share_rope(config, model):
     """vLLM's angles differ from ours in their last bits, which is enough to change FP8 codes."""
-    config = own._network.config
+    assert model._decoders
     for module in model.modules():
         if hasattr(module, "rotary_emb"):
             rope = config.compressed_rope if module.compress_ratio > 1 else config.plain_rope
@@ -46,9 +48,11 @@ class Engine:
         self.folder, self.own = folder, bs.v4.load(folder, DEVICE)
         self.llm = vllm.LLM(str(folder), **ARGUMENTS | arguments)
         self.core = self.llm.llm_engine.engine_core.engine_core
-        self.runner = self.core.model_executor.driver_worker.model_runner
-        with torch.inference_mode():
-            _share_rope(self.runner.model, self.own)
+        self.llm.apply_model(functools.partial(_share_rope, self.own._network.config))
+
+    @property
+    def runner(self):
+        return self.core.model_executor.driver_worker.model_runner
 
     def run(self, prompts, new_tokens=5, *, apart=0, **options):
         """Each prompt arrives `apart` steps after the one before."""
@@ -90,7 +94,7 @@ def engine(folder, **arguments):
         try:
             yield running
         finally:
-            running.core.shutdown()
+            running.llm.llm_engine.engine_core.shutdown()
 
 
 def reference_draft(folder, ids):

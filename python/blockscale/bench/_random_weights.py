@@ -18,7 +18,9 @@ def gain(n: int) -> torch.Tensor:
     return (1 + torch.randn(n) / 10).bfloat16()
 
 
-def write(folder: Path, config: dict[str, object], shards: Iterable[Tensors], seed: int = 0) -> None:
+def write(
+    folder: Path, config: dict[str, object], shards: Iterable[Tensors], seed: int = 0
+) -> None:
     """It draws the shards one at a time, from the seed, on a GPU if there is one."""
     folder.mkdir(parents=True)
     files: dict[str, str] = {}

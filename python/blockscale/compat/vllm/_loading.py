@@ -47,7 +47,10 @@ def _decide(module: Any, device: torch.device) -> Iterator[tuple[Verdict, _MakeP
         if isinstance(module, LinearBase) and is_block_fp8(module):
             yield take_dense_layer(module, has_stand_in()), dense_probe
     elif isinstance(module, AttentionLayerBase):
-        yield Verdict("attention and caches", False, "blockscale runs them only in a whole V4 layer"), None
+        yield (
+            Verdict("attention and caches", False, "blockscale runs them only in a whole V4 layer"),
+            None,
+        )
     elif isinstance(module, LinearBase) or hasattr(module, "scheme"):
         if not switches().is_under_run:
             yield Verdict("dense", False, ONLY_UNDER_RUN), None
