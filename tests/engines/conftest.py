@@ -1,12 +1,4 @@
-import importlib.metadata
-
 import pytest
-
-
-def pytest_ignore_collect(collection_path):
-    """Only vLLM 0.36 gets V4's whole layer."""
-    is_of_the_layer = collection_path.name.startswith("test_vllm_v4")
-    return (is_of_the_layer and not importlib.metadata.version("vllm").startswith("0.36.")) or None
 
 
 @pytest.fixture(scope="session")

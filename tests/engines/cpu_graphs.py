@@ -48,6 +48,7 @@ class Graph(TorchDispatchMode):
         Graph.capturing = None
         self.__exit__(None, None, None)
 
+    @torch.inference_mode()
     def replay(self):
         Graph.replays += 1
         for call, arguments, options, captured in self.calls:

@@ -67,12 +67,12 @@ class TestOneEngine:
 
 
 def test_preempted_requests_are_computed_again(v4):
-    few_pages = {"num_gpu_blocks_override": 70, "max_model_len": 256, "max_num_batched_tokens": 48}
-    with engine(v4, **few_pages) as running:
+    few_pages = {"num_gpu_blocks_override": 80, "max_model_len": 256, "max_num_batched_tokens": 48}
+    with engine(v4, scheduler_reserve_full_isl=False, **few_pages) as running:
         scheduler = running.core.scheduler
         preempt = mock.Mock(wraps=scheduler._preempt_request)
         scheduler._preempt_request = preempt
-        running.assert_exact(running.run([prompt(n) for n in (60, 61, 62, 63)], 14))
+        running.assert_exact(running.run([prompt(n) for n in (58, 59, 60, 61)], 16))
         assert preempt.called
 
 

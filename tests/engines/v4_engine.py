@@ -1,7 +1,9 @@
 """A vLLM engine with the tiny V4, and what its results must be."""
 
-# ruff: noqa: I001
-from vllm_support import DEVICE
+# ruff: noqa: E402, I001
+from vllm_support import DEVICE, skip_without_the_v4_layer
+
+skip_without_the_v4_layer()
 
 import contextlib
 import functools

@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 
+import pytest
 import torch
 
 import fake_deep_ep
@@ -40,6 +41,10 @@ registry._run_in_subprocess = lambda inspect: inspect()  # which would not see a
 
 TINY_V4 = _random_v4.MODELS["tiny"]
 TINY_LLAMA = _random_llama.Sizes(2, hidden=256, width=384, key_heads=1, vocabulary=512)
+
+
+def skip_without_the_v4_layer():
+    pytest.importorskip("vllm", minversion="0.36")
 
 
 def write_v4(folder, seed=0, **changes):

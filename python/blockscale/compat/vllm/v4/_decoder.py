@@ -43,6 +43,7 @@ class Decoder:
         self._replaced = [*(module if self._runs_experts else module.attn).modules()]
         for part in self._replaced:
             part.blockscale_is_replaced = True
+            vars(part).pop("_input_quant_key", None)  # nothing quantizes for vLLM's kernel now
         but = "" if why is None else f", but vLLM calls the experts {why}"
         module.blockscale_layer = Verdict("V4 layers", True, f"in place of vLLM's own{but}")
         replace_backends(module.attn)

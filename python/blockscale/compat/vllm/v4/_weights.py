@@ -14,14 +14,14 @@ def is_plain(linear: Any) -> bool:
 
 
 def _matrix(linear: Any) -> Tensor | bs.QTensor:
-    w: Tensor | bs.QTensor
     w = linear.weight.data if is_plain(linear) else kernel_of(linear).loaded(linear)
+    assert isinstance(w, Tensor | bs.QTensor)
     return w
 
 
 def _in_groups(w: Tensor | bs.QTensor, groups: int) -> Tensor | bs.QTensor:
     if isinstance(w, Tensor):
-        return w.unflatten(0, (groups, -1))
+        return w.view(groups, -1, w.shape[1])
     data, scales = (part.unflatten(0, (groups, -1)) for part in (w.data, w.scales))
     return bs.QTensor(w.format, data, scales, block=w.block)
 
