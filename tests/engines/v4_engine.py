@@ -1,6 +1,6 @@
 """A vLLM engine with the tiny V4, and what its results must be."""
 
-# ruff: noqa: E402, I001
+# ruff: noqa: E402
 from vllm_support import DEVICE, skip_without_the_v4_layer
 
 skip_without_the_v4_layer()
