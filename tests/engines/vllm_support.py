@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 
+import pytest
 import torch
 
 import fake_deep_ep
@@ -18,6 +19,7 @@ from blockscale.bench._random_weights import write
 from blockscale.cli._run import environment
 
 os.environ |= environment() | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+os.environ["BLOCKSCALE_V4"] = "layer"
 sys.path.insert(0, os.environ["PYTHONPATH"].split(os.pathsep)[0])
 fake_deep_ep.install()
 
@@ -41,11 +43,15 @@ TINY_V4 = _random_v4.MODELS["tiny"]
 TINY_LLAMA = _random_llama.Sizes(2, hidden=256, width=384, key_heads=1, vocabulary=512)
 
 
-def write_v4(folder, **changes):
+def skip_without_the_v4_layer():
+    pytest.importorskip("vllm", minversion="0.36")
+
+
+def write_v4(folder, seed=0, **changes):
     sizes = dataclasses.replace(TINY_V4, **changes)
     config = _random_v4.config(sizes) | {"max_position_embeddings": 1024}  # for a small RoPE table
     config["rope_scaling"]["original_max_position_embeddings"] = 64
-    write(folder, config, _random_v4.shards(sizes))
+    write(folder, config, _random_v4.shards(sizes), seed)
     return folder
 
 
