@@ -56,6 +56,14 @@ class TestOneEngine:
         assert [each.num_cached_tokens for each in results] == [512, 512]
         running.assert_exact(results)
 
+    @pytest.mark.parametrize("rest", [7, 60])
+    def test_a_prefix_is_read_in_the_step_that_computes_it(self, running, rest):
+        running.llm.reset_prefix_cache()
+        first = prompt(261 + rest)
+        results = running.run([first, first[:256] + prompt(rest)], 3)
+        assert [each.num_cached_tokens for each in results] == [0, 256]
+        running.assert_exact(results)
+
     def test_log_probabilities_are_near_the_reference(self, running, v4):
         ids, checkpoint = prompt(300), bs.Checkpoint(v4)
         [result] = running.run([ids], 1, prompt_logprobs=0)

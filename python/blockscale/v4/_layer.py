@@ -1,5 +1,6 @@
 """One decoder layer. docs/v4.md lists its launches."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -139,17 +140,21 @@ class Layer:
             compressor = _compressing(w.compressor, others[0], caches.state, caches.compressed)
         if w.indexer is not None:
             indexer = _compressing(w.indexer.compressor, others[1], caches.key_state, caches.keys)
-        # This reads little, so the next product can load its weights meanwhile.
-        bs.attention.append(
+        append = functools.partial(
+            bs.attention.append,
             tokens.positions,
             tokens.rope,
             requests=tokens.requests,
             window_slots=caches.window.slots,
-            window=bs.attention.Window(joined[:, rank:], w.kv_norm, caches.window.cache),
             compressor=compressor,
             indexer=indexer,
             norm_eps=self._norm_eps,
         )
+        # Only here does an entry pool tokens from before its page, so their state must come first.
+        if tokens.shares_new_prefix and self.ratio == 4:
+            append()
+        # This reads little, so the next product can load its weights meanwhile.
+        append(window=bs.attention.Window(joined[:, rank:], w.kv_norm, caches.window.cache))
         q, *index_q = bs.multi_linear(
             joined[:, :rank],
             [w.wq_b] if w.indexer is None else [w.wq_b, w.indexer.wq_b],
@@ -307,6 +312,8 @@ class Layer:
             rule = f"have shape [{rows}] like the input, or fewer rows"
             raise bad(_OPERATION, "tokens.positions", rule, positions)
         check_count(_OPERATION, "tokens.max_len", tokens.max_len, 0)
+        shares = tokens.shares_new_prefix
+        check_choice(_OPERATION, "tokens.shares_new_prefix", shares, (False, True))
         for place, (name, paged) in enumerate(zip(Caches._fields, caches, strict=True)):
             is_needed = place < _CACHE_COUNTS[self.ratio]
             if not isinstance(paged, Paged if is_needed else type(None)):

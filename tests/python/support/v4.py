@@ -110,6 +110,11 @@ class Engine:
             for dtype, rows, columns, _ in self._layouts
         ]
 
+    def share_prefix(self, tokens):
+        """All requests get the first one's pages for these."""
+        for table, layout in zip(self._tables, self._layouts, strict=True):
+            table[1:, : tokens // layout[3]] = table[0, : tokens // layout[3]]
+
     def batch(self, runs, padding=0):
         """`runs` has each request's positions. Padding has stale ones, and slots of -1."""
         requests = torch.tensor([r for r, run in runs.items() for _ in run], dtype=torch.long)

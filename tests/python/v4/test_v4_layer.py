@@ -47,6 +47,20 @@ def test_a_mixed_batch_gives_each_request_its_own_bits(auto_device, smallest, lo
 
 
 @each_ratio
+def test_a_request_may_go_on_from_a_prefix_of_the_same_step(auto_device, smallest, loaded, ratio):
+    """It has so many tokens that some select its first entry, which pools the prefix's last."""
+    layer = loaded(smallest, auto_device).layers[NUMBERS[ratio]]
+    streams = random_streams(layer, 1, 320)
+    with bs.options(batch_invariant=True):
+        alone = run(layer, v4.Engine(ratio, 1, 320, auto_device), streams, {0: range(320)})
+        engine = v4.Engine(ratio, 2, 320, auto_device)
+        engine.share_prefix(256)
+        tokens, caches = engine.batch({1: range(256, 320), 0: range(256)})
+        got = layer(streams[0].roll(64, 0), tokens._replace(shares_new_prefix=True), caches)
+    assert_equal(bs.hyper.post(*got), alone.roll(64, 0))
+
+
+@each_ratio
 def test_padding_and_empty_batches_touch_no_cache(auto_device, smallest, loaded, ratio):
     layer = loaded(smallest, auto_device).layers[NUMBERS[ratio]]
     engine = v4.Engine(ratio, 1, 140, auto_device)

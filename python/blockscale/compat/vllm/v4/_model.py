@@ -53,7 +53,7 @@ class DeepseekV4ForCausalLM(stock.DeepseekV4ForCausalLM):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         build = functools.partial(super().__init__, vllm_config=vllm_config, prefix=prefix)
         self._decoders = adopt(self, vllm_config, build)
-        self._model_config = vllm_config.model_config
+        self._engine_config = vllm_config
 
     def process_weights_after_loading(self) -> None:
         super().process_weights_after_loading()
@@ -79,7 +79,7 @@ class DeepseekV4ForCausalLM(stock.DeepseekV4ForCausalLM):
         if model.use_sequence_parallel:
             share_out_padding(positions)
             ids = sp_shard(ids)
-        step = Step(positions, self._model_config.max_model_len)
+        step = Step(positions, self._engine_config)
         streams = run_layers(self._decoders, streams, step, ids)
         if not stages.is_last_rank:
             return IntermediateTensors({"hidden_states": streams})

@@ -21,7 +21,7 @@ class DeepSeekV4MTP(stock.DeepSeekV4MTP):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         build = functools.partial(super().__init__, vllm_config=vllm_config, prefix=prefix)
         self._decoders = adopt(self, vllm_config, build)
-        self._model_config = vllm_config.model_config
+        self._engine_config = vllm_config
 
     def process_weights_after_loading(self) -> None:
         borrow(self._decoders)
@@ -51,7 +51,7 @@ class DeepSeekV4MTP(stock.DeepSeekV4MTP):
             x, streams, input_ids = sp_shard(x), sp_shard(streams), sp_shard(input_ids)
         streams = layer.h_proj(_normed(layer.hnorm, streams))
         streams += layer.e_proj(_normed(layer.enorm, x))[:, None]
-        step = Step(positions, self._model_config.max_model_len)
+        step = Step(positions, self._engine_config)
         streams = run_layers(self._decoders[number : number + 1], streams, step, input_ids)
         return (sp_all_gather(streams)[: step.rows] if is_shared_out else streams).flatten(1)
 

@@ -17,6 +17,8 @@ from blockscale.compat.vllm.v4._backends import Metadata
 
 Batch = tuple[bs.v4.Tokens, bs.v4.Caches]
 
+_SHORT_RATIO = 4
+
 
 def _holders(attention: Any) -> list[tuple[Any, int]]:
     """The modules with a layer's caches, in the order of `Caches`, and their tokens an entry."""
@@ -38,11 +40,17 @@ def _requests(window: Metadata, count: int, has_any_split: bool) -> Tensor | Non
     return torch.searchsorted(starts[1:-1], tokens, right=True, out_int32=True)
 
 
+def _may_share_new_prefix(window: Metadata, has_any_split: bool) -> bool:
+    """vLLM offers a page to other requests as soon as its tokens are scheduled."""
+    return has_any_split or (len(window.query_starts) > 2 and window.max_query_len >= _SHORT_RATIO)
+
+
 class Step:
-    def __init__(self, positions: Tensor, max_model_len: int) -> None:
+    def __init__(self, positions: Tensor, config: Any) -> None:
         context = get_forward_context()
         self.rows = len(positions)
-        self._positions, self._max_model_len = positions, max_model_len
+        self._positions, self._max_model_len = positions, config.model_config.max_model_len
+        self._caches_prefixes = config.cache_config.enable_prefix_caching
         self._metadata: dict[str, Metadata] | None = context.attn_metadata
         self._is_captured = context.cudagraph_runtime_mode != CUDAGraphMode.NONE
         self._has_any_split = context.cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
@@ -59,7 +67,8 @@ class Step:
             positions = self._positions[: len(window.slots)]
             requests = _requests(window, len(positions), self._has_any_split)
             max_len = self._max_model_len if self._is_captured else window.max_len
-            self._tokens = bs.v4.Tokens(positions, requests, rope, max_len)
+            shares = self._caches_prefixes and _may_share_new_prefix(window, self._has_any_split)
+            self._tokens = bs.v4.Tokens(positions, requests, rope, max_len, bool(shares))
         caches = []
         for holder, ratio in _holders(attention):
             metadata = self._metadata[holder.prefix]
