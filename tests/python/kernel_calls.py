@@ -194,6 +194,7 @@ def add_thin_experts():
         add(f"thin-experts-{name}", *arguments, **options, under=under)
 
     # A check of up to 8 tokens repeats its call until it has 33 rows.
+    call("4", 4, "fp8", {"num_sms": 16})
     call("8", 8, "fp8", {"num_sms": 16})
     call("16", 13, "fp8", {"num_sms": 20}, hidden=640, widths=(384, 256))
     # With SMs to spare, the first product has clusters. With few, the down product has none.
