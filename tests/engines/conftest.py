@@ -3,9 +3,16 @@ import pytest
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    from vllm_support import write_llama
+    from tiny_models import write_llama
 
     return write_llama(tmp_path_factory.mktemp("llama") / "model")
+
+
+@pytest.fixture(scope="session")
+def v4(tmp_path_factory):
+    from tiny_models import write_v4
+
+    return write_v4(tmp_path_factory.mktemp("v4") / "model")
 
 
 @pytest.fixture

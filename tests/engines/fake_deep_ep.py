@@ -1,4 +1,4 @@
-"""DeepEP's two modes over gloo, as far as vLLM's classes for them call it.
+"""DeepEP's two modes over gloo, as far as the engines' classes for them call it.
 
 As in DeepEP, a rank gets only the tokens that chose one of its experts, and whatever else is in a
 buffer is garbage.
@@ -13,12 +13,15 @@ import torch.distributed as dist
 
 import blockscale as bs
 
-_DONE = SimpleNamespace(event=None)
+_DONE = SimpleNamespace(event=None, current_stream_wait=lambda: None)
 
 
 class Buffer:
+    num_sms = 20
+
     def __init__(self, group):
         self._group, self._rank, self._ranks = group, group.rank(), group.size()
+        self.group_size = self._ranks
 
     def _gather(self, *tensors):
         everyone = [None] * self._ranks
@@ -33,7 +36,7 @@ class Buffer:
 
     capture = get_dispatch_config = get_combine_config = staticmethod(lambda *_: None)
 
-    def get_dispatch_layout(self, num_experts, **_):
+    def get_dispatch_layout(self, topk_idx, num_experts, **_):
         self._local_experts = num_experts // self._ranks
         return None, None, None, None, _DONE
 
@@ -64,16 +67,16 @@ class Buffer:
         counts = torch.tensor([len(place) for place in places], dtype=torch.int32)
         return buffer, counts, places, _DONE, lambda: None
 
-    def low_latency_combine(self, x, ids, weights, handle, out, **_):
-        (weights,) = self._gather(weights)
+    def low_latency_combine(self, x, topk_idx, topk_weights, handle, out=None, **_):
+        (weights,) = self._gather(topk_weights)
         rows, slots = torch.cat(handle).T
         results = torch.cat([each[: len(place)] for each, place in zip(x, handle, strict=True)])
-        out.copy_(self._return_sums(rows, results * weights[rows, slots, None]))
-        return out, _DONE, lambda: None
+        sums = self._return_sums(rows, results * weights[rows, slots, None])
+        return sums if out is None else out.copy_(sums), _DONE, lambda: None
 
 
 def install():
-    """Before vLLM is imported."""
+    """Before an engine is imported."""
     module = sys.modules["deep_ep"] = ModuleType("deep_ep")
     module.__spec__ = importlib.machinery.ModuleSpec("deep_ep", None)
     module.Buffer, module.Config, module.EventOverlap = Buffer, object, object

@@ -1,7 +1,8 @@
 """Dense layers, built and loaded by vLLM's own classes."""
 
 # ruff: noqa: I001
-from vllm_support import finish, quant_config, reload_weights, rows
+from vllm_support import finish, quant_config, reload_weights
+from tiny_models import rows
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from vllm.model_executor.model_loader import reload
 import blockscale as bs
 from blockscale.compat.vllm._dense import DenseKernel, kernel_of, take_dense_layer
 from checkpoints import assert_close, quantize
-from vllm_schemes import FP8_BLOCKS, KINDS, Kind, compressed, fp8
+from schemes import FP8_BLOCKS, KINDS, Kind, compressed, fp8
 
 COLUMNS, PARTS = 384, (256, 128)
 kinds = pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "v4"])

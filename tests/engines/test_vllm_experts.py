@@ -1,7 +1,8 @@
 """Expert layers, built and loaded by vLLM's own classes."""
 
 # ruff: noqa: I001
-from vllm_support import finish, quant_config, reload_weights, rows
+from vllm_support import finish, quant_config, reload_weights
+from tiny_models import rows
 
 import contextlib
 from dataclasses import replace
@@ -22,7 +23,7 @@ import blockscale as bs
 import checkpoints
 from blockscale.compat.vllm._methods import ExpertsMethod
 from checkpoints import EXPERTS, HIDDEN, LIMIT, SCALE, TOP_K, assert_close, random_layer
-from vllm_schemes import KINDS, Kind, fp8
+from schemes import KINDS, Kind, fp8
 
 WIDTH = 256
 kinds = pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """Whole models through vLLM's loader, its start-up, and the indexer."""
 
 # ruff: noqa: I001
-from vllm_support import DEVICE, engine_config, rows, worker, write_v4
+from vllm_support import DEVICE, engine_config, worker
+from tiny_models import rows
 
 import importlib.metadata
 import os
@@ -21,11 +22,6 @@ import blockscale as bs
 from blockscale.cli import app
 from blockscale.compat import _plugins
 from checkpoints import assert_close
-
-
-@pytest.fixture(scope="module")
-def v4(tmp_path_factory):
-    return write_v4(tmp_path_factory.mktemp("v4") / "model")
 
 
 @pytest.fixture

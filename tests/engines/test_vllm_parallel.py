@@ -1,7 +1,8 @@
 """A hash layer of vLLM's own DeepSeek-V4, with its shared expert, on two processes."""
 
 # ruff: noqa: I001
-from vllm_support import DEVICE, engine_config, worker, write_v4
+from vllm_support import DEVICE, engine_config, worker
+from tiny_models import write_v4
 
 import os
 from unittest import mock

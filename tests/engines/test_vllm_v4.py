@@ -1,7 +1,7 @@
 """V4's whole layer in a running engine, against `bs.v4`'s own model and the reference."""
 
 # ruff: noqa: I001
-from vllm_support import DEVICE, write_v4
+from vllm_support import DEVICE
 
 import json
 from unittest import mock
@@ -11,6 +11,7 @@ import torch
 from vllm.config import CUDAGraphMode
 
 import blockscale as bs
+from tiny_models import write_v4
 from v4_engine import engine, prompt, reference_draft
 
 DRAFTS = {

@@ -1,7 +1,7 @@
 """When V4's layers become ours, what the start-up table says, and what vLLM then compiles."""
 
 # ruff: noqa: I001
-from vllm_support import engine_config, rows, skip_without_the_v4_layer, worker, write_v4
+from vllm_support import engine_config, skip_without_the_v4_layer, worker
 
 import importlib.metadata
 from types import SimpleNamespace
@@ -14,6 +14,7 @@ from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 
 from blockscale.compat._switches import switches
 from blockscale.compat.vllm.v4._choice import why_not_whole
+from tiny_models import rows, write_v4
 
 skip_without_the_v4_layer()
 

@@ -1,7 +1,7 @@
 """V4's whole layer in engines of several processes, against `bs.v4`'s own model in one."""
 
 # ruff: noqa: I001
-from vllm_support import write_v4
+import vllm_support  # noqa: F401
 
 import os
 import socket
@@ -9,6 +9,7 @@ import socket
 import pytest
 import torch.multiprocessing
 
+from tiny_models import write_v4
 from v4_engine import engine, prompt
 
 _TP, _DP = {"tensor_parallel_size": 2}, {"data_parallel_size": 2}

@@ -5,7 +5,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import os
 import sys
 import tempfile
@@ -14,8 +13,6 @@ import pytest
 import torch
 
 import fake_deep_ep
-from blockscale.bench import _random_llama, _random_v4
-from blockscale.bench._random_weights import write
 from blockscale.cli._run import environment
 
 os.environ |= environment() | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
@@ -39,25 +36,9 @@ from vllm.v1.worker import workspace
 load_general_plugins()
 registry._run_in_subprocess = lambda inspect: inspect()  # which would not see an H100
 
-TINY_V4 = _random_v4.MODELS["tiny"]
-TINY_LLAMA = _random_llama.Sizes(2, hidden=256, width=384, key_heads=1, vocabulary=512)
-
 
 def skip_without_the_v4_layer():
     pytest.importorskip("vllm", minversion="0.36")
-
-
-def write_v4(folder, seed=0, **changes):
-    sizes = dataclasses.replace(TINY_V4, **changes)
-    config = _random_v4.config(sizes) | {"max_position_embeddings": 1024}  # for a small RoPE table
-    config["rope_scaling"]["original_max_position_embeddings"] = 64
-    write(folder, config, _random_v4.shards(sizes), seed)
-    return folder
-
-
-def write_llama(folder):
-    write(folder, _random_llama.config(TINY_LLAMA), _random_llama.shards(TINY_LLAMA))
-    return folder
 
 
 def engine_config(model, **arguments):
@@ -98,12 +79,6 @@ def worker(config, rank=0, store=None):
 def finish(config, model):
     """What vLLM does between loading a model and running it."""
     loader_utils.process_weights_after_loading(model, config.model_config, DEVICE)
-
-
-def rows(model):
-    """The start-up table, as rows of what, who runs it, and why."""
-    cells = [line.split("|") for line in model.blockscale_table.splitlines()[2:]]
-    return [(row[0].strip(), row[2].strip(), row[3].strip()) for row in cells if len(row) > 3]
 
 
 def reload_weights(config, model, load):

@@ -8,12 +8,32 @@ memory, and between reloads the scales' parameter is an empty view of where they
 Packing FP8 would only copy it, so those parameters are used as they are.
 """
 
+import dataclasses
+from typing import Any
+
 import torch
 from torch import Tensor
 
 import blockscale as bs
 
 FP8_BLOCK = (128, 128)  # the only one with a fast kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseScheme:
+    """The names of a checkpoint's FP4 parameters, as they are loaded."""
+
+    format: str
+    codes: str
+    global_scale: str | None = None  # one for each of the layers that the engine has joined
+    divides: bool = False
+
+    def row_scales(self, layer: Any) -> Tensor | None:
+        if self.global_scale is None:
+            return None
+        scale: Tensor = getattr(layer, self.global_scale).data
+        widths = torch.tensor(layer.logical_widths, device=scale.device)
+        return (scale.reciprocal() if self.divides else scale).repeat_interleave(widths)
 
 
 class EngineWeight:

@@ -7,9 +7,9 @@ process: SGLang would only log an exception, and go on without.
 import importlib
 import importlib.metadata
 
-from blockscale.compat._switches import ALLOW_UNTESTED, EXPERTS, switches
+from blockscale.compat._switches import switches
 
-_RELEASES = {"vllm": ("0.35", "0.36"), "sglang": ("0.5.23",)}
+_RELEASES = {"vllm": ("0.35", "0.36"), "sglang": ("0.5.23", "1.0.1")}
 
 
 def _untested(engine: str) -> str | None:
@@ -21,9 +21,11 @@ def _untested(engine: str) -> str | None:
     return f"the plug-in was tested with {engine} {' and '.join(tested)}, got {release}"
 
 
-def _install(engine: str, argument: str | None) -> None:
+def _install(engine: str) -> None:
+    if not (switches().is_under_run or switches().experts):
+        return
     try:
-        importlib.import_module(f"blockscale.compat.{engine}").install(argument)
+        importlib.import_module(f"blockscale.compat.{engine}").install(_untested(engine))
     except Exception as error:
         release = importlib.metadata.version(engine)
         raise SystemExit(
@@ -32,15 +34,8 @@ def _install(engine: str, argument: str | None) -> None:
 
 
 def vllm() -> None:
-    if switches().is_under_run or switches().experts:
-        _install("vllm", _untested("vllm"))
+    _install("vllm")
 
 
 def sglang() -> None:
-    if not switches().experts:
-        return
-    if untested := _untested("sglang"):
-        raise SystemExit(
-            f"blockscale: {untested}; unset {EXPERTS}, or set {ALLOW_UNTESTED}=1 to try it"
-        )
-    _install("sglang", switches().experts)
+    _install("sglang")

@@ -329,8 +329,6 @@ def test_settings_are_blockscales_options(auto_device):
     assert not deep_gemm.get_deterministic_algorithms()
     deep_gemm.use_deterministic_algorithms(True)
     assert bs.get_options().batch_invariant
-    with pytest.raises(NotImplementedError, match="batch-invariant bfloat16"):
-        deep_gemm.bf16_gemm_nn(X, X.T, D[:, :4])
 
 
 @pytest.mark.parametrize(("shape", "strides"), [((5, 3), (1, 8)), ((2, 9, 3), (36, 1, 12))])

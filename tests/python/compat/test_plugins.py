@@ -12,27 +12,35 @@ from blockscale.compat._engine_experts import EngineExperts, Scheme
 from support.common import QUANTIZE, assert_equal, capture, randn
 
 
-@pytest.mark.parametrize(
-    ("engine", "release", "allowed", "message"),
-    [
-        ("sglang", "1.0.1", "", "tested with sglang 0.5.23, got 1.0.1"),
-        ("sglang", "0.5.231", "", "tested with sglang 0.5.23"),
-        ("sglang", "1.0.1", "1", "does not fit sglang 1.0.1"),
-        ("sglang", "0.5.23+cu130", "", "does not fit sglang"),
-        ("vllm", "0.99.0", "", "does not fit vllm 0.99.0: the hook vllm.envs:.* is missing"),
-    ],
-)
-def test_an_engine_that_does_not_fit_ends_the_process(
-    monkeypatch, engine, release, allowed, message
-):
-    monkeypatch.setattr(importlib.metadata, "version", lambda _: release)
+@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+def test_an_engine_that_does_not_fit_ends_the_process(monkeypatch, engine):
+    message = f"does not fit {engine} 9.0.0: the hook {engine}.* is missing"
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "9.0.0")
     monkeypatch.setitem(sys.modules, engine, None)
-    monkeypatch.setenv("BLOCKSCALE_ALLOW_UNTESTED_ENGINE", allowed)
     monkeypatch.setenv("BLOCKSCALE_EXPERTS", "")
     getattr(_plugins, engine)()
     monkeypatch.setenv("BLOCKSCALE_EXPERTS", "fastest")
     with pytest.raises(SystemExit, match=message):
         getattr(_plugins, engine)()
+
+
+@pytest.mark.parametrize(
+    ("release", "allowed", "warning"),
+    [
+        ("1.0.1", "", None),
+        ("0.5.23+cu130", "", None),
+        ("0.5.231", "", "the plug-in was tested with sglang 0.5.23 and 1.0.1, got 0.5.231"),
+        ("0.5.231", "1", None),
+    ],
+)
+def test_only_an_untested_release_gets_a_warning(monkeypatch, release, allowed, warning):
+    warnings = []
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: release)
+    monkeypatch.setattr("blockscale.compat.sglang.install", warnings.append)
+    monkeypatch.setenv("BLOCKSCALE_ALLOW_UNTESTED_ENGINE", allowed)
+    monkeypatch.setenv("BLOCKSCALE_UNDER_RUN", "1")
+    _plugins.sglang()
+    assert warnings == [warning]
 
 
 def test_an_unknown_input_format_is_named(monkeypatch):

@@ -1,9 +1,9 @@
-"""The bfloat16 GEMMs, which call PyTorch."""
+"""The bfloat16 GEMMs. They call PyTorch, unless a row's bits must not depend on the batch."""
 
 import torch
 from torch import Tensor
 
-from blockscale import get_options
+import blockscale as bs
 from blockscale.checks import bad, check_fits, check_tensor
 from blockscale.compat.deep_gemm._runtime import INDEX_TYPES, not_offered, unless_only_compiling
 from blockscale.compat.deep_gemm.utils.layout import get_mk_alignment_for_contiguous_layout
@@ -12,12 +12,6 @@ _RESULT_TYPES = (torch.bfloat16, torch.float32)
 
 
 def _check(operation: str, a: Tensor, b: Tensor, dimensions: tuple[int, int]) -> None:
-    if get_options().batch_invariant:
-        raise not_offered(
-            operation,
-            "batch-invariant bfloat16 GEMMs; "
-            "in SGLang, set SGLANG_BATCH_INVARIANT_OPS_ENABLE_MM_DEEPGEMM=0",
-        )
     for name, operand, count in zip("ab", (a, b), dimensions, strict=True):
         check_tensor(operation, name, operand, (torch.bfloat16,))
         check_fits(operation, name, operand, operand.shape, a.device)
@@ -34,10 +28,26 @@ def _check_product(
     check_fits(operation, "d", d, (*a.shape[:-1], columns.shape[-1]), a.device, types)
 
 
+def _invariant_operands(a: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """As our products take them: K is contiguous, and zeros make it a multiple of 16."""
+    w = columns.mT
+    if padding := -a.shape[-1] % 16:
+        a, w = (torch.nn.functional.pad(each, (0, padding)) for each in (a, w))
+    return a.contiguous(), w.contiguous()
+
+
 def _dense(operation: str, a: Tensor, columns: Tensor, d: Tensor, c: Tensor | None) -> None:
     _check_product(operation, a, columns, d, _RESULT_TYPES)
     if c is not None:
         check_fits(operation, "c", c, d.shape, d.device, (d.dtype,))
+    if bs.get_options().batch_invariant:
+        operands = _invariant_operands(a, columns)
+        if c is None and d.is_contiguous():
+            bs.linear(*operands, out=d)
+        else:
+            product = bs.linear(*operands, out_dtype=torch.float32)
+            d.copy_(product if c is None else product + c)
+        return
     if d.dtype == torch.bfloat16 and c is None:
         torch.mm(a, columns, out=d)
         return
@@ -72,6 +82,9 @@ def _contiguous(
     _check_product(operation, a, columns, d, (torch.bfloat16,))
     check_fits(operation, "grouped_layout", layout, a.shape[:1], a.device, INDEX_TYPES)
     if d.numel() == 0 or len(columns) == 0:
+        return
+    if bs.get_options().batch_invariant:
+        d.copy_(bs.indexed_linear(*_invariant_operands(a, columns), layout))
         return
     run = get_mk_alignment_for_contiguous_layout()
     firsts = layout[::run, None].expand(-1, run).flatten()[: len(a)]
@@ -115,9 +128,12 @@ def m_grouped_bf16_gemm_nn_contiguous(
 def m_grouped_bf16_gemm_nt_masked(
     a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
 ) -> None:
-    """Multiplies all rows, also those beyond `masked_m`."""
+    """The rows beyond `masked_m` are unspecified."""
     name = "m_grouped_bf16_gemm_nt_masked"
     _check(name, a, b, (3, 3))
     _check_product(name, a, b.mT, d, (torch.bfloat16,))
     check_fits(name, "masked_m", masked_m, a.shape[:1], a.device, INDEX_TYPES)
-    torch.bmm(a, b.mT, out=d)
+    if bs.get_options().batch_invariant:
+        d.copy_(bs.masked_linear(*_invariant_operands(a, b.mT), masked_m))
+    else:
+        torch.bmm(a, b.mT, out=d)

@@ -4,44 +4,27 @@ The method that vLLM chose creates, loads and prepares a layer. Ours is only the
 which is swapped in between loading and preparing, when all is known about the layer.
 """
 
-import dataclasses
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels.linear.base import LinearKernel
 
 import blockscale as bs
-from blockscale.compat._engine_weight import FP8_BLOCK, EngineWeight
-from blockscale.compat.vllm._policy import (
-    SLOW_BLOCKS,
-    input_format_for,
-    why_not_here,
-    why_not_in_this_model,
-)
-from blockscale.compat.vllm._report import Verdict
-from blockscale.compat.vllm._traced import fp4_linear, fp8_linear, fp8_weight, name_layout
-
-
-@dataclasses.dataclass(frozen=True)
-class _Fp4Scheme:
-    """The names of a checkpoint's parameters, as they are loaded."""
-
-    format: str
-    codes: str
-    global_scale: str | None = None  # one for each of the layers that vLLM has joined
-    divides: bool = False
-
+from blockscale.compat._engine_policy import SLOW_BLOCKS
+from blockscale.compat._engine_report import Verdict
+from blockscale.compat._engine_traced import fp4_linear, fp8_linear, fp8_weight, name_layout
+from blockscale.compat._engine_weight import FP8_BLOCK, DenseScheme, EngineWeight
+from blockscale.compat.vllm._policy import input_format_for, why_not_here, why_not_in_this_model
 
 # By the class that holds the kernel, and the class of the kernel's configuration.
 _FP4_SCHEMES = {
-    ("CompressedTensorsW4A4Fp4", "NvFp4LinearLayerConfig"): _Fp4Scheme(
+    ("CompressedTensorsW4A4Fp4", "NvFp4LinearLayerConfig"): DenseScheme(
         "nvfp4", "weight_packed", "weight_global_scale", divides=True
     ),
-    ("CompressedTensorsW4A4Mxfp4", "MxFp4LinearLayerConfig"): _Fp4Scheme("mxfp4", "weight_packed"),
-    ("CompressedTensorsW4A8Mxfp4", "MxFp4LinearLayerConfig"): _Fp4Scheme("mxfp4", "weight_packed"),
-    ("ModelOptLinearMethod", "NvFp4LinearLayerConfig"): _Fp4Scheme(
+    ("CompressedTensorsW4A4Mxfp4", "MxFp4LinearLayerConfig"): DenseScheme("mxfp4", "weight_packed"),
+    ("CompressedTensorsW4A8Mxfp4", "MxFp4LinearLayerConfig"): DenseScheme("mxfp4", "weight_packed"),
+    ("ModelOptLinearMethod", "NvFp4LinearLayerConfig"): DenseScheme(
         "nvfp4", "weight", "weight_scale_2"
     ),
 }
@@ -91,7 +74,7 @@ class BlockscaleFp8Kernel(DenseKernel):
 
 
 class BlockscaleFp4Kernel(DenseKernel):
-    def __init__(self, config: Any, scheme: _Fp4Scheme, holder: Any) -> None:
+    def __init__(self, config: Any, scheme: DenseScheme, holder: Any) -> None:
         super().__init__(config)
         self._scheme = scheme
         input_format = input_format_for(getattr(config, "activation_quant_key", None))
@@ -100,23 +83,16 @@ class BlockscaleFp4Kernel(DenseKernel):
         self._prepare = holder.process_weights_after_loading
         holder.process_weights_after_loading = self._prepare_with_own_scales
 
-    def _global_scale(self, layer: Any) -> Tensor | None:
-        if self._scheme.global_scale is None:
-            return None
-        scale: Tensor = getattr(layer, self._scheme.global_scale).data
-        widths = torch.tensor(layer.logical_widths, device=scale.device)
-        return (scale.reciprocal() if self._scheme.divides else scale).repeat_interleave(widths)
-
     def _prepare_with_own_scales(self, layer: Any) -> None:
         """vLLM would keep only the largest of the joined layers' global scales, and warn of it."""
-        self._row_scales = self._global_scale(layer)
+        self._row_scales = self._scheme.row_scales(layer)
         if self._scheme.global_scale is not None:
             getattr(layer, self._scheme.global_scale).data.fill_(1)
         self._prepare(layer)
 
     def loaded(self, layer: Any) -> bs.QTensor:
         codes, scales = getattr(layer, self._scheme.codes).data, layer.weight_scale.data
-        return bs.QTensor(self._scheme.format, codes, scales, self._global_scale(layer))
+        return bs.QTensor(self._scheme.format, codes, scales, self._scheme.row_scales(layer))
 
     def process_weights_after_loading(self, layer: Any) -> None:
         try:

@@ -9,17 +9,12 @@ from vllm.model_executor.layers.quantization.online.requantization import (
 )
 
 from blockscale.compat._engine_experts import Scheme
+from blockscale.compat._engine_policy import ONLY_UNDER_RUN, SLOW_BLOCKS
+from blockscale.compat._engine_report import Verdict
 from blockscale.compat._engine_weight import FP8_BLOCK
 from blockscale.compat._switches import switches
 from blockscale.compat.vllm._methods import TRITON_ROWS, ExpertsMethod, Fp8ExpertsMethod
-from blockscale.compat.vllm._policy import (
-    ONLY_UNDER_RUN,
-    SLOW_BLOCKS,
-    input_format_for,
-    why_not_here,
-    why_not_in_this_model,
-)
-from blockscale.compat.vllm._report import Verdict
+from blockscale.compat.vllm._policy import input_format_for, why_not_here, why_not_in_this_model
 
 _SCHEMES = {
     "Mxfp4MoEMethod": Scheme("mxfp4"),

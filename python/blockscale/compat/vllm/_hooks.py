@@ -1,8 +1,5 @@
 """What the plug-in calls, overrides or replaces in vLLM, with the parameters that it counts on."""
 
-import inspect
-import pkgutil
-
 _LAYERS = "vllm.model_executor.layers"
 _MOE = f"{_LAYERS}.fused_moe"
 _KERNEL = f"{_MOE}.modular_kernel"
@@ -51,21 +48,3 @@ HOOKS = {
     f"{_TOP_K}.forward": "self logits seq_lens next_n topk_indices topk_tokens max_seq_len",
     f"{_TOP_K}.forward_prefill": "self logits row_starts row_ends topk_indices topk_tokens",
 }
-
-
-def check_hooks() -> None:
-    """A hook may gain parameters at its end, if they have defaults."""
-    for name, expected in HOOKS.items():
-        try:
-            hook = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError) as error:
-            raise RuntimeError(f"the hook {name} is missing ({error})") from error
-        if not expected:
-            continue
-        parameters, count = inspect.signature(hook).parameters, len(expected.split())
-        added = list(parameters.values())[count:]
-        if list(parameters)[:count] != expected.split() or any(p.default is p.empty for p in added):
-            raise RuntimeError(
-                f"the hook {name} takes ({', '.join(parameters)}), "
-                f"not ({', '.join(expected.split())})"
-            )

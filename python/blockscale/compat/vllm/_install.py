@@ -1,7 +1,6 @@
 """Puts the plug-in's parts into vLLM. It runs in each of vLLM's processes."""
 
 import functools
-import sys
 from typing import Any
 
 import torch
@@ -11,10 +10,12 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import utils as loader_utils
 
 import blockscale as bs
+from blockscale.compat._engine_hooks import replace_everywhere
+from blockscale.compat._engine_policy import has_stand_in
 from blockscale.compat._switches import switches
 from blockscale.compat.vllm._experts import choose_method
 from blockscale.compat.vllm._loading import finish_loading
-from blockscale.compat.vllm._stand_in import has_stand_in, install_stand_in
+from blockscale.compat.vllm._stand_in import install_stand_in
 from blockscale.compat.vllm._top_k import install_top_k
 from blockscale.compat.vllm.v4 import register_models
 
@@ -45,10 +46,7 @@ def install_hooks(untested: str | None) -> None:
             "blockscale: %s. Its hooks fit, and a layer of each kind will be checked.", untested
         )
     RoutedExperts._get_quant_method = _choose_method
-    for name, module in list(sys.modules.items()):  # each loader has imported it by name
-        names = vars(module) if name.startswith("vllm.") else {}
-        if names.get("process_weights_after_loading") is _prepare_stock_weights:
-            names["process_weights_after_loading"] = _prepare_weights
+    replace_everywhere("vllm", _prepare_stock_weights, _prepare_weights)
     if switches().is_under_run:
         install_top_k()
     register_models()

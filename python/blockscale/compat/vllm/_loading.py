@@ -1,7 +1,5 @@
 """What happens once a model is loaded: taking its dense layers, checking ours, and the table."""
 
-import contextlib
-import importlib.metadata
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,13 +9,13 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.linear import LinearBase
 
-import blockscale as bs
+from blockscale.compat._engine_policy import NO_STAND_IN, ONLY_UNDER_RUN, has_stand_in
+from blockscale.compat._engine_probes import Probe, checking
+from blockscale.compat._engine_report import Verdict, heading, table
 from blockscale.compat._switches import switches
 from blockscale.compat.vllm._dense import DenseKernel, is_block_fp8, kernel_of, take_dense_layer
-from blockscale.compat.vllm._policy import ONLY_UNDER_RUN, why_not_here
-from blockscale.compat.vllm._probes import Probe, dense_probe, experts_probe, top_k_probe
-from blockscale.compat.vllm._report import Verdict, table
-from blockscale.compat.vllm._stand_in import has_stand_in
+from blockscale.compat.vllm._policy import why_not_here
+from blockscale.compat.vllm._probes import dense_probe, experts_probe, top_k_probe
 from blockscale.compat.vllm._top_k import top_k_verdict
 from blockscale.compat.vllm.v4._choice import why_not_whole
 
@@ -25,7 +23,7 @@ _MakeProbe = Callable[[Any], Probe] | None
 
 
 def _logits_verdict() -> Verdict:
-    why = why_not_here() or (None if has_stand_in() else "DeepGEMM is not the stand-in")
+    why = why_not_here() or (None if has_stand_in() else NO_STAND_IN)
     return Verdict("indexer logits", why is None, why or "in place of DeepGEMM")
 
 
@@ -66,17 +64,6 @@ def _decide(module: Any, device: torch.device) -> Iterator[tuple[Verdict, _MakeP
         yield verdict, (lambda _: top_k_probe(device)) if verdict.is_ours else None
 
 
-@contextlib.contextmanager
-def _checking(what: str, name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise RuntimeError(
-            f"blockscale: the check of {what} against the reference failed for {name}, in vLLM "
-            f"{importlib.metadata.version('vllm')}: {type(error).__name__}: {error}"
-        ) from error
-
-
 def finish_loading(model: Any, device: torch.device, prepare: Callable[[], None]) -> None:
     """Around vLLM's `prepare`, which packs the weights. A reload finds everything decided."""
     if hasattr(model, "blockscale_table"):
@@ -88,18 +75,13 @@ def finish_loading(model: Any, device: torch.device, prepare: Callable[[], None]
         for verdict, make_probe in _decide(module, device):
             verdicts.append((name, verdict))
             if make_probe is not None and verdict.what not in probes:
-                with _checking(verdict.what, name):
+                with checking("vLLM", verdict.what, name):
                     probes[verdict.what] = name, make_probe(module)
     prepare()
     for what, (name, probe) in probes.items():
-        with _checking(what, name):
+        with checking("vLLM", what, name):
             probe()
-    model.blockscale_table = table(verdicts)
+    model.blockscale_table = table(verdicts, "vLLM")
     init_logger("vllm.blockscale").info_once(
-        "blockscale %s in %s%s. Checked against the reference: %s.\n%s",
-        bs.__version__,
-        type(model).__name__,
-        ", batch-invariant" if bs.get_options().batch_invariant else "",
-        ", ".join(probes) or "nothing",
-        model.blockscale_table,
+        "%s\n%s", heading(model, probes), model.blockscale_table
     )

@@ -2,9 +2,7 @@
 
 import functools
 import importlib
-import importlib.util
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from vllm.logger import init_logger
@@ -13,12 +11,6 @@ from vllm.utils import deep_gemm as wrappers
 from blockscale.compat import deep_gemm
 
 _BUNDLED = "vllm.third_party.deep_gemm"
-
-
-def has_stand_in() -> bool:
-    found = importlib.util.find_spec("deep_gemm")
-    package = Path(deep_gemm.__file__).parents[1]
-    return found is not None and Path(found.origin or "").is_relative_to(package)
 
 
 def _or_bundled(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:

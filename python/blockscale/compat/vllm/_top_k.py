@@ -7,8 +7,8 @@ from torch import Tensor
 from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
 
 import blockscale as bs
+from blockscale.compat._engine_report import Verdict
 from blockscale.compat.vllm._policy import why_not_here
-from blockscale.compat.vllm._report import Verdict
 
 _MOST_SELECTED = 4096
 

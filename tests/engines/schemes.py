@@ -1,4 +1,4 @@
-"""The quantized checkpoints that the plug-in takes, as vLLM's configurations describe them."""
+"""The quantized checkpoints that the plug-ins take, as their configurations describe them."""
 
 from typing import NamedTuple
 

@@ -1,7 +1,8 @@
-"""`linear` as one opaque operator, for the models that vLLM compiles.
+"""`linear` as one opaque operator, for the models that an engine compiles.
 
-Dynamo cannot look into vLLM's subclasses of Parameter, and vLLM stores the graphs that it compiles.
-So the operator takes only the parameters and plain values, which mean the same in every process.
+Dynamo cannot look into the engines' subclasses of Parameter, and vLLM stores the graphs that it
+compiles. So the operator takes only the parameters and plain values, which mean the same in every
+process.
 """
 
 from typing import Any
@@ -33,17 +34,17 @@ def _fp4(x: Tensor, packed: Tensor, layout: str, bias: Tensor | None) -> Tensor:
     return bs.linear(x, bs.PackedWeight(_specs[layout], {"bytes": packed.data}), bias=bias)
 
 
-_fp8_operator = torch.library.custom_op("blockscale_vllm::fp8_linear", _fp8, mutates_args=())
-_fp4_operator = torch.library.custom_op("blockscale_vllm::fp4_linear", _fp4, mutates_args=())
+_fp8_operator = torch.library.custom_op("blockscale_engine::fp8_linear", _fp8, mutates_args=())
+_fp4_operator = torch.library.custom_op("blockscale_engine::fp4_linear", _fp4, mutates_args=())
 _fp8_operator.register_fake(lambda x, codes, *_: x.new_empty(*x.shape[:-1], len(codes)))
 _fp4_operator.register_fake(lambda x, _, name, __: x.new_empty(*x.shape[:-1], _specs[name].rows))
 
 
 def fp8_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    call = torch.ops.blockscale_vllm.fp8_linear if torch.compiler.is_compiling() else _fp8
+    call = torch.ops.blockscale_engine.fp8_linear if torch.compiler.is_compiling() else _fp8
     return call(x, codes, scales, bias)
 
 
 def fp4_linear(x: Tensor, packed: Tensor, layout: str, bias: Tensor | None) -> Tensor:
-    call = torch.ops.blockscale_vllm.fp4_linear if torch.compiler.is_compiling() else _fp4
+    call = torch.ops.blockscale_engine.fp4_linear if torch.compiler.is_compiling() else _fp4
     return call(x, packed, layout, bias)
