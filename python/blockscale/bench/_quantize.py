@@ -111,7 +111,14 @@ def _cases(
 
 
 def quantize(model: Model, on_gpu: bool) -> list[Case]:
-    return _cases("quantize", _quantize, _QUANTIZERS, model.hidden, on_gpu)
+    cases = _cases("quantize", _quantize, _QUANTIZERS, model.hidden, on_gpu)
+    if on_gpu:
+        return cases
+    # On a CPU, the reference's search takes 25 ms a row.
+    return [
+        quantize_case(case.variant, (16, model.hidden)) if "search" in case.variant else case
+        for case in cases
+    ]
 
 
 def quantize_case(variant: str, shape: Shape) -> Case:

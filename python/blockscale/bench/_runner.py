@@ -5,7 +5,7 @@ import dataclasses
 import math
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable
 
 import torch
 
@@ -147,7 +147,7 @@ class _Entries:
                 torch.cuda.synchronize()  # raises if the fault has left the GPU unusable
 
 
-def _measure(case: Case, device: torch.device) -> Result:
+def _measure(case: Case, device: torch.device, is_brief: bool) -> Result:
     work = case.prepare(device)
     error = work.error(work.ours.function(*work.ours.inputs))
     extra = extra_bytes(work.ours, device) if work.measures_memory else None
@@ -156,7 +156,8 @@ def _measure(case: Case, device: torch.device) -> Result:
     entries = _Entries()
     for rival in case.rivals:
         entries.add(rival, work, device)
-    us, *others = microseconds([*timers, *entries.timers.values()], device, work.times_the_host)
+    timers += entries.timers.values()
+    us, *others = microseconds(timers, device, work.times_the_host, is_brief)
     peer_us = dict(zip(work.peers, others, strict=False))
     rival_us = dict(zip(entries.timers, others[len(work.peers) :], strict=True))
     for rival, taken in rival_us.items():
@@ -180,7 +181,10 @@ def _measure(case: Case, device: torch.device) -> Result:
     )
 
 
-def run(cases: Iterable[Case], device: torch.device) -> Iterator[Result]:
+def run(
+    cases: Iterable[Case], device: torch.device, is_brief: bool = False
+) -> Generator[Result, None, None]:
+    """A brief run takes fewer rounds on a CPU."""
     torch.manual_seed(0)
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
@@ -194,7 +198,7 @@ def run(cases: Iterable[Case], device: torch.device) -> Iterator[Result]:
             if device.type == "cuda" and case.shape[0] < tokens:
                 time.sleep(_REST_SECONDS)
             tokens = case.shape[0]
-            yield _measure(case, device)
+            yield _measure(case, device, is_brief)
             # Each graph leaves a pool of its own behind.
             if device.type == "cuda" and torch.cuda.memory_reserved() > 8 << 30:
                 torch.cuda.empty_cache()

@@ -18,7 +18,7 @@ _ROUNDS = 9
 _ROTATED_BYTES = 400 << 20
 _MAX_COPIES = 256
 _CPU_ROUNDS = 101
-_CPU_SECONDS = 2.0  # slow calls get fewer rounds
+_CPU_SECONDS, _BRIEF_CPU_SECONDS = 2.0, 0.1  # slow calls get fewer rounds
 _BURST = 100
 
 
@@ -103,13 +103,15 @@ def make_timer(call: Call, device: torch.device, times_the_host: bool) -> Timer:
     return _GraphTimer(call) if device.type == "cuda" else _clock_timer(call)
 
 
-def microseconds(timers: list[Timer], device: torch.device, times_the_host: bool) -> list[float]:
+def microseconds(
+    timers: list[Timer], device: torch.device, times_the_host: bool, is_brief: bool = False
+) -> list[float]:
     """The timers take turns, so that a sinking clock or a machine's other load slows all alike."""
     least, most = (_ROUNDS, _ROUNDS) if device.type == "cuda" else (3, _CPU_ROUNDS)
     if times_the_host:
         least = most = _CPU_ROUNDS
     rounds: list[list[float]] = []
-    deadline = time.perf_counter() + _CPU_SECONDS
+    deadline = time.perf_counter() + (_BRIEF_CPU_SECONDS if is_brief else _CPU_SECONDS)
     while len(rounds) < least or (len(rounds) < most and time.perf_counter() < deadline):
         rounds.append([timer() for timer in timers])
     return [statistics.median(times) for times in zip(*rounds, strict=True)]

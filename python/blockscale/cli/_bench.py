@@ -1,7 +1,9 @@
 """`blockscale bench`."""
 
+import contextlib
 import dataclasses
 import importlib.util
+import itertools
 import json
 import time
 import traceback
@@ -86,29 +88,37 @@ class _Record:
             self.path.write_text(json.dumps(content, indent=1) + "\n")
 
 
+def _show(results: list[Result], console: Console) -> None:
+    for result in results:
+        title = _report.title(result.operation, result.variant, result.shape)
+        for label, reason in result.rival_failures.items():
+            _say(console, f"{label} is left out of {title}: {reason}")
+    for table in _report.tables(results):
+        console.print(table)
+
+
 def _run_operations(
-    cases: list[Case], device: torch.device, console: Console, record: _Record
+    cases: list[Case], device: torch.device, console: Console, record: _Record, is_brief: bool
 ) -> None:
-    progress = track(
-        cases,
-        "Checking and timing",
-        auto_refresh=False,
-        console=Console(stderr=True),
-        transient=True,
-    )
-    try:
-        for result in _runner.run(progress, device):
-            record.results.append(result)
-            record.save()
-    finally:
-        for result in record.results:
-            title = _report.title(result.operation, result.variant, result.shape)
-            for label, reason in result.rival_failures.items():
-                _say(console, f"{label} is left out of {title}: {reason}")
-        for table in _report.tables(record.results):
-            console.print(table)
-        for line in _report.summaries(record.results):
-            _say(console, line)
+    """Each operation's table is printed as it ends, or as far as it has come."""
+    with contextlib.closing(_runner.run(cases, device, is_brief)) as results:
+        for operation, alike in itertools.groupby(cases, lambda case: case.operation):
+            first, count = len(record.results), len(list(alike))
+            try:
+                for result in track(
+                    itertools.islice(results, count),
+                    f"Checking and timing {operation}",
+                    total=count,
+                    auto_refresh=False,
+                    console=Console(stderr=True),
+                    transient=True,
+                ):
+                    record.results.append(result)
+                    record.save()
+            finally:
+                _show(record.results[first:], console)
+    for line in _report.summaries(record.results):
+        _say(console, line)
 
 
 def _run_steps(
@@ -136,11 +146,12 @@ def _run(
     device: torch.device,
     console: Console,
     record: _Record,
+    is_brief: bool,
 ) -> None:
     record.about["complete"] = False
     try:
         if cases:
-            _run_operations(cases, device, console, record)
+            _run_operations(cases, device, console, record, is_brief)
         _run_steps(steps, device, console, record)
         record.about["complete"] = True
     except BaseException:
@@ -211,7 +222,7 @@ def bench(
         **facts,
     }
     record = _Record(json_path, about)
-    _run(cases, steps, target, console, record)
+    _run(cases, steps, target, console, record, is_brief=not operations)
     timed_steps = list(record.steps.values())
     if plot is not None:
         _report.plot(record.results, description, plot, timed_steps)

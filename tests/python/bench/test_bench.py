@@ -280,6 +280,20 @@ def test_a_run_that_stops_keeps_its_results(bench, monkeypatch, stop):
     assert stop.__name__ in saved["stopped_by"]
 
 
+def test_a_table_is_printed_before_the_next_operation_starts(bench, monkeypatch):
+    route = bs.route
+
+    def announced(*arguments, **options):
+        print("routing")
+        return route(*arguments, **options)
+
+    monkeypatch.setattr(bs, "route", announced)
+    result, _ = bench("swizzle", "route")
+    before, _, after = result.stdout.partition("routing\n")
+    assert "speed over torch.neg" in before
+    assert "route" in after
+
+
 def test_invariant_sets_the_option_for_our_call_alone(monkeypatch):
     seen = []
     for name in ("linear", "moe"):
