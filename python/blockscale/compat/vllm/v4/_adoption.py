@@ -8,8 +8,8 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.models.deepseek_v4.nvidia.model import DeepseekV4DecoderLayer
 
-from blockscale.compat.vllm._dense import is_block_fp8
 from blockscale.compat._engine_report import Verdict
+from blockscale.compat.vllm._dense import is_block_fp8
 from blockscale.compat.vllm.v4._choice import why_not_whole
 from blockscale.compat.vllm.v4._decoder import Decoder
 from blockscale.compat.vllm.v4._weights import is_plain

@@ -3,8 +3,8 @@
 import importlib.metadata
 from typing import Any
 
-from blockscale.compat._switches import V4, switches
 from blockscale.compat._engine_policy import ONLY_UNDER_RUN
+from blockscale.compat._switches import V4, switches
 from blockscale.compat.vllm._policy import why_not_here, why_not_in_this_model
 
 _RELEASE = "0.36"  # whose cache layouts and page tables the tests run on

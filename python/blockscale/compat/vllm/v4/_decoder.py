@@ -8,8 +8,8 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.models.common.ops.sequence_parallel import sp_all_gather, sp_reduce_scatter
 
 import blockscale as bs
-from blockscale.compat.vllm._methods import ExpertsMethod
 from blockscale.compat._engine_report import Verdict
+from blockscale.compat.vllm._methods import ExpertsMethod
 from blockscale.compat.vllm.v4 import _weights
 from blockscale.compat.vllm.v4._backends import replace_backends
 from blockscale.compat.vllm.v4._step import Step
