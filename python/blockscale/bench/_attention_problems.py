@@ -14,15 +14,16 @@ ENTRY_SIZE, ENTRY_BYTES = 512, 584
 WINDOW, SELECTED = 128, 512
 _PAGE = 64
 _PAGE_TOKENS = 256  # that a compressed page covers
-_DISTINCT_ENTRIES = 1 << 16
+_DISTINCT_ENTRIES = {"cuda": 1 << 16, "cpu": 1 << 10}
 _FOR_EACH_TOKEN = ("q", "slots", "lengths", "positions", "requests")
 
 
 def _random_cache(pages: int, page_size: int, device: torch.device) -> Tensor:
     cache = bs.attention.new_cache(pages, page_size, device=device)
     slots = torch.arange(pages * page_size, device=device)
-    entries = random_values(min(len(slots), _DISTINCT_ENTRIES), ENTRY_SIZE, device=device)
-    for part in slots.split(_DISTINCT_ENTRIES):
+    distinct = _DISTINCT_ENTRIES[device.type]
+    entries = random_values(min(len(slots), distinct), ENTRY_SIZE, device=device)
+    for part in slots.split(distinct):
         bs.attention.write_cache(cache, entries[: len(part)], part)
     return cache
 

@@ -88,6 +88,7 @@ def _case(operation: str, layout: str, variant: str, shape: _Shape) -> Case:
 def projection(model: Model, on_gpu: bool) -> list[Case]:
     groups, n, k = model.projection
     counts = [1, 16, 128, 1024, 4096] if on_gpu else [1, 16]
+    groups = groups if on_gpu else min(groups, 4)
     return [_case("projection", "batched", "fp8", (t, groups, n, k)) for t in counts]
 
 
