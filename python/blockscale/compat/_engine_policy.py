@@ -11,6 +11,11 @@ ONLY_UNDER_RUN = "only `blockscale run` turns these on"
 SLOW_BLOCKS = "blockscale would be slower: its fast FP8 kernel needs blocks of 128 x 128"
 
 
+def is_among(release: str, tested: tuple[str, ...]) -> bool:
+    """0.36 covers 0.36.1+cu130, but not 0.361."""
+    return f"{release.partition('+')[0]}.".startswith(tuple(f"{each}." for each in tested))
+
+
 def why_not_in(dtype: torch.dtype) -> str | None:
     if dtype != torch.bfloat16:
         return f"the model runs in {str(dtype).removeprefix('torch.')}, not bfloat16"

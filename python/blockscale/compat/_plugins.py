@@ -7,6 +7,7 @@ process: SGLang would only log an exception, and go on without.
 import importlib
 import importlib.metadata
 
+from blockscale.compat._engine_policy import is_among
 from blockscale.compat._switches import switches
 
 _RELEASES = {"vllm": ("0.35", "0.36"), "sglang": ("0.5.23", "1.0.1")}
@@ -15,8 +16,7 @@ _RELEASES = {"vllm": ("0.35", "0.36"), "sglang": ("0.5.23", "1.0.1")}
 def _untested(engine: str) -> str | None:
     """Says so, if the tests do not run on the installed release and the user has not allowed it."""
     release, tested = importlib.metadata.version(engine), _RELEASES[engine]
-    is_tested = f"{release.partition('+')[0]}.".startswith(tuple(f"{each}." for each in tested))
-    if is_tested or switches().allows_untested:
+    if is_among(release, tested) or switches().allows_untested:
         return None
     return f"the plug-in was tested with {engine} {' and '.join(tested)}, got {release}"
 

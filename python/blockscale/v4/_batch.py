@@ -14,9 +14,7 @@ class Tokens(NamedTuple):
     requests: Tensor | None  # int32 [T]: each token's row in the tables; None if token t has row t
     rope: Tensor  # float32 [positions, 64], for this kind of layer
     max_len: int  # above every position
-    shares_new_prefix: bool = (
-        False  # whether a request may go on from another's tokens of this step
-    )
+    shares_new_prefix: bool = False  # if a request may go on from another's tokens of this step
 
 
 class Paged(NamedTuple):

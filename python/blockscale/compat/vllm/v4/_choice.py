@@ -3,12 +3,12 @@
 import importlib.metadata
 from typing import Any
 
-from blockscale.compat._engine_policy import ONLY_UNDER_RUN
+from blockscale.compat._engine_policy import ONLY_UNDER_RUN, is_among
 from blockscale.compat._switches import V4, switches
 from blockscale.compat.vllm._policy import why_not_here, why_not_in_this_model
 
 _RELEASE = "0.36"  # whose cache layouts and page tables the tests run on
-_PAGE_TOKENS = 256
+PAGE_TOKENS = 256
 _ARCHITECTURE = {
     "hc_mult": 4,
     "head_dim": 512,
@@ -26,7 +26,7 @@ def why_not_in_this_process() -> str | None:
     if switches().v4 != "layer":
         return f"{V4} is not 'layer'"
     release = importlib.metadata.version("vllm")
-    if not f"{release.partition('+')[0]}.".startswith(f"{_RELEASE}."):
+    if not is_among(release, (_RELEASE,)):
         return f"the caches' layouts were tested with vLLM {_RELEASE}, not {release}"
     return why_not_here()
 
@@ -57,8 +57,8 @@ def _why_not_these_arguments(config: Any) -> str | None:
         ),
         "--moe-backend was given": kernels.moe_backend != "auto",
         "--sparse-indexer-topk-backend was given": kernels.sparse_indexer_topk_backend != "auto",
-        f"--block-size is not {_PAGE_TOKENS}": (
-            caches.user_specified_block_size and caches.block_size != _PAGE_TOKENS
+        f"--block-size is not {PAGE_TOKENS}": (
+            caches.user_specified_block_size and caches.block_size != PAGE_TOKENS
         ),
         "the indexer's keys are not FP8": attention.indexer_kv_dtype == "mxfp4",
         "caches are offloaded": attention.hisparse_config is not None,

@@ -14,6 +14,7 @@ from vllm.forward_context import get_forward_context
 
 import blockscale as bs
 from blockscale.compat.vllm.v4._backends import Metadata
+from blockscale.compat.vllm.v4._choice import PAGE_TOKENS
 
 Batch = tuple[bs.v4.Tokens, bs.v4.Caches]
 
@@ -88,7 +89,7 @@ class Step:
         device, ratio = self._positions.device, attention.compress_ratio
         memory = [bs.attention.new_cache(1, device=device)]
         if attention.compressor is not None:
-            memory.append(bs.attention.new_cache(1, 256 // ratio, device=device))
+            memory.append(bs.attention.new_cache(1, PAGE_TOKENS // ratio, device=device))
             memory.append(bs.attention.new_state(1, ratio, device=device))
         if attention.indexer is not None:
             memory.append(bs.indexer.new_cache(1, device=device))
@@ -96,7 +97,7 @@ class Step:
                 bs.attention.new_state(1, ratio, width=bs.indexer.KEY_SIZE, device=device)
             )
         requests = torch.zeros_like(self._positions, dtype=torch.int32)
-        table = requests.new_zeros(1, -(-self._max_model_len // 256))
+        table = requests.new_zeros(1, -(-self._max_model_len // PAGE_TOKENS))
         slots = torch.full_like(self._positions, -1)
         caches = bs.v4.Caches(*(bs.v4.Paged(cache, table, slots) for cache in memory))
         return bs.v4.Tokens(self._positions, requests, rope, self._max_model_len), caches
