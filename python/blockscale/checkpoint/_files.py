@@ -66,10 +66,12 @@ class Files:
             return self.folder
         import huggingface_hub
 
+        from blockscale.checkpoint._progress import LateBar
+
         allowed = [(self._subfolder / pattern).as_posix() for pattern in patterns]
         try:
             folder = huggingface_hub.snapshot_download(
-                self.source, allow_patterns=allowed, **self._hub
+                self.source, allow_patterns=allowed, tqdm_class=LateBar, **self._hub
             )
         except Exception as error:  # which may be any HTTP library's
             raise ValueError(

@@ -1,6 +1,8 @@
+import io
 import json
 import subprocess
 import sys
+import time
 
 import huggingface_hub.constants
 import pytest
@@ -8,6 +10,7 @@ import safetensors.torch
 import torch
 
 import blockscale as bs
+from blockscale.checkpoint._files import Files
 from support.checkpoints import save, stored_experts
 
 INDEX = "model.safetensors.index.json"
@@ -165,7 +168,7 @@ def test_only_the_shards_in_use_are_fetched_and_from_one_commit(tmp_path, monkey
     remote, snapshot, requests = save(tmp_path / "remote", TENSORS, shards=2), tmp_path / COMMIT, []
     snapshot.mkdir()
 
-    def download(repository, allow_patterns, revision):
+    def download(repository, allow_patterns, revision, tqdm_class):
         requests.append(revision)
         for path in (path for pattern in allow_patterns for path in remote.glob(pattern)):
             (snapshot / path.name).write_bytes(path.read_bytes())
@@ -175,6 +178,22 @@ def test_only_the_shards_in_use_are_fetched_and_from_one_commit(tmp_path, monkey
     assert bs.Checkpoint("maker/model").weight("b").sum() == 0
     assert {path.name for path in snapshot.iterdir()} == {INDEX, "model-1.safetensors"}
     assert requests == [None, COMMIT]
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_only_a_slow_fetch_shows_progress(tmp_path, monkeypatch, is_slow):
+    snapshot, shown = save(tmp_path / COMMIT, TENSORS), io.StringIO()
+
+    def download(repository, tqdm_class, **_):
+        with tqdm_class(total=2, file=shown) as bar:
+            bar.set_description("Fetching")
+            time.sleep(1.1 * is_slow)
+            bar.update(2)
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    Files("maker/model")
+    assert "Fetching: 100%" in shown.getvalue() if is_slow else shown.getvalue() == ""
 
 
 def test_importing_the_package_imports_no_model_library():
