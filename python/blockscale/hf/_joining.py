@@ -7,11 +7,16 @@ to `multi_linear` as they are.
 A traced member calls `joined_linear`, which PyTorch expands while it removes mutation from the
 graph. There a value never changes, so a sibling that comes with the same value can take its result
 from the first one's product. Nothing is shared at run time, whatever hooks or threads do.
+
+Before each replay, the host checks all that Dynamo read while tracing. So a traced layer reads
+little beside its tensors, and leaves the rest to an operator, which Dynamo does not look into.
 """
 
+import ast
 import dataclasses
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,47 +24,66 @@ from torch import Tensor, nn
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 import blockscale as bs
-
-_specs: dict[str, list[Any]] = {}  # of a joint's members, by its description
+from blockscale._tensors.pack import Spec
 
 
 @dataclasses.dataclass(frozen=True)
 class _Joint:
     """One member's place among those that are multiplied together."""
 
-    tensors: list[Tensor]  # the stack, or each member's in turn
-    description: str  # of their specs, since an operator takes no objects
+    tensors: tuple[Tensor, ...]  # the stack, or each member's in turn
+    description: str
     index: int
-    own: list[Tensor]
+    own: tuple[Tensor, ...]
 
 
 class JoinableLinear(bs.Linear):
     """Copies and pickles of it are apart."""
 
     _siblings: Sequence["weakref.ref[JoinableLinear]"] = ()  # itself among them
-    _joint: _Joint | None = None
-
-    def _traced_product(self, x: Tensor | bs.QTensor) -> Tensor:
-        w, bias, joint = self.weight, self._buffers["bias"], self._joint
-        # Offloading and `functional_call` exchange buffers behind a module's back.
-        if joint is None or bias is not None or not isinstance(x, Tensor) or not _is(w, joint.own):
-            return bs.linear(x, w, bias=bias)
-        y: Tensor = _joined_linear(x, joint.tensors, joint.description, joint.index)
-        return y
+    _joint: _Joint | None
+    _description: str
 
     def _hold(self, w: bs.PackedWeight) -> None:
-        is_new = bool(self._siblings) and not _is(w, list(self.weight.tensors.values()))
+        is_new = bool(self._siblings) and not _same(_tensors_of(self), tuple(w.tensors.values()))
         super()._hold(w)
+        self._description = _describe([w.spec])
+        vars(self).setdefault("_joint", None)
         if is_new:
             _arrange([layer for each in self._siblings if (layer := each()) is not None])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k not in ("_siblings", "_joint")}
+        derived = ("_siblings", "_joint", "_description")
+        return {k: v for k, v in super().__getstate__().items() if k not in derived}
 
 
-def _is(w: bs.PackedWeight, tensors: list[Tensor]) -> bool:
-    own = list(w.tensors.values())
-    return len(own) == len(tensors) and all(a is b for a, b in zip(own, tensors, strict=True))
+def traced_product(layer: JoinableLinear, x: Tensor) -> Tensor:
+    own, bias, joint = _tensors_of(layer), layer._buffers["bias"], layer._joint
+    # Offloading and `functional_call` exchange buffers behind a module's back.
+    if joint is None or bias is not None or not _same(own, joint.own):
+        return _single_linear(x, own, layer._description, bias)
+    return _joined_linear(x, joint.tensors, joint.description, joint.index)
+
+
+def _tensors_of(layer: JoinableLinear) -> tuple[Tensor, ...]:
+    buffers: dict[str, Any] = layer._buffers
+    if "packed_scales" in buffers:
+        return buffers["packed"], buffers["packed_scales"], buffers["packed_global_scale"]
+    return (buffers["packed"],)
+
+
+def _same(these: tuple[Tensor, ...], those: tuple[Tensor, ...]) -> bool:
+    return len(these) == len(those) and all(a is b for a, b in zip(these, those, strict=True))
+
+
+def _describe(specs: list[Spec]) -> str:
+    """An operator takes no objects. Graphs that another release left on the disk must not fit."""
+    return repr((bs.__version__, [dataclasses.astuple(spec) for spec in specs]))
+
+
+@functools.cache
+def _described(description: str) -> list[Spec]:
+    return [Spec(*fields) for fields in ast.literal_eval(description)[1]]
 
 
 def join_siblings(model: nn.Module) -> None:
@@ -99,7 +123,7 @@ def _arrange(layers: list[JoinableLinear]) -> None:
 
 def _join(layers: list[JoinableLinear]) -> None:
     if layers[0]._spec.format == "fp8":
-        tensors = [tensor for layer in layers for tensor in layer.weight.tensors.values()]
+        tensors = [tensor for layer in layers for tensor in _tensors_of(layer)]
     else:
         tensors = [torch.stack([layer.packed for layer in layers])]
         for index, layer in enumerate(layers):
@@ -107,33 +131,39 @@ def _join(layers: list[JoinableLinear]) -> None:
     for tensor in tensors:
         # A CUDA graph copies each input before each replay, unless it is a buffer or marked so.
         torch._dynamo.mark_static_address(tensor, guard=False)
-    # PyTorch keeps expanded graphs on the disk, and those of another release must not be found.
-    specs = [layer._spec for layer in layers]
-    description = f"{bs.__version__} {specs}"
-    _specs[description] = specs
+    description = _describe([layer._spec for layer in layers])
     for index, layer in enumerate(layers):
-        layer._joint = _Joint(tensors, description, index, list(layer.weight.tensors.values()))
+        layer._joint = _Joint(tuple(tensors), description, index, _tensors_of(layer))
 
 
-def _member(tensors: list[Tensor], spec: Any, index: int) -> bs.PackedWeight:
+def _weight(tensors: list[Tensor], spec: Spec) -> bs.PackedWeight:
+    return bs.PackedWeight(spec, dict(zip(spec.tensor_types, tensors, strict=False)))
+
+
+def _member(tensors: list[Tensor], spec: Spec, index: int) -> bs.PackedWeight:
     if spec.format != "fp8":
-        return bs.PackedWeight(spec, {"bytes": tensors[0][index]})
-    names = spec.tensor_types
-    return bs.PackedWeight(spec, dict(zip(names, tensors[len(names) * index :], strict=False)))
+        return _weight([tensors[0][index]], spec)
+    return _weight(tensors[len(spec.tensor_types) * index :], spec)
 
 
-def _products(x: Tensor, tensors: list[Tensor], specs: list[Any]) -> list[Tensor]:
+def _products(x: Tensor, tensors: list[Tensor], specs: list[Spec]) -> list[Tensor]:
     if specs[0].format == "fp8":
         return bs.multi_linear(x, [_member(tensors, spec, i) for i, spec in enumerate(specs)])
     rows = x.reshape(-1, 1, x.shape[-1]).expand(-1, len(specs), -1)
-    y = bs.batched_linear(rows, bs.PackedWeight(specs[0], {"bytes": tensors[0]}))
+    y = bs.batched_linear(rows, _weight(tensors, specs[0]))
     # Inductor folds these copies into whatever reads them.
     parts = (part.clone(memory_format=torch.contiguous_format) for part in y.unbind(1))
     return [part.view(*x.shape[:-1], specs[0].rows) for part in parts]
 
 
-def _expand(x: Tensor, tensors: list[Tensor], description: str, index: int) -> Tensor:
-    specs = _specs[description]
+def _expand_single(
+    x: Tensor, tensors: list[Tensor], description: str, bias: Tensor | None
+) -> Tensor:
+    return bs.linear(x, _weight(tensors, *_described(description)), bias=bias)
+
+
+def _expand_joined(x: Tensor, tensors: list[Tensor], description: str, index: int) -> Tensor:
+    specs = _described(description)
     if not isinstance(x, FunctionalTensor):  # shapes are inferred, or a backend keeps mutation
         return bs.linear(x, _member(tensors, specs[index], index))
     # This wrapper of the weights lasts for one trace. A result is given once, as it may be written.
@@ -148,5 +178,8 @@ def _expand(x: Tensor, tensors: list[Tensor], description: str, index: int) -> T
 
 _library = torch.library.Library("blockscale_hf", "DEF")
 _library.define("joined_linear(Tensor x, Tensor[] tensors, str description, int index) -> Tensor")
-_library.impl("joined_linear", _expand, "CompositeImplicitAutograd")
-_joined_linear = torch.ops.blockscale_hf.joined_linear.default
+_library.define("linear(Tensor x, Tensor[] tensors, str description, Tensor? bias) -> Tensor")
+_library.impl("joined_linear", _expand_joined, "CompositeImplicitAutograd")
+_library.impl("linear", _expand_single, "CompositeImplicitAutograd")
+_single_linear: Callable[..., Tensor] = torch.ops.blockscale_hf.linear.default
+_joined_linear: Callable[..., Tensor] = torch.ops.blockscale_hf.joined_linear.default

@@ -14,7 +14,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import blockscale as bs
 from blockscale.checkpoint._stacking import with_scales_for_each_row
-from blockscale.hf._joining import JoinableLinear
+from blockscale.hf._joining import JoinableLinear, traced_product
 from blockscale.hf._originals import EXPERT_PARAMETERS, is_batched, is_experts, is_unrouted
 
 NAME = "blockscale"
@@ -29,8 +29,8 @@ class QuantizedLinear(JoinableLinear):
         device, bias = buffers["packed"].device, buffers["bias"]
         if x.device != device:
             return bs.linear(x.to(device), self.weight, bias=bias).to(x.device)
-        if _is_compiling():
-            return self._traced_product(x)
+        if _is_compiling() and isinstance(x, Tensor):
+            return traced_product(self, x)
         return bs.linear(x, self.weight, bias=bias)
 
 

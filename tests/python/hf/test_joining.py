@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -45,6 +46,11 @@ def launches(call, device):
     got = torch.compile(call, backend=backend, fullgraph=True)(x.clone())
     torch.testing.assert_close(got, call(x), rtol=0, atol=0)
     return sum(counts)
+
+
+def compile_whole(call, **options):
+    torch.compiler.reset()
+    return torch.compile(call, backend="aot_eager", fullgraph=True, **options)
 
 
 def both(mlp):
@@ -109,6 +115,32 @@ def test_a_buffer_that_was_exchanged_is_the_one_multiplied(auto_device):
     mlp = first_layer(auto_device).mlp
     mlp.up_proj.packed = mlp.down_proj.packed
     assert launches(both(mlp), auto_device) == 2
+
+
+def test_a_compiled_call_notices_a_later_exchange(auto_device):
+    mlp, x = first_layer(auto_device).mlp, torch.randn(3, 128, device=auto_device)
+    compiled = compile_whole(mlp)
+    before = compiled(x)
+    mlp.up_proj.packed, mlp.down_proj.packed = mlp.down_proj.packed, mlp.up_proj.packed
+    assert torch.equal(compiled(x), mlp(x))
+    assert not torch.equal(compiled(x), before)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_one_graph_serves_any_tokens_and_threads(auto_device, any_format, has_bias):
+    a = first_layer(
+        auto_device, any_format, attention_bias=has_bias, num_key_value_heads=2
+    ).self_attn
+
+    def call(x):
+        return a.o_proj(a.q_proj(x)), a.k_proj(x), a.v_proj(x)
+
+    compiled = compile_whole(call, dynamic=True)
+    xs = [torch.randn(n, 128, device=auto_device, requires_grad=True) for n in range(2, 10)]
+    assert not any(y.requires_grad for y in compiled(xs[0]))
+    with torch.compiler.set_stance("fail_on_recompile"), ThreadPoolExecutor(4) as pool:
+        got = list(pool.map(compiled, xs))
+    torch.testing.assert_close(got, [call(x) for x in xs], rtol=0, atol=0)
 
 
 def test_moves_keep_the_join_and_free_what_they_leave(auto_device):
