@@ -6,6 +6,7 @@ GPU replays.
 """
 
 import argparse
+import inspect
 import itertools
 import statistics
 import sys
@@ -65,16 +66,19 @@ class Run:
     def __init__(self, model: Any, steps: int, *, is_compiled: bool) -> None:
         self.model, self.steps = model, steps
         self.options: dict[str, Any] = {}
+        self.cache: Any = None
         if is_compiled:
             config = transformers.CompileConfig()
             vars(config)["_compile_all_devices"] = True  # else a CPU's decoding is not compiled
             length = PROMPT_TOKENS + FIRST_TOKENS + steps
-            cache = transformers.StaticCache(config=model.config, max_cache_len=length)
-            self.options = {"past_key_values": cache, "compile_config": config}
+            self.cache = transformers.StaticCache(config=model.config, max_cache_len=length)
+            is_renamed = "cache" in inspect.signature(model.forward).parameters
+            name = "cache" if is_renamed else "past_key_values"
+            self.options = {name: self.cache, "compile_config": config}
 
     def generate(self, tokens: int, **options: Any) -> Any:
-        if self.options:
-            self.options["past_key_values"].reset()
+        if self.cache is not None:
+            self.cache.reset()
         ids = torch.arange(PROMPT_TOKENS, device=self.model.device)[None]
         return self.model.generate(
             ids,
@@ -143,6 +147,7 @@ def main() -> int:
     model = build(given.model, given.format, given.layers, given.shrink, given.device)
     size = sum(t.nbytes for t in itertools.chain(model.parameters(), model.buffers()))
     say(f"{given.model} in {given.format}: {size / 1e9:.2f} GB of weights")
+    say(f"transformers {transformers.__version__}")
 
     say("uncompiled")
     eager = Run(model, given.steps, is_compiled=False)
