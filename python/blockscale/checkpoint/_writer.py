@@ -8,7 +8,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from blockscale.checkpoint._files import INDEX, ONLY_SHARD
+from blockscale.checkpoint._files import INDEX
 
 # A shard is held in memory until it is written.
 _LEAST_SHARD_BYTES = 256 << 20
@@ -54,12 +54,11 @@ class ShardWriter:
         self._pending, self._pending_bytes = {}, 0
 
     def finish(self) -> None:
-        """Names the shards, now that their number is known."""
+        """Names the shards, now that their number is known. Even one has an index."""
         self._end_shard()
         names = [f"model-{n + 1:05}-of-{self.shards:05}.safetensors" for n in range(self.shards)]
-        for number, name in enumerate(names if self.shards > 1 else [ONLY_SHARD]):
+        for number, name in enumerate(names):
             (self._folder / str(number)).rename(self._folder / name)
-        if self.shards > 1:
-            weight_map = {tensor: names[number] for tensor, number in self._shard_of.items()}
-            index = {"metadata": {"total_size": self.bytes}, "weight_map": weight_map}
-            write_json(self._folder / INDEX, index)
+        weight_map = {tensor: names[number] for tensor, number in self._shard_of.items()}
+        index = {"metadata": {"total_size": self.bytes}, "weight_map": weight_map}
+        write_json(self._folder / INDEX, index)

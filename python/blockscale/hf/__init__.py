@@ -41,6 +41,7 @@ def quantize(
     input_format: str | None = None,
     ignore: Sequence[str] = (),
     experts_only: bool = False,
+    for_engines: bool = False,
     search: bool = False,
     calibration: str | Tensor | Sequence[int] | None = None,
     calibration_tokens: int = CALIBRATION_TOKENS,
@@ -49,6 +50,7 @@ def quantize(
 
     Experts take `expert_format` if that is given. Layers that match a pattern in `ignore` stay as
     they are, as do all but experts under `experts_only`. A model that is refused is left as it was.
+    `for_engines` chooses as `blockscale quantize` does, so that vLLM and SGLang load what is saved.
 
     `search` is the FP4 quantizers'. `calibration` is a text or its token ids; it implies the
     search, and fits the weights to their inputs on up to `calibration_tokens` of them.
@@ -58,7 +60,8 @@ def quantize(
     from blockscale.hf._quantize import observations_of, quantize_model
 
     search = search or calibration is not None
-    request = Request("hf.quantize", format, expert_format or format, ignore, experts_only, search)
+    formats = (format, expert_format or format)
+    request = Request("hf.quantize", *formats, ignore, experts_only, search, for_engines)
     measure = partial(observations_of, model, calibration, calibration_tokens)
     return quantize_model(model, request, input_format, measure)
 

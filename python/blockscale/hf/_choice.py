@@ -40,12 +40,13 @@ class Request:
     ignore: Sequence[str] = ()
     experts_only: bool = False
     search: bool = False
+    for_engines: bool = True
 
     def __post_init__(self) -> None:
         check_format(self.operation, "format", self.format)
         check_format(self.operation, "expert_format", self.expert_format)
-        bs.checks.check_choice(self.operation, "experts_only", self.experts_only, (False, True))
-        bs.checks.check_choice(self.operation, "search", self.search, (False, True))
+        for name in ("experts_only", "search", "for_engines"):
+            bs.checks.check_choice(self.operation, name, getattr(self, name), (False, True))
         if not isinstance(self.ignore, list | tuple) or not all(
             isinstance(p, str) for p in self.ignore
         ):
@@ -60,7 +61,8 @@ class Request:
 
     def recipe(self, format: str, needs_rows: bool) -> Recipe:
         is_fp4 = bs.FORMATS[format].bits == 4
-        return Recipe(format, needs_rows and not is_fp4, self.search and is_fp4)
+        is_by_rows = self.for_engines and needs_rows and not is_fp4
+        return Recipe(format, is_by_rows, self.search and is_fp4)
 
     def matches(self, name: str) -> set[str]:
         return {pattern for pattern in self.ignore if _compile(pattern).match(name)}
@@ -209,7 +211,7 @@ def _choose_linears(
 ) -> None:
     multiple = bs.FORMATS[request.format].k_multiple
     for name, module in layers.items():
-        if needs_floats or must_be_floats(name, "fp8", (128, 128)):
+        if request.for_engines and (needs_floats or must_be_floats(name, "fp8", (128, 128))):
             choice.left.setdefault(name, FOR_ENGINES)
         elif not request.experts_only and module.in_features % multiple != 0:
             choice.left.setdefault(name, f"K is no multiple of {multiple}")
@@ -227,7 +229,7 @@ def _choose_linears(
     recipe = request.recipe(request.format, is_by_rows or needs_rows)
     for names in sets:
         for name in names:
-            if must_be_floats(name, recipe.format, recipe.block):
+            if request.for_engines and must_be_floats(name, recipe.format, recipe.block):
                 choice.left[name] = FOR_ENGINES
             else:
                 choice.recipes[name], choice.joined[name] = recipe, names

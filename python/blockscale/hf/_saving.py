@@ -43,7 +43,7 @@ def portability_notes(model: PreTrainedModel, recipes: Mapping[str, Recipe]) -> 
     if not experts or _has_gpt_oss_layout(model, recipes):
         return []
     if model.config.model_type == "gpt_oss":
-        return ["Only bs.hf.load opens this. Others need all of gpt-oss's experts in mxfp4."]
+        return ["Only bs.hf.load opens this. Others need gpt-oss's experts in mxfp4, and no more."]
     if any(is_unrouted(model.get_submodule(name)) for name in experts):
         return []
     patterns = [p for rule in get_model_conversion_mapping(model) for p in rule.source_patterns]

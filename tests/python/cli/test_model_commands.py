@@ -31,9 +31,8 @@ def test_the_command_quantizes_as_the_function_does(auto_device, tmp_path, kind,
     assert json.loads(result.stdout)["bytes"] == sum(
         t.nbytes for t in read_all(tmp_path / "out").values()
     )
-    assert torch.equal(
-        logits(bs.hf.load(tmp_path / "out")), logits(bs.hf.quantize(model, any_format))
-    )
+    bs.hf.quantize(model, any_format, for_engines=True)
+    assert torch.equal(logits(bs.hf.load(tmp_path / "out")), logits(model))
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v4", "gpt_oss"])
@@ -41,7 +40,7 @@ def test_a_quantized_model_changes_its_format(tmp_path, kind):
     model = small_model(kind)
     save_official(tmp_path / "in", model)
     assert quantize(tmp_path / "in", tmp_path / "out", "--expert-format", "mxfp4").exit_code == 0
-    bs.hf.quantize(model, "nvfp4", expert_format="mxfp4")
+    bs.hf.quantize(model, "nvfp4", expert_format="mxfp4", for_engines=True)
     assert worst_error(logits(bs.hf.load(tmp_path / "out")), logits(model)) < 0.02
 
 
@@ -167,7 +166,8 @@ def test_a_bad_file_is_named_in_one_line(source, tmp_path, name, spoil, cause, c
 def test_a_shard_ends_with_the_layer_that_makes_it_large_enough(tmp_path, monkeypatch):
     small_model("mixtral", num_hidden_layers=12).save_pretrained(tmp_path / "in")
     quantize(tmp_path / "in", tmp_path / "small")
-    assert [path.name for path in (tmp_path / "small").glob("model*")] == ["model.safetensors"]
+    names = sorted(path.name for path in (tmp_path / "small").glob("model*"))
+    assert names == ["model-00001-of-00001.safetensors", "model.safetensors.index.json"]
     monkeypatch.setattr(_writer, "_LEAST_SHARD_BYTES", 180_000)  # a layer has 58 kB
     quantize(tmp_path / "in", tmp_path / "out")
     shards = json.loads((tmp_path / "out" / "model.safetensors.index.json").read_text())

@@ -89,7 +89,9 @@ def test_overwrite_replaces_only_a_checkpoints_own_files(source, tmp_path):
     assert json.loads(result.stdout)["files_not_replaced"] == ["notes.txt"]
     assert all((out / name).read_text() == "mine" for name in mine)
     found = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
-    assert found == {*mine, *(path.name for path in source.iterdir())}
+    copied = {path.name for path in source.iterdir()} - {"model.safetensors"}
+    weights = ["model-00001-of-00001.safetensors", "model.safetensors.index.json"]
+    assert found == {*mine, *copied, *weights}
     assert bs.hf.load(out).config.model_type == "llama"
 
 

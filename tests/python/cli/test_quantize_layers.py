@@ -63,7 +63,7 @@ def test_the_result_has_the_sources_logits_and_lists_its_floats(tmp_path, kind):
     assert has_float_experts == (kind == "nemotron_h")  # whose experts have no gate
     loaded = bs.hf.load(tmp_path / "out")
     assert worst_error(logits(loaded), logits(model)) < BF16_ERROR
-    assert torch.equal(logits(bs.hf.quantize(model, "mxfp4")), logits(loaded))
+    assert torch.equal(logits(bs.hf.quantize(model, "mxfp4", for_engines=True)), logits(loaded))
     for number, each in enumerate((model, loaded)):
         each.save_pretrained(tmp_path / str(number))
         assert torch.equal(logits(bs.hf.load(tmp_path / str(number))), logits(loaded))
@@ -93,7 +93,8 @@ def test_layers_that_must_stay_floats(tmp_path, kind, format, layer, reason):
 def test_gpt_oss_is_written_as_its_makers_write_it(tmp_path):
     model = small_model("gpt_oss")
     summary, config, tensors = run(model, tmp_path, format="mxfp4")
-    bs.hf.quantize(small_model("gpt_oss"), "mxfp4").save_pretrained(tmp_path / "saved")
+    saved = bs.hf.quantize(small_model("gpt_oss"), "mxfp4", for_engines=True)
+    saved.save_pretrained(tmp_path / "saved")
     official = read_all(save_official(tmp_path / "official", model, None, None))
     torch.testing.assert_close(tensors, official, rtol=0, atol=0)
     assert read_all(tmp_path / "saved").keys() == official.keys()
@@ -193,7 +194,8 @@ def test_ignored_layers_stay_floats_with_those_joined_to_them(tmp_path, kind, is
     assert not re.search(r"layers\.0\.\w+\.experts|layers\.1\.self_attn\.[qkv]_", scaled)
     loaded = logits(bs.hf.load(tmp_path / "out"))
     assert worst_error(loaded, logits(model)) < BF16_ERROR
-    assert worst_error(loaded, logits(bs.hf.quantize(model, "mxfp4", ignore=patterns))) < BF16_ERROR
+    bs.hf.quantize(model, "mxfp4", ignore=patterns, for_engines=True)
+    assert worst_error(loaded, logits(model)) < BF16_ERROR
 
 
 def test_experts_alone(tmp_path):

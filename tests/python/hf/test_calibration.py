@@ -59,8 +59,12 @@ def test_the_command_calibrates_as_the_function_does(tmp_path, text, kind):
     result = quantize(source, tmp_path / "out", "--calibration", text, "--json")
     assert json.loads(result.stdout)["calibration_tokens"] == len(SAMPLE)
     got = logits(bs.hf.load(tmp_path / "out"))
-    assert torch.equal(got, logits(bs.hf.quantize(bs.hf.load(source), "nvfp4", calibration=TEXT)))
-    assert not torch.equal(got, logits(bs.hf.quantize(bs.hf.load(source), "nvfp4", search=True)))
+    calibrated, searched = (
+        logits(bs.hf.quantize(bs.hf.load(source), "nvfp4", for_engines=True, **how))
+        for how in ({"calibration": TEXT}, {"search": True})
+    )
+    assert torch.equal(got, calibrated)
+    assert not torch.equal(got, searched)
 
 
 @pytest.mark.parametrize("options", [["--experts-only"], ["--ignore", "layers.0"]])
@@ -75,7 +79,7 @@ def test_a_quantized_checkpoint_is_calibrated_on_its_values(tmp_path, text, kind
         quantize(tmp_path / "in", tmp_path / "out", "--calibration", text, *options).exit_code == 0
     )
     which = {"ignore": options[1:], "experts_only": len(options) == 1}
-    bs.hf.quantize(model, "nvfp4", calibration=SAMPLE, **which)
+    bs.hf.quantize(model, "nvfp4", calibration=SAMPLE, for_engines=True, **which)
     name, got = "model.layers.1.mlp.experts.quantized", bs.hf.load(tmp_path / "out")
     ours, theirs = (m.get_submodule(name).down_proj.packed for m in (got, model))
     assert (ours == theirs).float().mean() > 0.999

@@ -83,15 +83,19 @@ def test_quantize_works_in_place_and_saves(auto_device, tmp_path, kind, any_form
     expected = logits(model)
     assert bs.hf.quantize(model, any_format) is model
     kept = ["gate.weight", "router.weight", "_bias", "_hc.fn", "compressor"]
-    # As engines need them.
-    kept += ["o_a_proj", "kv_b_proj"] * (any_format != "fp8")
-    kept += ["self_attn"] * ((kind, any_format) == ("gpt_oss", "mxfp4"))
     assert all(any(part in name for part in kept) for name in float_matrices(model))
     assert 0.01 < total_error(logits(model), expected) < (0.2 if any_format == "fp8" else 0.6)
     model.save_pretrained(tmp_path)
     again = bs.hf.load(tmp_path, device_map=auto_device)
     assert torch.equal(logits(again), logits(model))
     assert generate(again).shape == (2, 10)
+
+
+@pytest.mark.parametrize("for_engines", [False, True])
+def test_only_engines_get_fp8_with_a_scale_for_each_row(for_engines):
+    model = bs.hf.quantize(small_model("llama"), "fp8", for_engines=for_engines)
+    w = model.model.layers[0].mlp.down_proj.weight.unpack()  # whose K ends inside a block
+    assert (w.global_scale is not None) == for_engines
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
