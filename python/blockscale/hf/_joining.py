@@ -1,8 +1,8 @@
 """In a compiled graph, sibling layers such as gate and up share one launch.
 
-Each stays a whole layer with its own buffers, and eager calls never meet this file. FP4 siblings of
-one shape have their bytes side by side in a stack, which `batched_linear` multiplies. FP8 ones go
-to `multi_linear` as they are.
+Each stays a whole layer with its own buffers, and eager calls never meet this file. If all siblings
+are FP4 of one shape, their bytes lie side by side in a stack, which `batched_linear` multiplies.
+Others go to `multi_linear` as they are.
 
 A traced member calls `joined_linear`, which PyTorch expands while it removes mutation from the
 graph. There a value never changes, so a sibling that comes with the same value can take its result
@@ -110,28 +110,39 @@ def _arrange(layers: list[JoinableLinear]) -> None:
     for layer in layers:
         spec = layer._spec
         can_join = layer.bias is None and spec.input_format != "nvfp4" and not layer.packed.is_meta
-        kind = (spec.columns, spec.input_format) if spec.format == "fp8" else spec
-        kinds.setdefault((kind, layer.packed.device) if can_join else layer, []).append(layer)
+        kind = (spec.format, spec.columns, spec.input_format, layer.packed.device)
+        kinds.setdefault(kind if can_join else layer, []).append(layer)
     for first, *others in kinds.values():
         if others:
             _join([first, *others])
-        elif (joint := first._joint) is not None:
-            first._joint = None
-            if first._spec.format != "fp8" and first.packed is joint.own[0]:
-                first.packed = first.packed.clone()
+        else:
+            _leave(first)
+
+
+def _leave(layer: JoinableLinear) -> None:
+    joint, layer._joint = layer._joint, None
+    if joint and _is_stack(_described(joint.description)) and layer.packed is joint.own[0]:
+        layer.packed = layer.packed.clone()
+
+
+def _is_stack(specs: list[Spec]) -> bool:
+    return specs[0].format != "fp8" and len(set(specs)) == 1
 
 
 def _join(layers: list[JoinableLinear]) -> None:
-    if layers[0]._spec.format == "fp8":
-        tensors = [tensor for layer in layers for tensor in _tensors_of(layer)]
-    else:
+    specs = [layer._spec for layer in layers]
+    if _is_stack(specs):
         tensors = [torch.stack([layer.packed for layer in layers])]
         for index, layer in enumerate(layers):
             layer.packed = tensors[0][index]
+    else:
+        for layer in layers:
+            _leave(layer)
+        tensors = [tensor for layer in layers for tensor in _tensors_of(layer)]
     for tensor in tensors:
         # A CUDA graph copies each input before each replay, unless it is a buffer or marked so.
         torch._dynamo.mark_static_address(tensor, guard=False)
-    description = _describe([layer._spec for layer in layers])
+    description = _describe(specs)
     for index, layer in enumerate(layers):
         layer._joint = _Joint(tuple(tensors), description, index, _tensors_of(layer))
 
@@ -140,15 +151,16 @@ def _weight(tensors: list[Tensor], spec: Spec) -> bs.PackedWeight:
     return bs.PackedWeight(spec, dict(zip(spec.tensor_types, tensors, strict=False)))
 
 
-def _member(tensors: list[Tensor], spec: Spec, index: int) -> bs.PackedWeight:
-    if spec.format != "fp8":
+def _member(tensors: list[Tensor], specs: list[Spec], index: int) -> bs.PackedWeight:
+    spec = specs[index]
+    if _is_stack(specs):
         return _weight([tensors[0][index]], spec)
     return _weight(tensors[len(spec.tensor_types) * index :], spec)
 
 
 def _products(x: Tensor, tensors: list[Tensor], specs: list[Spec]) -> list[Tensor]:
-    if specs[0].format == "fp8":
-        return bs.multi_linear(x, [_member(tensors, spec, i) for i, spec in enumerate(specs)])
+    if not _is_stack(specs):
+        return bs.multi_linear(x, [_member(tensors, specs, i) for i in range(len(specs))])
     rows = x.reshape(-1, 1, x.shape[-1]).expand(-1, len(specs), -1)
     y = bs.batched_linear(rows, _weight(tensors, specs[0]))
     # Inductor folds these copies into whatever reads them.
@@ -165,7 +177,7 @@ def _expand_single(
 def _expand_joined(x: Tensor, tensors: list[Tensor], description: str, index: int) -> Tensor:
     specs = _described(description)
     if not isinstance(x, FunctionalTensor):  # shapes are inferred, or a backend keeps mutation
-        return bs.linear(x, _member(tensors, specs[index], index))
+        return bs.linear(x, _member(tensors, specs, index))
     # This wrapper of the weights lasts for one trace. A result is given once, as it may be written.
     notes, value = vars(tensors[0]), x.from_functional()
     seen, results = notes.get("_unclaimed", (None, {}))

@@ -53,7 +53,7 @@ def test_a_static_cache_gives_one_graph_with_static_weights(auto_device, kind, f
         got = model.generate(ids, compile_config=config, **options)
     assert torch.equal(torch.stack(got.logits), torch.stack(expected.logits))
     (graph,) = graphs
-    assert ("multi_linear" if format == "fp8" else "grouped_linear") in graph.code
+    assert ("grouped_linear" if format == "nvfp4" else "multi_linear") in graph.code
 
 
 def counts(model):

@@ -48,9 +48,10 @@ def launches(call, device):
     return sum(counts)
 
 
-def compile_whole(call, **options):
+def compile_anew(call):
+    """Without options, which threads would leave switched on for the process."""
     torch.compiler.reset()
-    return torch.compile(call, backend="aot_eager", fullgraph=True, **options)
+    return torch.compile(call, backend="aot_eager")
 
 
 def both(mlp):
@@ -66,7 +67,7 @@ def held_bytes(module):
     ("format", "settings", "expected"),
     [
         ("nvfp4", {}, 1),
-        ("mxfp4", {"num_key_value_heads": 2}, 2),
+        ("mxfp4", {"num_key_value_heads": 2}, 1),
         ("fp8", {"num_key_value_heads": 2, "head_dim": 64}, 1),
         ("nvfp4", {"attention_bias": True}, 3),
     ],
@@ -119,7 +120,7 @@ def test_a_buffer_that_was_exchanged_is_the_one_multiplied(auto_device):
 
 def test_a_compiled_call_notices_a_later_exchange(auto_device):
     mlp, x = first_layer(auto_device).mlp, torch.randn(3, 128, device=auto_device)
-    compiled = compile_whole(mlp)
+    compiled = compile_anew(mlp)
     before = compiled(x)
     mlp.up_proj.packed, mlp.down_proj.packed = mlp.down_proj.packed, mlp.up_proj.packed
     assert torch.equal(compiled(x), mlp(x))
@@ -135,8 +136,9 @@ def test_one_graph_serves_any_tokens_and_threads(auto_device, any_format, has_bi
     def call(x):
         return a.o_proj(a.q_proj(x)), a.k_proj(x), a.v_proj(x)
 
-    compiled = compile_whole(call, dynamic=True)
+    compiled = compile_anew(call)
     xs = [torch.randn(n, 128, device=auto_device, requires_grad=True) for n in range(2, 10)]
+    torch._dynamo.mark_dynamic(xs[0], 0)
     assert not any(y.requires_grad for y in compiled(xs[0]))
     with torch.compiler.set_stance("fail_on_recompile"), ThreadPoolExecutor(4) as pool:
         got = list(pool.map(compiled, xs))
@@ -158,6 +160,20 @@ def test_moves_keep_the_join_and_free_what_they_leave(auto_device):
     mlp.up_proj.to_empty(device=auto_device)
     mlp.load_state_dict(state)
     assert launches(both(mlp), auto_device) == 1
+
+
+def test_siblings_leave_their_stack_when_one_of_another_shape_returns(auto_device):
+    a = first_layer("cpu", num_key_value_heads=2).self_attn.to(auto_device)
+    state = a.state_dict()
+    a.q_proj.to("meta")
+    assert launches(lambda x: (a.k_proj(x), a.v_proj(x)), auto_device) == 1
+    stack = StorageWeakRef(a.k_proj.packed.untyped_storage())
+    torch.compiler.reset()
+    a.load_state_dict(state, assign=True)
+    gc.collect()
+    assert stack.expired()
+    assert launches(lambda x: (a.q_proj(x), a.k_proj(x), a.v_proj(x)), auto_device) == 1
+    assert held_bytes(a) == sum(buffer.nbytes for buffer in a.buffers())
 
 
 def test_a_copy_or_pickle_of_a_member_holds_only_that_member(auto_device):
