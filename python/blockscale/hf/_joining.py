@@ -12,9 +12,7 @@ Before each replay, the host checks all that Dynamo read while tracing. So a tra
 little beside its tensors, and leaves the rest to an operator, which Dynamo does not look into.
 """
 
-import ast
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,7 +22,10 @@ from torch import Tensor, nn
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 import blockscale as bs
-from blockscale._tensors.pack import Spec
+
+Spec = Any  # a PackedWeight's
+
+_specs: dict[str, list[Spec]] = {}  # by their description
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,12 +79,9 @@ def _same(these: tuple[Tensor, ...], those: tuple[Tensor, ...]) -> bool:
 
 def _describe(specs: list[Spec]) -> str:
     """An operator takes no objects. Graphs that another release left on the disk must not fit."""
-    return repr((bs.__version__, [dataclasses.astuple(spec) for spec in specs]))
-
-
-@functools.cache
-def _described(description: str) -> list[Spec]:
-    return [Spec(*fields) for fields in ast.literal_eval(description)[1]]
+    description = f"{bs.__version__} {specs}"
+    _specs[description] = specs
+    return description
 
 
 def join_siblings(model: nn.Module) -> None:
@@ -121,7 +119,7 @@ def _arrange(layers: list[JoinableLinear]) -> None:
 
 def _leave(layer: JoinableLinear) -> None:
     joint, layer._joint = layer._joint, None
-    if joint and _is_stack(_described(joint.description)) and layer.packed is joint.own[0]:
+    if joint and _is_stack(_specs[joint.description]) and layer.packed is joint.own[0]:
         layer.packed = layer.packed.clone()
 
 
@@ -171,11 +169,11 @@ def _products(x: Tensor, tensors: list[Tensor], specs: list[Spec]) -> list[Tenso
 def _expand_single(
     x: Tensor, tensors: list[Tensor], description: str, bias: Tensor | None
 ) -> Tensor:
-    return bs.linear(x, _weight(tensors, *_described(description)), bias=bias)
+    return bs.linear(x, _weight(tensors, *_specs[description]), bias=bias)
 
 
 def _expand_joined(x: Tensor, tensors: list[Tensor], description: str, index: int) -> Tensor:
-    specs = _described(description)
+    specs = _specs[description]
     if not isinstance(x, FunctionalTensor):  # shapes are inferred, or a backend keeps mutation
         return bs.linear(x, _member(tensors, specs, index))
     # This wrapper of the weights lasts for one trace. A result is given once, as it may be written.
