@@ -55,12 +55,14 @@ void linear_op(const Tensor& out, const Tensor& x, const OptionalTensor& x_scale
 }
 
 // For each result, `ws` holds a weight's three tensors, and `w_layouts` 2 (its format) +
-// `fp8_input`.
+// `fp8_input`. The FP8 weights with `fp8_input` take x from its codes, if those are given.
 void multi_linear_op(const std::vector<Tensor>& outs, const Tensor& x,
                      const OptionalTensor& x_scales, const OptionalTensor& x_global_scale,
                      int64_t x_format, const std::vector<OptionalTensor>& ws,
                      const std::vector<int64_t>& w_layouts, const OptionalTensor& norm_weight,
-                     double norm_eps, bool constant_weights) {
+                     double norm_eps, bool constant_weights, const OptionalTensor& codes,
+                     const OptionalTensor& code_scales, const OptionalTensor& code_global_scale,
+                     int64_t code_format) {
   const Call call("multi_linear", x, constant_weights);
   const InputView input = input_view(call, {"x", x, x_scales, x_global_scale, x_format});
   std::vector<Product> products;
@@ -68,7 +70,10 @@ void multi_linear_op(const std::vector<Tensor>& outs, const Tensor& x,
   for (std::size_t i = 0; i < outs.size(); ++i) {
     const Operand w{"w", ws.at(3 * i), ws.at(3 * i + 1), ws.at(3 * i + 2), w_layouts.at(i) / 2};
     call.require(static_cast<bool>(w.data), "out", "have a weight", outs[i]);
-    products.push_back(make_product(call, input, outs[i], w, w_layouts[i] % 2 != 0));
+    Product& product =
+        products.emplace_back(make_product(call, input, outs[i], w, w_layouts[i] % 2 != 0));
+    if (codes && w_layouts[i] % 2 != 0 && std::holds_alternative<Fp8View>(product.weight))
+      product.fp8_x = fp8_view(call, {"fp8", codes, code_scales, code_global_scale, code_format});
   }
   multi_linear(call.context(), input, products, make_norm(call, norm_weight, norm_eps));
 }
@@ -109,9 +114,9 @@ void grouped_linear_op(const Tensor& out, const Tensor& x, const OptionalTensor&
                        const OptionalTensor& x_global_scale, int64_t x_format, const Tensor& w,
                        const OptionalTensor& w_scales, const OptionalTensor& w_global_scale,
                        int64_t w_format, bool fp8_input, int64_t product,
-                       const OptionalTensor& index, int64_t expected_rows) {
+                       const OptionalTensor& index, int64_t expected_rows, bool constant_weights) {
   const auto [name, axis] = kProducts.at(product);
-  const Call call(name, out);
+  const Call call(name, out, constant_weights);
   const Operand input{"x", {x, axis}, {x_scales, axis}, {x_global_scale, axis}, x_format};
   const Operand weight{"w", {w, 0}, {w_scales, 0}, {w_global_scale, 0}, w_format};
   GroupedArguments arguments;
@@ -143,18 +148,22 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
       "(Tensor(a!) out, Tensor x, Tensor? x_scales, Tensor? x_global_scale, int x_format, Tensor w,"
       " Tensor? w_scales, Tensor? w_global_scale, int w_format, bool fp8_input, ";
   const std::string extras =
-      ", Tensor? norm_weight=None, float norm_eps=1e-06, bool constant_weights=False) -> ()";
+      ", Tensor? norm_weight=None, float norm_eps=1e-06, bool constant_weights=False";
   library.def(
-      ("linear" + operands + "Tensor? bias, float alpha, Tensor? device_alpha" + extras).c_str());
+      ("linear" + operands + "Tensor? bias, float alpha, Tensor? device_alpha" + extras + ") -> ()")
+          .c_str());
   library.def(("multi_linear(Tensor(a!)[] outs, Tensor x, Tensor? x_scales, Tensor? x_global_scale,"
                " int x_format, Tensor?[] ws, int[] w_layouts" +
-               extras)
+               extras +
+               ", Tensor? codes=None, Tensor? code_scales=None, Tensor? code_global_scale=None, "
+               "int code_format=0) -> ()")
                   .c_str());
   library.def(
       "plain_linear(Tensor x, Tensor w, int layout, Tensor? w_scales=None,"
       " Tensor? w_global_scale=None, Tensor? x_scales=None, Tensor? bias=None) -> Tensor");
   library.def(
-      ("grouped_linear" + operands + "int product, Tensor? index, SymInt expected_rows) -> ()")
+      ("grouped_linear" + operands +
+       "int product, Tensor? index, SymInt expected_rows, bool constant_weights=False) -> ()")
           .c_str());
 }
 

@@ -45,6 +45,9 @@ struct Product {
   WeightView weight;      // [N, K]
   MutableMatrixView out;  // [M, N]. It overlaps no other argument.
   std::optional<InputFormat> input_format = std::nullopt;
+  // x as FP8, if the caller has that already. This weight is then multiplied by it. Not with a
+  // norm.
+  std::optional<Fp8View> fp8_x = std::nullopt;
 };
 
 inline constexpr int kMaxProducts = 8;

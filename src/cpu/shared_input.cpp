@@ -21,7 +21,7 @@ void run(const Target& target, const SharedInputProblem& problem) {
     x = read_only(out);
   }
   for (LinearProblem product : problem.products) {
-    product.x = x;
+    if (problem.has_norm()) product.x = x;
     run(target, product);
   }
 }

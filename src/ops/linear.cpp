@@ -108,9 +108,9 @@ void check_norm(const Checks& checks, const InputNorm& norm, const LinearProblem
 void check_apart(const Checks& checks, const Context& context,
                  std::span<const LinearProblem> problems) {
   for (const LinearProblem& problem : problems) {
-    checks.require(!problem.out_overlaps_x, "out must not overlap x");
     const Extent out = out_extent(problem);
     for (const LinearProblem& other : problems) {
+      checks.require(!overlaps(out, other.x, context.device_type, {}), "out must not overlap x");
       checks.require(&other == &problem || !out.overlaps(out_extent(other)),
                      "outs must not overlap each other");
       checks.require(!overlaps(out, other.weight, context.device_type, {}),
@@ -204,10 +204,11 @@ void multi_linear(const Context& context, const InputView& x, std::span<const Pr
   std::vector<LinearProblem> problems;
   problems.reserve(products.size());
   for (const Product& product : products) {
-    LinearProblem problem{.x = x,
+    const InputView own = product.fp8_x ? *product.fp8_x : x;
+    LinearProblem problem{.x = own,
                           .weight = product.weight,
                           .epilogue = {.out = product.out},
-                          .fp8_columns = fp8_columns(x, product)};
+                          .fp8_columns = fp8_columns(own, product)};
     if (complete(checks, context, problem)) problems.push_back(problem);
     check_norm(checks, norm, problem);
   }

@@ -86,6 +86,8 @@ struct Tile {
   // Whether results may pass through shared memory. A few are stored sooner without.
   constexpr bool can_stage() const { return tokens > 16; }
   constexpr bool can_split() const { return form == Form::kWeightSlabs; }
+  // Whether constant weights may come before x. With more tokens, memory is no longer the limit.
+  constexpr bool can_load_early() const { return form == Form::kWeightSlabs && tokens <= 128; }
 
   constexpr int warp_sum_bytes() const { return rows() / warps() * tokens * 4; }
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from blockscale._checks import check_choice
 from blockscale._native import operator
 from blockscale._ops.products import (
     Weight,
@@ -31,12 +32,14 @@ def batched_linear(
     *,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    constant_weights: bool = False,
 ) -> Tensor:
     """[T, G, K] x [G, N, K] -> [T, G, N]. Transposed views of x and `out` are not copied."""
     batch = check_operands("batched_linear", x, w, "GNK")[0]
     if len(x.shape) != 3 or x.shape[1] != batch:
         raise _bad_input("batched_linear", f"[T, {batch}, K]", x)
-    return _multiply("batched_linear", x, w, None, out, out_dtype)
+    check_choice("batched_linear", "constant_weights", constant_weights, (False, True))
+    return _multiply("batched_linear", x, w, None, out, out_dtype, is_constant=constant_weights)
 
 
 def masked_linear(
@@ -107,9 +110,10 @@ def _multiply(
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     expected_rows: int = 0,
+    is_constant: bool = False,
 ) -> Tensor:
     out = make_output(operation, x, w.shape[1], out, out_dtype)
     check_writable(operation, "out", out)
     operands = native_operands(operation, x, w, is_stacked=out.dim() == 3)
-    _grouped_linear(out, *operands, _PRODUCT_NUMBERS[operation], index, expected_rows)
+    _grouped_linear(out, *operands, _PRODUCT_NUMBERS[operation], index, expected_rows, is_constant)
     return out

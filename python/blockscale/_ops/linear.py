@@ -84,8 +84,12 @@ def multi_linear(
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-6,
     constant_weights: bool = False,
+    fp8: QTensor | None = None,
 ) -> list[Tensor]:
-    """`linear` of one x by each of up to 8 weights. `out_dtype` is for all, or has one for each."""
+    """`linear` of one x by each of up to 8 weights. `out_dtype` is for all, or has one for each.
+
+    `fp8` is x as FP8, if the caller has that already. FP8 weights are then multiplied by it.
+    """
     operation = "multi_linear"
     if not isinstance(ws, list | tuple) or not 1 <= len(ws) <= _MOST_WEIGHTS:
         got = len(ws) if isinstance(ws, list | tuple) else ws
@@ -112,8 +116,22 @@ def multi_linear(
         layouts,
         *_norm(operation, x, ws, norm_weight, norm_eps),
         constant_weights,
+        *_fp8_operand(x, fp8, norm_weight),
     )
     return outs
+
+
+def _fp8_operand(
+    x: Tensor | QTensor, fp8: QTensor | None, norm_weight: Tensor | None
+) -> tuple[object, ...]:
+    if fp8 is None:
+        return ()
+    if not isinstance(fp8, QTensor) or fp8.format != "fp8" or fp8.shape != x.shape:
+        raise bad("multi_linear", "fp8", f"be an FP8 QTensor of shape {list(x.shape)}", fp8)
+    if norm_weight is not None:
+        raise bad("multi_linear", "fp8", "be None if x is to be normalized", fp8)
+    check_device("multi_linear", "fp8", fp8.data, x.device)
+    return input_operand(fp8, is_stacked=False)
 
 
 def _norm(

@@ -176,13 +176,8 @@ class Layer:
         if w.indexer is not None:
             matrices += [w.indexer.compressor.wkv_wgate, w.indexer.weights_proj]
         dtypes = [torch.bfloat16, torch.float32, torch.float32, torch.bfloat16][: len(matrices)]
-        products = []
-        if fp8 is not None:
-            products.append(bs.linear(fp8, matrices.pop(0), out_dtype=dtypes.pop(0)))
-        if matrices:
-            constant = self._is_constant
-            products += bs.multi_linear(x, matrices, out_dtype=dtypes, constant_weights=constant)
-        return products
+        constant = self._is_constant
+        return bs.multi_linear(x, matrices, out_dtype=dtypes, constant_weights=constant, fp8=fp8)
 
     def attend(
         self,
@@ -265,7 +260,7 @@ class Layer:
         if self._groups == 1:  # only a plain product has a thin form
             low = bs.linear(heads, first_of(w.wo_a), constant_weights=constant)
         else:
-            low = bs.batched_linear(heads, w.wo_a)
+            low = bs.batched_linear(heads, w.wo_a, constant_weights=constant)
         return bs.linear(low.flatten(1), w.wo_b, constant_weights=constant)
 
     def route(self, x: Tensor, expert_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -22,9 +22,13 @@ struct LinearProblem {
   int fp8_columns = 0;  // that share a scale if a float x is to be quantized, else 0
   bool out_overlaps_x = false;
   bool zeroes_unused_rows = true;  // under Grouping::kOffsets
+  // It shares nothing with the prior kernel that either writes, and that one lets the next start
+  // only once all before it have ended. The two may then run side by side.
+  bool is_independent = false;
 };
 
-// Products of one x, at least one, which are each a single matrix.
+// Products of one x, at least one, which are each a single matrix. Without a norm, some may have
+// that x as FP8.
 struct SharedInputProblem {
   std::span<const LinearProblem> products;
   InputNorm norm;

@@ -7,6 +7,13 @@
 
 namespace blockscale::gpu {
 
+// How a product runs beside its neighbours on the stream. Only Hopper's kernel heeds it.
+struct Overlap {
+  bool constant_weights = false;
+  bool joins_prior = false;  // see LinearProblem::is_independent
+  bool leads_next = false;   // the next kernel joins this one, so it may start at once
+};
+
 // No dimension but K is zero.
 struct Gemm {
   std::variant<MatrixView, Fp8View> x;  // the first is bfloat16 that suits TMA
@@ -15,6 +22,7 @@ struct Gemm {
   Steps weight_steps;
   Groups groups;
   Epilogue epilogue;
+  Overlap overlap = {};
 };
 
 }  // namespace blockscale::gpu

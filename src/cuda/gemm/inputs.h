@@ -18,4 +18,8 @@ void quantize_input(const Stream& stream, const LinearProblem& problem, const Mu
 void normalize_input(const Stream& stream, const MatrixView& x, const InputNorm& norm,
                      const MutableMatrixView& out);
 
+// Likewise, and on to FP8 in blocks of 128 columns.
+void normalize_input(const Stream& stream, const MatrixView& x, const InputNorm& norm,
+                     const MutableFp8View& out);
+
 }  // namespace blockscale::gpu

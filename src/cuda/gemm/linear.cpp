@@ -46,7 +46,9 @@ int64_t scratch_bytes(const LinearProblem& problem) {
   }
 }
 
-void prepare_x(const Stream& stream, const LinearProblem& problem, uint8_t* scratch, Gemm& gemm) {
+// A norm needs Preparation::kQuantize, in blocks of 128 columns.
+void prepare_x(const Stream& stream, const LinearProblem& problem, const InputNorm& norm,
+               uint8_t* scratch, Gemm& gemm) {
   const int64_t tokens = problem.groups.tokens;
   const int64_t columns = problem.columns;
   const int64_t stacked_tokens = problem.groups.is_stacked() ? tokens : 0;
@@ -66,7 +68,9 @@ void prepare_x(const Stream& stream, const LinearProblem& problem, uint8_t* scra
                            .block_columns = problem.fp8_columns};
     gemm.x = read_only(x);
     gemm.x_steps = {stacked_tokens * columns, stacked_tokens * blocks};
-    if (columns > 0) quantize_input(stream, problem, x);
+    if (columns == 0) return;
+    if (norm.weight.data == nullptr) return quantize_input(stream, problem, x);
+    normalize_input(stream, std::get<MatrixView>(problem.x), norm, x);
   } else if (const auto* fp8 = std::get_if<Fp8View>(&problem.x)) {
     gemm.x = *fp8;
   } else {
@@ -106,7 +110,10 @@ void multiply(const Stream& stream, const Options& options, Gemm gemm, bool foll
   const bool is_in_parts =
       gemm.epilogue.out.dtype == DType::kFloat32 && !plan::has_fp8_input(shape->pairing);
   const int64_t part = is_in_parts ? plan::float32_part_columns(columns) : columns;
+  const Overlap overlap = gemm.overlap;
   for (int64_t first = 0; first < columns; first += part) {
+    gemm.overlap.joins_prior = overlap.joins_prior && first == 0;
+    gemm.overlap.leads_next = overlap.leads_next && first + part >= columns;
     shape->columns = smaller(part, columns - first);
     plan::LinearPlan plan = plan::plan_linear(*shape, sm90::device_facts(stream));
     plan.schedule.first_column = static_cast<int>(first);
@@ -133,18 +140,26 @@ void multiply(const Stream& stream, const Options& options, const LinearProblem&
 }
 
 // Those that want x in the same form share one copy of it, and the forms take turns in `scratch`.
-void multiply_all(const Stream& stream, const Options& options, std::span<LinearProblem> products,
-                  uint8_t* scratch) {
-  while (!products.empty()) {
-    Gemm gemm{};
-    prepare_x(stream, products.front(), scratch, gemm);
-    const auto is_alike = [form = products.front().fp8_columns](const LinearProblem& product) {
-      return product.fp8_columns == form;
-    };
-    const auto others = std::ranges::partition(products, is_alike).begin();
-    for (const LinearProblem& product : std::span(products.begin(), others))
-      multiply(stream, options, product, gemm);
-    products = {others, products.end()};
+// Products with no such launch between them run side by side: each GEMM kernel lets the next start
+// only once its own inputs are final.
+void multiply_all(const Stream& stream, const Target& target, std::span<LinearProblem> products,
+                  const InputNorm& norm, uint8_t* scratch) {
+  const auto form = [](const LinearProblem& product) {
+    return std::pair(preparation(product), product.fp8_columns);
+  };
+  const auto joins = [&](std::size_t i) {
+    return i > 0 && i < products.size() &&
+           (preparation(products[i]) == Preparation::kNone ||
+            form(products[i]) == form(products[i - 1]));
+  };
+  std::ranges::stable_sort(products, std::greater{}, form);
+  Gemm gemm{};
+  for (std::size_t i = 0; i < products.size(); ++i) {
+    if (i == 0 || form(products[i]) != form(products[i - 1]) ||
+        preparation(products[i]) == Preparation::kNone)
+      prepare_x(stream, products[i], norm, scratch, gemm);
+    gemm.overlap = {target.context.constant_weights, joins(i), joins(i + 1)};
+    multiply(stream, target.options, products[i], gemm);
   }
 }
 
@@ -155,7 +170,9 @@ void run(const Target& target, const LinearProblem& problem) {
   const Scratch scratch(target.context, stream, scratch_bytes(problem));
   Gemm gemm{};
   gemm.x_steps = problem.x_steps;
-  prepare_x(stream, problem, scratch.as<uint8_t>(), gemm);
+  gemm.overlap = {target.context.constant_weights,
+                  problem.is_independent && preparation(problem) == Preparation::kNone};
+  prepare_x(stream, problem, {}, scratch.as<uint8_t>(), gemm);
   if (problem.groups.kind == Grouping::kOffsets && problem.zeroes_unused_rows)
     zero_unused_rows(stream, problem.groups, problem.epilogue.out);
   if (problem.groups.count > 0) multiply(stream, target.options, problem, gemm);
@@ -169,10 +186,13 @@ void run(const Target& target, const SharedInputProblem& problem) {
   const int64_t tokens = products.front().groups.tokens;
   const int64_t columns = products.front().columns;
   MutableMatrixView normalized{nullptr, DType::kBFloat16, tokens, columns, columns};
-  const int64_t normalized_bytes = problem.has_norm() ? tokens * columns * 2 : 0;
+  const bool quantizer_normalizes = std::ranges::all_of(
+      products, [](const LinearProblem& product) { return product.fp8_columns == 128; });
+  const bool normalizes = problem.has_norm() && !quantizer_normalizes;
+  const int64_t normalized_bytes = normalizes ? tokens * columns * 2 : 0;
   int64_t most_bytes = 0;
   for (LinearProblem& product : products) {
-    if (problem.has_norm()) product.x = read_only(normalized), product.out_overlaps_x = false;
+    if (normalizes) product.x = read_only(normalized), product.out_overlaps_x = false;
     most_bytes = larger(most_bytes, scratch_bytes(product));
   }
   const Scratch scratch(target.context, stream, normalized_bytes + most_bytes);
@@ -182,7 +202,8 @@ void run(const Target& target, const SharedInputProblem& problem) {
                     normalized);
     for (LinearProblem& product : products) product.x = read_only(normalized);
   }
-  multiply_all(stream, target.options, products, scratch.as<uint8_t>() + normalized_bytes);
+  multiply_all(stream, target, products, normalizes ? InputNorm{} : problem.norm,
+               scratch.as<uint8_t>() + normalized_bytes);
 }
 
 }  // namespace blockscale::gpu

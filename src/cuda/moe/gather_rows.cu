@@ -17,7 +17,7 @@ constexpr int kFewPairs = FewIds::kSize * kFlatThreads;
 // It leaves each place's row counted from its expert's first.
 __global__ void __launch_bounds__(kSortThreads) sort_kernel(const Sorting sorting) {
   extern __shared__ int starts[];
-  allow_next_kernel();
+  begin_kernel();
   plan_rows<kSortThreads>(sorting, starts, [&](int pair, int expert, int number) {
     if (pair < sorting.pair_count()) sorting.plan.places[pair] = {number, expert};
   });
@@ -154,32 +154,31 @@ __global__ void __maxnreg__(56)
   }
 }
 
-__global__ void __maxnreg__(56)
-    list_kernel(const Sorting sorting, const MatrixView x, const ListedRows out, float* scales) {
-  extern __shared__ int numbers[];  // the token's rows
-  const int token = blockIdx.x;
-  allow_next_kernel();
-  prefetch_chunk<true>(x, token, threadIdx.x * kChunk);
-  wait_for_prior_kernel();
-  const float scale = stage_token<true>(x, token, out.x, [&] {
-    read_rows(sorting, token, numbers);
-    return OneRow{token}();
-  });
-  for (int slot = threadIdx.x; slot < sorting.source.top_k(); slot += kFlatThreads) {
-    const int row = numbers[slot];
-    if (row < 0) continue;
-    out.tokens[row] = static_cast<uint16_t>(token);
-    scales[row] = scale;
-  }
+// A thread takes a pair.
+__global__ void __launch_bounds__(kFlatThreads)
+    list_kernel(const Sorting sorting, const ListedRows out, float* scales) {
+  begin_kernel();
+  const int pair = blockIdx.x * kFlatThreads + threadIdx.x;
+  if (pair >= sorting.pair_count()) return;
+  const auto token = static_cast<int>(sorting.pairs.row(pair));
+  const float scale = out.x.scales[token];
+  RowPlace& place = sorting.plan.places[pair];
+  const auto [number, expert] = place;
+  if (expert < 0) return;
+  const int row = place.row = sorting.plan.index[expert] + number;
+  out.tokens[row] = static_cast<uint16_t>(token);
+  scales[row] = scale;
 }
 
+// It may run beside the sort, which keeps only one SM busy.
 template <class View, bool kIdeal>
 __global__ void __launch_bounds__(kFlatThreads)
-    stage_tokens_kernel(const View x, const StagedRows out) {
+    stage_tokens_kernel(const View x, const StagedRows out, const bool joins_sort) {
   const int token = blockIdx.x;
   allow_next_kernel();
-  wait_for_prior_kernel();
+  joins_sort ? join_prior_kernel() : wait_for_prior_kernel();
   stage_token<kIdeal>(x, token, out, OneRow{token});
+  if (token == 0) wait_for_prior_kernel();
 }
 
 template <class View, bool kIdeal>
@@ -221,8 +220,10 @@ void list_rows(const Stream& stream, const MoeProblem& problem, const ExpertBuff
   const RowSource& source = problem.source;
   const Sorting sorting{source, buffers.plan, {source.tokens, source.top_k()}, tile_rows};
   launch(stream, sort_kernel, {dim3(1), kSortThreads, source.experts * sizeof(int)}, sorting);
-  launch(stream, list_kernel, {dim3(source.tokens), kFlatThreads, source.top_k() * sizeof(int)},
-         sorting, std::get<MatrixView>(problem.x), listed, buffers.x.scales);
+  launch(stream, stage_tokens_kernel<MatrixView, true>, {dim3(source.tokens), kFlatThreads},
+         std::get<MatrixView>(problem.x), listed.x, true);
+  launch(stream, list_kernel, {dim3(ceil_div(source.rows(), kFlatThreads)), kFlatThreads}, sorting,
+         listed, buffers.x.scales);
 }
 
 void stage_tokens(const Stream& stream, const MoeProblem& problem, const StagedRows& out) {
@@ -231,9 +232,10 @@ void stage_tokens(const Stream& stream, const MoeProblem& problem, const StagedR
     launch(stream,
            is_ideal(*x) ? stage_tokens_kernel<MatrixView, true>
                         : stage_tokens_kernel<MatrixView, false>,
-           grid, *x, out);
+           grid, *x, out, false);
   } else {
-    launch(stream, stage_tokens_kernel<Fp8View, false>, grid, std::get<Fp8View>(problem.x), out);
+    launch(stream, stage_tokens_kernel<Fp8View, false>, grid, std::get<Fp8View>(problem.x), out,
+           false);
   }
 }
 

@@ -1,6 +1,7 @@
 // The expert layer, in the five steps of core/moe/layer.h, unless it is thin.
 //
-// Each of the shared expert's steps follows the routed experts' own. So the routed first product
+// Each of the shared expert's steps is launched after the routed experts' own, and its products run
+// beside theirs. So the routed first product
 // still stands between the gather and every kernel that reads the plan ahead.
 #include "core/moe/routing.h"
 #include "cuda/moe/sm90/experts.h"
@@ -15,6 +16,9 @@ namespace {
 // more from their own kernel, which has fewer registers.
 constexpr int64_t kMostJointRows = 1024;
 
+// Memory bounds narrow routed kernels, so they can leave these to the shared expert.
+constexpr int kSharedSms = 4;
+
 class Chunk {
  public:
   Chunk(const Stream& stream, const Target& target, const MoeProblem& problem,
@@ -27,7 +31,10 @@ class Chunk {
         memory_(memory) {}
 
   void run_fused(const sm90::ExpertKernels& kernels) const {
-    const sm90::ExpertLaunch launch{stream_, target_.options, problem_, buffers_};
+    const int sms = usable_sms(stream_, target_.options);
+    const int spare =
+        shared_ && kernels.gate_up.is_narrow() && sms > 16 * kSharedSms ? kSharedSms : 0;
+    const sm90::ExpertLaunch launch{stream_, target_.options, problem_, buffers_, sms - spare};
     const RowSource& source = problem_.source;
     if (picks_rows(kernels.gate_up)) {
       const ListedRows listed = listed_rows();
@@ -39,8 +46,12 @@ class Chunk {
     }
     const bool quantizes = buffers_.h.format != Activations::kBf16;
     const bool is_joint = quantizes && shared_ && source.rows() <= kMostJointRows;
-    start_shared(gathers_shared_x(), is_joint ? &buffers_ : nullptr);
-    if (quantizes && !is_joint) stage_hidden(stream_, problem_, buffers_, true);
+    start_shared(gathers_shared_x(), is_joint ? &buffers_ : nullptr, true);
+    if (quantizes && !is_joint) {
+      const bool has_begun = launch.quantizes_hidden(kernels.gate_up);
+      stage_hidden(stream_, problem_, buffers_,
+                   has_begun ? Hidden::kPartlyQuantized : Hidden::kActivated);
+    }
     const MutableMatrixView& out = problem_.out;
     if (source.is_masked && problem_.experts.down.bias.data == nullptr &&
         out.dtype == DType::kBFloat16 && is_aligned(out.data, 16) &&
@@ -49,7 +60,7 @@ class Chunk {
       return;
     }
     launch.down(kernels.down, buffers_.results, 0);
-    finish();
+    finish(true);
   }
 
   void run_unfused() const {
@@ -58,7 +69,7 @@ class Chunk {
     gather_rows(stream_, problem_, buffers_, 0, gathers_shared_x());
     run(target_, expert_product(problem_, plan, experts.gate_up, buffers_.x, buffers_.sums));
     start_shared(gathers_shared_x(), nullptr);
-    stage_hidden(stream_, problem_, buffers_, false);
+    stage_hidden(stream_, problem_, buffers_, Hidden::kSums);
     run(target_, expert_product(problem_, plan, experts.down, buffers_.h, buffers_.results));
     finish();
   }
@@ -82,21 +93,26 @@ class Chunk {
   // The list lies in the room for block scales, which such an x lacks. It takes half at most.
   ListedRows listed_rows() const {
     StagedRows own = buffers_.x;
-    own.scales = nullptr;
+    own.scales = memory_.inner_scales;  // free until h is quantized
     return {shared_ && shared_->continues_x ? shared_->x : own,
             reinterpret_cast<uint16_t*>(memory_.block_scales)};
   }
 
-  // Up to its h.
-  void start_shared(bool has_x, const ExpertBuffers* fused) const {
-    if (!shared_) return;
-    if (!has_x) stage_tokens(stream_, problem_, shared_->x);
-    run(target_, shared_->gate_up());
-    stage_shared_hidden(stream_, problem_, *shared_, fused);
+  void multiply_shared(LinearProblem product, bool follows_routed_kernel) const {
+    product.is_independent = follows_routed_kernel;
+    run(target_, product);
   }
 
-  void finish() const {
-    if (shared_) run(target_, shared_->down());
+  // Up to its h.
+  void start_shared(bool has_x, const ExpertBuffers* joint, bool is_fused = false) const {
+    if (!shared_) return;
+    if (!has_x) stage_tokens(stream_, problem_, shared_->x);
+    multiply_shared(shared_->gate_up(), is_fused && has_x);
+    stage_shared_hidden(stream_, problem_, *shared_, joint);
+  }
+
+  void finish(bool is_fused = false) const {
+    if (shared_) multiply_shared(shared_->down(), is_fused);
     combine(stream_, problem_, buffers_, shared_ ? read_only(shared_->results) : MatrixView{});
   }
 

@@ -19,6 +19,15 @@ __device__ __forceinline__ void allow_next_kernel() {
 #endif
 }
 
+// In place of the wait, for a kernel whose inputs were final before the prior one let it start. The
+// L1 may still hold older lines. Some thread has to wait all the same, or the next kernel could
+// overtake the prior one.
+__device__ __forceinline__ void join_prior_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#endif
+}
+
 // The same value, which then keeps a register. ptxas would rather work it out again in each turn of
 // a loop. A whole warp calls this.
 __device__ __forceinline__ int held(int value) { return __shfl_sync(~0U, value, threadIdx.x % 32); }

@@ -1,4 +1,4 @@
-"""Layers with so many slots that Hopper's first product picks its own rows of x."""
+"""Layers with so many slots that Hopper's first product picks its rows of x, or quantizes h."""
 
 import pytest
 import torch
@@ -33,6 +33,25 @@ def test_the_bits_are_those_of_gathered_rows(auto_device, shared, hidden):
 
 
 @pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
+@pytest.mark.parametrize("sms", [1, 3, 10])
+@pytest.mark.parametrize(("hidden", "width"), [(96, 416), (4096, 608), (1184, 2048)])
+@pytest.mark.parametrize("is_x_fp8", [False, True])
+def test_h_has_the_same_bits_whichever_kernel_quantizes_it(gpu, sms, hidden, width, is_x_fp8):
+    """The first product does so only with many tiles for each SM. A short K leaves it no time."""
+    layer = random_layer(V4, 12, hidden, width, gpu, biases=True)
+    x = randn(800, hidden, device=gpu) * torch.rand(800, 1, device=gpu).bfloat16()
+    x[7, 3], x[9] = NAN, 0
+    x = bs.quantize_fp8(x) if is_x_fp8 else x
+    routing = torch.rand(800, 4, device=gpu), (torch.rand(800, 4, device=gpu) ** 0.3 * 13).int()
+    expected = layer.moe(x, *routing, **FLOAT32)
+    size = bs.moe_workspace_bytes(*layer.packed, 3200)
+    for byte in (0xFF, 0):
+        workspace = torch.full((size,), byte, dtype=torch.uint8, device=gpu)
+        with bs.options(num_sms=sms):
+            assert_equal(layer.moe(x, *routing, workspace=workspace, **FLOAT32), expected)
+
+
+@pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
 @pytest.mark.parametrize("tokens", [1 << 16, 70_000])
 def test_a_chunk_may_have_the_most_tokens(gpu, tokens):
     layer = random_layer(V4, 3, 128, 64, gpu)
@@ -41,23 +60,27 @@ def test_a_chunk_may_have_the_most_tokens(gpu, tokens):
 
 
 @pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
-def test_a_captured_chain_of_layers_waits_for_each_link(gpu):
-    layer = random_layer(V4, 64, 4096, 256, gpu, activation=bs.SwiGLU(1.0, 1.0, 1.0))
+@pytest.mark.parametrize(("experts", "width"), [(64, 256), (16, 2048)])
+@pytest.mark.parametrize("has_shared", [False, True])
+def test_a_captured_chain_of_layers_waits_for_each_link(gpu, experts, width, has_shared):
+    layer = random_layer(V4, experts, 4096, width, gpu, activation=bs.SwiGLU(1.0, 1.0, 1.0))
+    shared = packed(random_shared("fp8", 4096, 256, gpu)) if has_shared else None
     x = randn(2048, 4096, device=gpu)
     expected = x.clone()
-    workspace = x.new_empty(bs.moe_workspace_bytes(*layer.packed, 6 * len(x)))
+    workspace = x.new_empty(bs.moe_workspace_bytes(*layer.packed, 6 * len(x), shared=shared))
 
     def route(x):
-        return bs.route(x[:, :64], 6, "softmax", scale=16.0)
+        return bs.route(x[:, :experts], 6, "softmax", scale=16.0)
 
     def chain():
         for _ in range(10):
-            layer.moe(x, *route(x), workspace=workspace, out=x)
+            layer.moe(x, *route(x), shared=shared, workspace=workspace, out=x)
 
     graph, _ = capture(chain)
     x.copy_(expected)
     graph.replay()
     for _ in range(10):
-        expected = layer.moe(expected.float(), *route(expected), out_dtype=torch.bfloat16)
+        routing = route(expected)
+        expected = layer.moe(expected.float(), *routing, shared=shared, out_dtype=torch.bfloat16)
     assert (expected.abs().mean(-1) > 0.05).all()
     assert_equal(x, expected)

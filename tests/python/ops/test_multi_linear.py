@@ -52,6 +52,26 @@ def test_the_norm_comes_first(device, tokens, dtype):
     assert_products(results, x, ws, norm_weight)
 
 
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize("columns", [16, 1024, 1552])
+def test_a_norm_has_the_same_bits_inside_the_quantizer(device, dtype, columns):
+    """It has a launch of its own only if some weight wants floats."""
+    x = randn(70, columns, device=device, dtype=dtype)
+    x[3], x[5, 1] = 0, NAN
+    options = {"norm_weight": randn(columns, device=device, dtype=dtype), "out_dtype": FLOAT}
+    ws = weights([("fp8", 130), ("fp8", 64), ("bf16", 8)], columns, device)
+    assert_equal(bs.multi_linear(x, ws[:2], **options), bs.multi_linear(x, ws, **options)[:2])
+
+
+@pytest.mark.parametrize("tokens", [0, 5, 70])
+def test_only_fp8_weights_take_the_given_fp8(device, tokens):
+    x, fp8 = exact_floats(tokens, 272, device=device), random_fp8(tokens, 272, device=device)
+    ws = weights([("fp8", 200), ("bf16", 67), ("fp8-e8m0", 1), ("nvfp4", 40)], 272, device)
+    results = bs.multi_linear(x, ws, fp8=fp8, out_dtype=FLOAT)
+    assert_products(results[::2], fp8, ws[::2])
+    assert_products(results[1::2], x, ws[1::2])
+
+
 @pytest.mark.parametrize("kind", ["bf16", "fp8", "nvfp4"])
 @pytest.mark.parametrize("size", [1e-3, 1e30])
 @pytest.mark.parametrize("tokens", [11, 33])
@@ -63,7 +83,7 @@ def test_the_norm_of_any_values_with_bias_and_alpha(device, kind, size, tokens):
     assert row_error(got, bs.reference.linear(x, w, **options)) < 1e-3
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 16])
+@pytest.mark.parametrize("tokens", [1, 5, 16, 64])
 @pytest.mark.parametrize(
     ("kinds", "columns"),
     [
@@ -84,6 +104,22 @@ def test_a_model_s_shapes(gpu, tokens, kinds, columns):
     hints = {"constant_weights": True}
     assert_equal(bs.multi_linear(x, ws, out_dtype=FLOAT, **hints), plain)
     assert_products(bs.multi_linear(x, ws, norm_weight=norm_weight, **hints), x, ws, norm_weight)
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "mxfp4", "fp8", "bf16"])
+@pytest.mark.parametrize("tokens", [1, 24, 100, 300])
+@pytest.mark.parametrize("columns", [32, 608, 8192])
+@pytest.mark.parametrize("sms", [None, 2])
+def test_the_promise_changes_no_bit(gpu, kind, tokens, columns, sms):
+    """K is less than a stage, less than the ring, or more."""
+    x, w = randn(tokens, 3, columns, device=gpu), weight_of(kind, 3, 520, columns, device=gpu)
+    one, stack = (each if kind == "bf16" else bs.pack(each) for each in (w[0], w))
+    calls = [(bs.linear, x[:, 0], one), (bs.batched_linear, x, stack)]
+    with bs.options(num_sms=sms):
+        for function, *operands in calls[: 1 if kind == "bf16" else 2]:
+            expected = function(*operands)
+            torch.cuda.synchronize()
+            assert_equal(function(*operands, constant_weights=True), expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
@@ -163,9 +199,19 @@ def test_without_the_promise_a_weight_may_come_from_the_prior_kernel(gpu):
     assert [each.unique().item() for each in results] == [448 << 10, 896 << 10, -448 << 10] * 33
 
 
-def test_a_graph_chains_calls_on_new_data(gpu):
-    x, norm_weight = randn(9, 2048, device=gpu), randn(2048, device=gpu)
-    ws = weights([("fp8", 2048), ("bf16", 2048)], 2048, gpu)
+@pytest.mark.parametrize("tokens", [9, 64, 700])
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        [("fp8", 2048), ("bf16", 2048)],
+        # These run side by side, and the last to start is the first to end.
+        [("fp8", 2048), ("fp8", 2048), ("fp8", 8192), ("fp8", 16)],
+        [("bf16", 2048), ("bf16", 2048), ("nvfp4", 64), ("bf16", 8)],
+    ],
+)
+def test_a_graph_chains_calls_on_new_data(gpu, tokens, kinds):
+    x, norm_weight = randn(tokens, 2048, device=gpu), randn(2048, device=gpu)
+    ws = weights(kinds, 2048, gpu)
 
     def chain(after_each=lambda: None):
         y = x
@@ -210,6 +256,9 @@ W4A4 = bs.pack(bs.quantize_nvfp4(X), input_format="nvfp4")
         ({"out_dtype": [FLOAT] * 2}, "out_dtype must have a type for each weight"),
         ({"constant_weights": "yes"}, "constant_weights must be one of"),
         ({"out_dtype": torch.int32}, "out_dtype must be one of"),
+        ({"fp8": X}, r"fp8 must be an FP8 QTensor of shape \[2, 64\]"),
+        ({"fp8": bs.quantize_fp8(X[:1])}, "fp8 must be an FP8 QTensor of shape"),
+        ({"fp8": bs.quantize_fp8(X), "norm_weight": X[0]}, "fp8 must be None if x is to be"),
         ({"norm_weight": X}, r"norm_weight must have shape \[64\]"),
         ({"norm_weight": X[0], "norm_eps": -1}, "norm_eps must be finite and not negative"),
         ({"norm_weight": X[0], "x": bs.quantize_fp8(X)}, "x must be a float tensor to be normal"),

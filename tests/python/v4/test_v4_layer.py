@@ -162,8 +162,7 @@ def test_no_pytorch_kernel_runs_in_a_layer(auto_device, loaded, request, model, 
         with Launches() as launches:
             hidden = layer(hidden, *batch, chosen if number == 0 else None)
         assert all(name.startswith("blockscale::") for name in launches.names), launches.names
-        splits_products = tokens > 16 and layer.ratio > 0
-        assert len(launches.names) == 10 + (layer.ratio == 4) + splits_products
+        assert len(launches.names) == 10 + (layer.ratio == 4)
 
 
 def test_weights_that_do_not_fit_are_refused(smallest, loaded):

@@ -36,7 +36,7 @@ __device__ __forceinline__ void consume_token_slabs(const GemmParams& params,
   ScaleReader<C> scales(shared);
   TokenSlabEpilogue<C> epilogue(params, shared, me);
   const TokenSlabTurns<C> turns(me.warpgroup);
-  wait_for_prior_kernel();
+  wait_for_inputs(params);
   for_each_work(shared, [&](const Work& work) {
     typename C::Sums sums;
     clear<C>(sums);
@@ -55,7 +55,7 @@ __device__ __forceinline__ void consume_weight_slabs(const GemmParams& params,
   RingPosition<C::kStages> position;
   ScaleReader<C> scales(shared);
   const Exchange<C> exchange(shared, params.exchange);
-  wait_for_prior_kernel();
+  wait_for_inputs(params);
   for_each_work(shared, [&](const Work& work) {
     typename C::Sums sums;
     clear<C>(sums);
@@ -134,6 +134,7 @@ __global__ void __maxnreg__(C::kRegisters) gemm_kernel(const __grid_constant__ G
     } else {
       consume_weight_slabs(params, shared, me);
     }
+    if (blockIdx.y == 0) wait_for_prior_kernel();  // if it joined that one
   }
 }
 

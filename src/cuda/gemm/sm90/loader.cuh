@@ -20,6 +20,10 @@ __device__ __forceinline__ plan::StageRange my_stages(const GemmParams& params) 
   return params.schedule.stage_range(blockIdx.x);
 }
 
+__device__ __forceinline__ void wait_for_inputs(const GemmParams& params) {
+  params.joins_prior ? join_prior_kernel() : wait_for_prior_kernel();
+}
+
 __device__ __forceinline__ const slab::Footer* footer_of(const GemmParams& params, int group) {
   return reinterpret_cast<const slab::Footer*>(params.footer + group * params.footer_step);
 }
@@ -53,12 +57,17 @@ __device__ __forceinline__ int first_column_of(const GemmParams& params, int sta
 }
 
 template <class C>
-__device__ __forceinline__ void load_stage(const GemmParams& params, SharedStorage<C>& shared,
-                                           int slot, const Work& work, int column,
-                                           uint64_t policy) {
-  namespace ptx = cuda::ptx;
+__device__ __forceinline__ bool has_few_tokens(const GemmParams& params, const Work& work) {
+  return C::kIsFp8 && C::kTokens > kFewTokens && work.tokens <= params.few_tokens;
+}
+
+// The stage is full once load_x() has brought the rest.
+template <class C>
+__device__ __forceinline__ void load_weights(const GemmParams& params, SharedStorage<C>& shared,
+                                             int slot, const Work& work, int column,
+                                             uint64_t policy) {
   uint64_t* full = &shared.stage_ring.full[slot];
-  const bool has_few = C::kIsFp8 && C::kTokens > kFewTokens && work.tokens <= params.few_tokens;
+  const bool has_few = has_few_tokens<C>(params, work);
   const int tokens = has_few ? kFewTokens : params.schedule.tiling.tile_tokens;
   arrive_expecting(
       full, sizeof(typename C::StageWeights) + tokens * (C::kStageBoxes * shared_tile::kRowBytes));
@@ -67,26 +76,43 @@ __device__ __forceinline__ void load_stage(const GemmParams& params, SharedStora
              C::kHasTokenSlabs && has_few ? params.few_weights : params.weights, corner, full,
              policy);
   });
+}
+
+template <class C>
+__device__ __forceinline__ void load_x(const GemmParams& params, SharedStorage<C>& shared, int slot,
+                                       const Work& work, int column) {
+  namespace ptx = cuda::ptx;
+  const CUtensorMap* map = has_few_tokens<C>(params, work) ? &params.few_x : &params.x;
   BS_UNROLL
   for (int box = 0; box < C::kStageBoxes; ++box) {
     const int corner[3] = {column + box * C::kBoxColumns, work.token,
                            work.group * params.x_stacked};
-    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared.x[slot][box],
-                              has_few ? &params.few_x : &params.x, corner, full);
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared.x[slot][box], map,
+                              corner, &shared.stage_ring.full[slot]);
   }
 }
 
-// The prior kernel may yet write these weights, which the L2 would see and a stage would not.
+// Before the prior kernel has ended. Unless the weights are constant, that may yet write them,
+// which the L2 would see and a stage would not. Returns the first stage that lacks its weights.
 template <class C>
-__device__ __forceinline__ void prefetch_weights(const GemmParams& params, const Work& work,
-                                                 plan::StageRange stages) {
-  const int end = smaller(stages.end, stages.begin + params.prefetch_stages);
+__device__ __forceinline__ int start_weights(const GemmParams& params, SharedStorage<C>& shared,
+                                             const Work& work, plan::StageRange stages,
+                                             uint64_t policy) {
+  int first = stages.begin;
+  if constexpr (C::kCanLoadEarly) {
+    const int end = smaller(stages.end, first + smaller(params.early_stages, C::kStages));
 #pragma unroll 1
-  for (int stage = stages.begin; stage < end; ++stage) {
+    for (int slot = 0; first < end; ++first, ++slot)
+      load_weights(params, shared, slot, work, first_column_of<C>(params, first), policy);
+  }
+  const int end = smaller(stages.end, first + params.prefetch_stages);
+#pragma unroll 1
+  for (int stage = first; stage < end; ++stage) {
     for_each_weight_box<C>(
         params, work, first_column_of<C>(params, stage),
         [&](int, const auto& corner) { prefetch_box_to_l2(params.weights, corner); });
   }
+  return first;
 }
 
 // Runs on one thread.
@@ -98,10 +124,12 @@ __device__ __forceinline__ void load_tile(const GemmParams& params, SharedStorag
   // Weights that are read once should not push x and the model's other data out of the L2.
   const uint64_t policy =
       l2_policy(work.tokens <= params.streaming_tokens ? Eviction::kFirst : Eviction::kNormal);
+  int first_empty = stages.begin;
   if (index == blockIdx.y) {
-    prefetch_weights<C>(params, work, stages);
+    first_empty = start_weights<C>(params, shared, work, stages, policy);
     if (params.staged) prefetch_tensor_map(params.out);
-    wait_for_prior_kernel();
+    wait_for_inputs(params);
+    if (params.leads_next) allow_next_kernel();
   }
   // The next kernel needs about this long to start. Any earlier, its prefetches would compete.
   constexpr int kHandoverStages = 4;
@@ -118,7 +146,10 @@ __device__ __forceinline__ void load_tile(const GemmParams& params, SharedStorag
       next.advance();
       shared.stage_ring.wait_until_empty(next);
     }
-    load_stage(params, shared, position.slot, work, first_column_of<C>(params, stage), policy);
+    const int column = first_column_of<C>(params, stage);
+    if (!C::kCanLoadEarly || stage >= first_empty)
+      load_weights(params, shared, position.slot, work, column, policy);
+    load_x(params, shared, position.slot, work, column);
     if (stage >= handover) allow_next_kernel();
   }
 }

@@ -146,7 +146,7 @@ __device__ __forceinline__ void run_scale_warp(const GemmParams& params, SharedS
   uint32_t filled = 0;  // chunks; a register less than a position
   for_each_work(shared, [&](const Work& work) {
     const ScaleShare<C> share(params, work, thread);
-    wait_for_prior_kernel();
+    wait_for_inputs(params);
 #pragma unroll 1
     for (int first = blocks.begin; first < blocks.end; first += C::kChunkBlocks) {
       const auto position = RingPosition<kScaleSlots>::after(filled++);

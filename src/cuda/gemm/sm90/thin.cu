@@ -328,6 +328,7 @@ __global__ void __maxnreg__(96) thin_gemm_kernel(const __grid_constant__ ThinPar
 
 std::optional<ByteStack> thin_values(const LinearProblem& product) {
   std::optional<ByteStack> values;
+  if (!std::holds_alternative<MatrixView>(product.x)) return values;
   if (const auto* plain = std::get_if<MatrixView>(&product.weight)) {
     if (product.fp8_columns == 0) values.emplace(*plain, 1, 0);
   } else if (const auto* fp8 = std::get_if<Fp8View>(&product.weight)) {

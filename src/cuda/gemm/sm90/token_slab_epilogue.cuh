@@ -65,7 +65,7 @@ __device__ __forceinline__ void run_store_warp(const GemmParams& params, SharedS
   constexpr int kLongTileStages = 24;
   RingPosition<1> position;
   RingPosition<kQueueSlots> next;
-  wait_for_prior_kernel();
+  wait_for_inputs(params);
   for_each_work(shared, [&](const Work& queued) {
     if (!params.staged) return true;
     const Work work = queued;

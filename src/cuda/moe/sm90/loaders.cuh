@@ -6,6 +6,7 @@
 
 #include <cuda/ptx>
 
+#include "cuda/device/elementwise.cuh"
 #include "cuda/moe/sm90/walk.cuh"
 #include "cuda/sm90/token_scales.cuh"
 
@@ -20,7 +21,8 @@ __device__ __forceinline__ void load_weights(const ExpertWeights& weights, Exper
   const uint8_t* source = weights.units + work.tile.expert * weights.step +
                           int64_t{work.first_slab + lane_index()} * weights.slab_bytes;
   uint8_t* first_target = shared.ring + schedule.weight_offset + lane_index() * piece;
-  const uint64_t policy = l2_policy(work.tile.siblings == 0 ? Eviction::kFirst : Eviction::kNormal);
+  const bool is_alone = work.tile.siblings % RowTile::kPiece == 0;
+  const uint64_t policy = l2_policy(is_alone ? Eviction::kFirst : Eviction::kNormal);
 #pragma unroll 1
   for (int left = weights.slab_bytes; left > 0; left -= piece, source += piece) {
     uint64_t* full = &shared.stage_ring.full[position.slot];
@@ -46,8 +48,7 @@ template <class C>
 __device__ __forceinline__ void run_weight_loader(const ExpertParams& params,
                                                   ExpertStorage<C>& shared) {
   ExpertWalk<C> walk(params);
-  if (!params.is_sorted_early) wait_for_prior_kernel();
-  allow_next_kernel();
+  if (!params.is_sorted_early) begin_kernel();
   walk.start();
   StagePosition position;
   for (ExpertWork work; (work = walk.next()).tile.rows > 0;) {
@@ -144,7 +145,7 @@ __device__ __forceinline__ void run_x_loader(const ExpertParams& params, ExpertS
   for (RingPosition<kExpertQueueSlots> entry;; entry.advance()) {
     const ExpertWork work = walk.next();
     shared.queue.wait_until_empty(entry);
-    wait_for_prior_kernel();
+    begin_kernel();
     announce(params, work, walk.slabs_of(work), shared.slots[entry.slot],
              &shared.queue.full[entry.slot]);
     if (work.tile.rows == 0) break;
