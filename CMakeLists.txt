@@ -61,6 +61,8 @@ else()
   message(STATUS "blockscale: building for the CPU only")
 endif()
 target_compile_definitions(blockscale PRIVATE BS_HAS_CUDA=$<BOOL:${BLOCKSCALE_CUDA}>)
+set_source_files_properties(
+  src/ops/options.cpp PROPERTIES COMPILE_DEFINITIONS BS_IS_PTX_ONLY=$<BOOL:${BLOCKSCALE_PTX_ONLY}>)
 
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/Install.cmake)

@@ -28,6 +28,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
   library.def("get_options(bool defaults) -> int[]");
   library.def("set_options(bool portable, bool batch_invariant, int num_sms) -> ()");
   library.def("built_with_cuda() -> bool");
+  library.def("built_for_hopper() -> bool");
   library.def("cpu_instruction_set() -> str");
 }
 
@@ -35,6 +36,7 @@ STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {
   library.impl("get_options", TORCH_BOX(&get_options_op));
   library.impl("set_options", TORCH_BOX(&set_options_op));
   library.impl("built_with_cuda", TORCH_BOX(&built_with_cuda));
+  library.impl("built_for_hopper", TORCH_BOX(&built_for_hopper));
   library.impl("cpu_instruction_set", TORCH_BOX(&cpu_instruction_set_op));
 }
 

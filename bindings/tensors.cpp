@@ -66,6 +66,7 @@ Call::Call(const char* operation, const Tensor& anchor) : operation_(operation) 
   context_.device_type = DeviceType::kCuda;
   context_.device_index = anchor.get_device_index();
   context_.stream = current_stream(context_.device_index);
+  context_.warn = [](const char* message) { aoti_torch_warn("linear", "blockscale", 0, message); };
   context_.allocate_scratch = [this](std::size_t bytes) {
     return scratch_.emplace(allocate({static_cast<int64_t>(bytes)}, ScalarType::Byte)).data_ptr();
   };

@@ -15,7 +15,8 @@
 namespace blockscale::plan {
 namespace {
 
-constexpr std::array kKinds = {"nvfp4", "mxfp4", "mxfp4-fp8", "mxfp4-coarse", "fp8", "bf16"};
+constexpr std::array kKinds = {"nvfp4", "mxfp4",    "mxfp4-fp8", "mxfp4-coarse", "fp8",
+                               "bf16",  "fp8-rows", "fp8-fine",  "fp8-bf16"};
 constexpr std::array kSplits = {2, 3, kMaxSplit};
 
 // Each combination is tried. Sizes are in tiles, slabs and blocks of 128, less a ragged edge.

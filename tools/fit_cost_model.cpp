@@ -1,5 +1,5 @@
 // Fits plan::CostModel to tune_linear's CSV from an H100, and prints its constants in order.
-// All lines are for one of the four models. The fit minimizes the error of the estimates, and
+// All lines are for one model. The fit minimizes the error of the estimates, and
 // above all the time lost by trusting them.
 #include <algorithm>
 #include <bit>

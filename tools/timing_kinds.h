@@ -14,7 +14,9 @@ inline LinearShape read_shape(std::istream& fields, std::string& kind) {
   static const std::map<std::string, Pairing> pairings = {
       {"nvfp4", Pairing::kNvfp4Bf16},    {"mxfp4", Pairing::kMxfp4Bf16},
       {"mxfp4-fp8", Pairing::kMxfp4Fp8}, {"mxfp4-coarse", Pairing::kMxfp4Fp8},
-      {"fp8", Pairing::kFp8Fp8},         {"bf16", Pairing::kBf16Bf16}};
+      {"fp8", Pairing::kFp8Fp8},         {"bf16", Pairing::kBf16Bf16},
+      {"fp8-rows", Pairing::kRowFp8Fp8}, {"fp8-fine", Pairing::kFineFp8Fp8},
+      {"fp8-bf16", Pairing::kFp8Bf16}};
   LinearShape shape{0, 0, 0, true, false, 0};
   fields >> kind >> shape.groups >> shape.tokens >> shape.rows >> shape.columns;
   if (!pairings.contains(kind)) fields.setstate(std::ios::failbit);

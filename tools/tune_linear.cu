@@ -24,6 +24,12 @@ namespace {
 
 constexpr int64_t kRotatedBytes = 400 << 20;
 
+struct Block {
+  int rows;
+  int columns;
+};
+constexpr Block kTokenBlock = {1, 128};
+
 void must(cudaError_t status) { check(status, "tuning"); }
 
 template <class T>
@@ -67,16 +73,17 @@ class Tuner {
   void prepare(const plan::LinearShape& shape) {
     shape_ = shape;
     const int64_t tokens = shape.groups * shape.tokens;
-    x_bytes_ = round_up(
-        plan::has_fp8_input(shape.pairing) ? fp8_bytes(tokens, 1) : tokens * shape.columns * 2,
-        256);
+    x_bytes_ = round_up(plan::has_fp8_input(shape.pairing) ? fp8_bytes(tokens, kTokenBlock)
+                                                           : tokens * shape.columns * 2,
+                        256);
     matrix_bytes_ = round_up(weight_bytes(), 256);
     copies_ = static_cast<int>(std::clamp<int64_t>(
         ceil_div(kRotatedBytes, shape.groups * matrix_bytes_ + x_bytes_), 2, 256));
     prepare_weight();
     repeat(weights_, matrix_bytes_, copies_ * shape.groups);
     if (plan::has_fp8_input(shape.pairing)) {
-      quantize_fp8(context_, floats(tokens), fp8(inputs_, tokens, 1), {.pow2_scales = true});
+      quantize_fp8(context_, floats(tokens), fp8(inputs_, tokens, kTokenBlock),
+                   {.pow2_scales = true});
     } else {
       must(cudaMemcpyAsync(inputs_, random_, x_bytes_, cudaMemcpyDefault, stream_.handle()));
     }
@@ -136,22 +143,30 @@ class Tuner {
             plan::has_fp8_input(shape_.pairing) ? InputFormat::kFp8 : InputFormat::kBf16};
   }
 
-  // The codes, then the scales.
-  int64_t fp8_bytes(int64_t rows, int block_rows) const {
-    return rows * shape_.columns + ceil_div(rows, block_rows) * ceil_div(shape_.columns, 128) * 4;
+  Block weight_block() const {
+    if (shape_.pairing == plan::Pairing::kFineFp8Fp8) return {32, 32};
+    return {shape_.pairing == plan::Pairing::kRowFp8Fp8 ? 1 : 128, 128};
   }
-  MutableFp8View fp8(uint8_t* bytes, int64_t rows, int block_rows) const {
+  bool has_fp8_weight() const { return plan::weight_bits(shape_.pairing) == 8; }
+
+  // The codes, then the scales.
+  int64_t fp8_bytes(int64_t rows, Block block) const {
+    return rows * shape_.columns +
+           ceil_div(rows, block.rows) * ceil_div(shape_.columns, block.columns) * 4;
+  }
+  MutableFp8View fp8(uint8_t* bytes, int64_t rows, Block block) const {
     return {.rows = rows,
             .columns = shape_.columns,
             .codes = bytes,
             .code_row_stride = shape_.columns,
             .scales = bytes + rows * shape_.columns,
-            .scale_row_stride = ceil_div(shape_.columns, 128),
-            .block_rows = block_rows};
+            .scale_row_stride = ceil_div(shape_.columns, block.columns),
+            .block_rows = block.rows,
+            .block_columns = block.columns};
   }
 
   int64_t weight_bytes() const {
-    if (shape_.pairing == plan::Pairing::kFp8Fp8) return fp8_bytes(shape_.rows, 128);
+    if (has_fp8_weight()) return fp8_bytes(shape_.rows, weight_block());
     if (shape_.pairing == plan::Pairing::kBf16Bf16) return shape_.rows * shape_.columns * 2;
     return packed_bytes(DeviceType::kCuda, format(), shape_.rows, shape_.columns);
   }
@@ -159,8 +174,8 @@ class Tuner {
   void prepare_weight() const {
     const int64_t rows = shape_.rows;
     const int64_t columns = shape_.columns;
-    if (shape_.pairing == plan::Pairing::kFp8Fp8) {
-      quantize_fp8(context_, floats(rows), fp8(weights_, rows, 128));
+    if (has_fp8_weight()) {
+      quantize_fp8(context_, floats(rows), fp8(weights_, rows, weight_block()));
       return;
     }
     if (shape_.pairing == plan::Pairing::kBf16Bf16) {
@@ -202,7 +217,7 @@ class Tuner {
     result.epilogue.out_step = shape_.rows;
     uint8_t* input = inputs_ + copy * x_bytes_;
     if (plan::has_fp8_input(shape_.pairing)) {
-      Fp8View x = read_only(fp8(input, groups * shape_.tokens, 1));
+      Fp8View x = read_only(fp8(input, groups * shape_.tokens, kTokenBlock));
       result.x_steps = {x.code_row_stride, x.scale_row_stride};
       x.rows = shape_.tokens, x.code_row_stride *= groups, x.scale_row_stride *= groups;
       if (shape_.has_coarse_scales) x.block_columns = kCoarseColumns;
@@ -214,8 +229,8 @@ class Tuner {
     }
     uint8_t* weight = weights_ + copy * groups * matrix_bytes_;
     result.weight_steps = {matrix_bytes_, matrix_bytes_ / 4};
-    if (shape_.pairing == plan::Pairing::kFp8Fp8) {
-      result.weight = read_only(fp8(weight, shape_.rows, 128));
+    if (has_fp8_weight()) {
+      result.weight = read_only(fp8(weight, shape_.rows, weight_block()));
     } else if (shape_.pairing == plan::Pairing::kBf16Bf16) {
       result.weight =
           MatrixView{weight, DType::kBFloat16, shape_.rows, shape_.columns, shape_.columns};

@@ -23,6 +23,7 @@ Options get_options();
 void set_options(const Options& options);
 
 bool built_with_cuda();
+bool built_for_hopper();  // with its own kernels, beside the portable ones
 
 // The instruction set that the CPU kernels use under the current options.
 std::string_view cpu_instruction_set();

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from blockscale._checks import bad, check_choice
 from blockscale._native import ops
 
@@ -90,3 +92,9 @@ class BuildInfo:
 def build_info() -> BuildInfo:
     """Whether CUDA kernels are built in, and which CPU kernels the current options select."""
     return BuildInfo(ops.built_with_cuda(), ops.cpu_instruction_set())
+
+
+def uses_hopper_kernels(device: torch.device) -> bool:
+    """Of a GPU, under the current options."""
+    is_hopper = torch.cuda.get_device_capability(device) == (9, 0)
+    return is_hopper and ops.built_for_hopper() and get_options().backend == "auto"

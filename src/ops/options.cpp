@@ -47,4 +47,6 @@ void set_options(const Options& options) {
 
 bool built_with_cuda() { return kHasCuda; }
 
+bool built_for_hopper() { return kHasCuda && BS_IS_PTX_ONLY == 0; }
+
 }  // namespace blockscale

@@ -35,7 +35,7 @@ constexpr CostModel kPlain = {1136,     672,       1338,      27.62, 0.2221,    
 }  // namespace
 
 const CostModel& cost_model(Pairing pairing) {
-  if (pairing == Pairing::kFp8Fp8) return kFp8;
+  if (pairing == Pairing::kFp8Fp8 || has_row_scales(pairing)) return kFp8;
   if (pairing == Pairing::kBf16Bf16) return kPlain;
   return pairing == Pairing::kMxfp4Fp8 ? kMxfp4Fp8 : kBf16;
 }

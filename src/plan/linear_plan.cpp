@@ -50,8 +50,10 @@ bool is_wasteful(const LinearShape& shape, const Tile& size) {
     return true;
   if (shape.grouping == Grouping::kBatched) return false;
   // A run's further tiles would mostly multiply padding.
+  const int widest = std::ranges::max(tiles(shape.pairing), {}, &Tile::tokens).tokens;
   if (shape.grouping == Grouping::kIndexed &&
-      size.tokens < smaller<int64_t>(shape.tokens, kIndexedRun))
+      size.tokens <
+          smaller<int64_t>(shape.tokens, widest < kIndexedRun ? kIndexedRun / 2 : kIndexedRun))
     return true;
   // Memory bounds such groups. Taller tiles end unevenly, and shorter ones load more of x.
   return size.form == Form::kTokenSlabs && size.rows() != 128 &&

@@ -11,17 +11,29 @@
 namespace blockscale::plan {
 
 // The weight's format, then that of x. Those with FP4 weights come first.
-enum class Pairing : uint8_t { kNvfp4Bf16, kMxfp4Bf16, kMxfp4Fp8, kFp8Fp8, kBf16Bf16 };
+enum class Pairing : uint8_t {
+  kNvfp4Bf16,
+  kMxfp4Bf16,
+  kMxfp4Fp8,
+  kFp8Fp8,  // in blocks of 128 x 128
+  kBf16Bf16,
+  kRowFp8Fp8,   // in other blocks of 128 columns
+  kFineFp8Fp8,  // with blocks of 32 columns on either side
+  kFp8Bf16,     // in any blocks
+};
+inline constexpr int kPairingCount = static_cast<int>(Pairing::kFp8Bf16) + 1;
 
 constexpr bool is_packed(Pairing pairing) { return pairing < Pairing::kFp8Fp8; }
-
-constexpr bool has_fp8_input(Pairing pairing) {
-  return pairing == Pairing::kMxfp4Fp8 || pairing == Pairing::kFp8Fp8;
-}
+constexpr bool has_row_scales(Pairing pairing) { return pairing >= Pairing::kRowFp8Fp8; }
 
 // Of a weight, without its scales.
 constexpr int weight_bits(Pairing pairing) {
-  return is_packed(pairing) ? 4 : pairing == Pairing::kFp8Fp8 ? 8 : 16;
+  return is_packed(pairing) ? 4 : pairing == Pairing::kBf16Bf16 ? 16 : 8;
+}
+
+constexpr bool has_fp8_input(Pairing pairing) {
+  return pairing == Pairing::kMxfp4Fp8 ||
+         (weight_bits(pairing) == 8 && pairing != Pairing::kFp8Bf16);
 }
 
 // Only of a pairing with FP4 weights.
@@ -34,6 +46,9 @@ constexpr Format packed_format(Pairing pairing) {
       return Format::kMxfp4;
     case Pairing::kFp8Fp8:
     case Pairing::kBf16Bf16:
+    case Pairing::kRowFp8Fp8:
+    case Pairing::kFineFp8Fp8:
+    case Pairing::kFp8Bf16:
       break;
   }
   return Format{kFormatCount};
@@ -152,6 +167,23 @@ inline constexpr std::array kPlainTiles = {
     Tile{256, 2, 1, 64, 1},
 };
 
+inline constexpr std::array kRowFp8Tiles = {
+    Tile{16, 1, 1, 256, 2},  Tile{32, 1, 1, 256, 2}, Tile{64, 1, 1, 128, 2},
+    Tile{64, 2, 1, 128, 1},  Tile{96, 2, 1, 128, 1}, Tile{128, 2, 1, 128, 1},
+    Tile{160, 2, 1, 128, 1},
+};
+
+inline constexpr std::array kFineFp8Tiles = {
+    Tile{8, 1, 1, 256, 2},  Tile{16, 1, 1, 256, 2}, Tile{32, 1, 1, 256, 2},  Tile{32, 2, 1, 256, 1},
+    Tile{64, 2, 1, 128, 1}, Tile{96, 2, 1, 128, 1}, Tile{112, 2, 1, 128, 1},
+};
+
+inline constexpr std::array kWidenedTiles = {
+    Tile{16, 1, 1, 256, 2}, Tile{16, 2, 1, 128, 2},  Tile{32, 1, 1, 128, 2},
+    Tile{32, 2, 1, 256, 1}, Tile{64, 1, 1, 128, 2},  Tile{64, 2, 1, 128, 1},
+    Tile{96, 3, 1, 128, 1}, Tile{128, 2, 1, 128, 1}, Tile{160, 2, 1, 128, 1},
+};
+
 // They come last in kFp8Tiles.
 inline constexpr int kTokenSlabTiles =
     std::ranges::count(kFp8Tiles, Form::kTokenSlabs, &Tile::form);
@@ -159,6 +191,9 @@ inline constexpr int kTokenSlabTiles =
 constexpr std::span<const Tile> tiles(Pairing pairing) {
   if (pairing == Pairing::kFp8Fp8) return kFp8Tiles;
   if (pairing == Pairing::kMxfp4Fp8) return kMxfp4Fp8Tiles;
+  if (pairing == Pairing::kRowFp8Fp8) return kRowFp8Tiles;
+  if (pairing == Pairing::kFineFp8Fp8) return kFineFp8Tiles;
+  if (pairing == Pairing::kFp8Bf16) return kWidenedTiles;
   return pairing == Pairing::kBf16Bf16 ? std::span<const Tile>(kPlainTiles) : kBf16Tiles;
 }
 

@@ -10,8 +10,9 @@
 namespace blockscale::plan {
 namespace {
 
-constexpr std::array kPairings = {Pairing::kNvfp4Bf16, Pairing::kMxfp4Fp8, Pairing::kFp8Fp8,
-                                  Pairing::kBf16Bf16};
+constexpr std::array kPairings = {Pairing::kNvfp4Bf16, Pairing::kMxfp4Fp8,  Pairing::kFp8Fp8,
+                                  Pairing::kBf16Bf16,  Pairing::kRowFp8Fp8, Pairing::kFineFp8Fp8,
+                                  Pairing::kFp8Bf16};
 
 void expect_covers_once(const LinearShape& shape, const LinearPlan& plan) {
   const Schedule& schedule = plan.schedule;

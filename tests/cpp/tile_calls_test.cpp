@@ -33,8 +33,8 @@ TEST(TileCalls, PickThePlansThatTheyNameAndEveryTile) {
     EXPECT_EQ(call_name(kind, shape.pairing, plan), name) << line << kRemedy;
     reached.emplace(shape.pairing, plan.tile);
   }
-  for (const Pairing pairing : {Pairing::kNvfp4Bf16, Pairing::kMxfp4Bf16, Pairing::kMxfp4Fp8,
-                                Pairing::kFp8Fp8, Pairing::kBf16Bf16}) {
+  for (int number = 0; number < kPairingCount; ++number) {
+    const auto pairing = static_cast<Pairing>(number);
     for (int tile = 0; tile < std::ssize(tiles(pairing)); ++tile) {
       EXPECT_TRUE(reached.contains({pairing, tile}))
           << "no call picks " << tile_name(pairing, tile) << " of pairing "

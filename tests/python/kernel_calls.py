@@ -30,6 +30,9 @@ KINDS = {
     "mxfp4-coarse": (("mxfp4", "fp8"), BF16),
     "fp8": (("fp8", "fp8"), "fp8"),
     "bf16": (("bf16", "bf16"), BF16),
+    "fp8-rows": (("fp8-rows", "fp8"), "fp8"),
+    "fp8-fine": (("fp8-fine", "fp8"), "fp8"),
+    "fp8-bf16": (("fp8", "bf16"), BF16),
 }
 PACKED_KINDS = ["nvfp4", "mxfp4", "mxfp4-fp8"]
 PORTABLE = {"backend": "portable"}
@@ -93,6 +96,10 @@ def add_other_products():
             x_type,
             (7, 72, 544),
         )
+    for tokens in (13, 109):
+        shape, few = (tokens, 136, 1312), {"num_sms": 1}
+        add(f"fine-x-{tokens}", checks.product, ("fp8-fine", "fp8"), "fp8-fine", shape, under=few)
+        add(f"fine-bf16-{tokens}", checks.product, ("fp8-fine", "bf16"), BF16, shape, under=few)
     for kind in PACKED_KINDS:
         add(f"pack-{kind}", checks.pack, KINDS[kind][0])
     add("pack-mxfp4-extreme", checks.pack, KINDS["mxfp4"][0], scale_offset=12)
@@ -104,11 +111,13 @@ def add_portable_products():
     add("portable-in-parts", *arguments, out_dtype=torch.float32, under=PORTABLE)
     for tokens in (5, 70):
         shape = tokens, 69, 288
-        for kind in [*PACKED_KINDS, "fp8"]:
-            arguments = checks.product, KINDS[kind][0], "fp8", shape
+        for kind in [*PACKED_KINDS, "fp8", "bf16"]:
+            arguments = checks.product, KINDS[kind][0], "fp8-fine", shape
             add(f"general-{kind}-{tokens}", *arguments, under=PORTABLE)
-        add(f"general-bf16-{tokens}", checks.product, *KINDS["bf16"], shape, under=PORTABLE)
         add(f"general-unpacked-{tokens}", checks.product, *KINDS["nvfp4"], shape, packs=False)
+    for kind, tokens in itertools.product(("mxfp4-fp8", "fp8", "fp8-bf16", "bf16"), (5, 13, 70)):
+        arguments = checks.product, *KINDS[kind], (tokens, 69, 1312)
+        add(f"streamed-{kind}-{tokens}", *arguments, under=PORTABLE | {"num_sms": 2})
 
 
 def add_floats():
@@ -246,7 +255,7 @@ def add_attention():
     call("narrow-split", 2, 16, (128, 300), fused=True)
     call("wide", 3, 72, (70, 137), few, derived=2, fused=True)
     call("wide-split", 2, 24, (128, 500), page_sizes=(2, None))
-    call("portable", 3, 24, (70, 37), PORTABLE, page_sizes=(2, None))
+    call("portable", 3, 24, (70, 37), PORTABLE | few, page_sizes=(2, None))
     call("portable-fused", 3, 8, (70, 37), PORTABLE, derived=2, fused=True)
 
 

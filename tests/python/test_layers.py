@@ -95,7 +95,7 @@ MAY_IMPORT = {
     "_old_paths": ["_ops", "_tensors"],
     "_options": ["_checks", "_native"],
     "_tensors": BASE,
-    "_ops": BASE,
+    "_ops": [*BASE, "_options"],
     "checks": ["_checks"],
     "distributed": [*BASE, "_ops"],
     "hyper": [*BASE, "_ops"],

@@ -6,6 +6,7 @@ from blockscale._checks import bad, check_fits
 from blockscale._ops.grouped import batched_linear
 from blockscale._ops.holder import WeightHolder
 from blockscale._ops.linear import linear
+from blockscale._options import uses_hopper_kernels
 from blockscale._tensors.pack import PackedWeight
 from blockscale._tensors.qtensor import QTensor
 
@@ -38,7 +39,7 @@ class Linear(WeightHolder):
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"{super().extra_repr()}"
+            f"{super().extra_repr()}, kernel={_kernel_of(self.weight)}"
         )
 
 
@@ -53,6 +54,18 @@ class BatchedLinear(WeightHolder):
 
     def forward(self, x: Tensor | QTensor) -> Tensor:
         return batched_linear(x, self.weight)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, kernel={_kernel_of(self.weight)}"
+
+
+def _kernel_of(w: PackedWeight) -> str:
+    """For a float x."""
+    if w.device.type != "cuda":
+        return "cpu" if w.device.type == "cpu" else "none"
+    if uses_hopper_kernels(w.device):
+        return "hopper"
+    return "general" if w.format == "fp8" and w.spec.block[1] == 32 else "portable"
 
 
 def _check_weight(operation: str, w: QTensor | PackedWeight, axes: str) -> None:

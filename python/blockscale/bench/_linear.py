@@ -17,6 +17,15 @@ from blockscale.bench._operands import TOLERANCE, VARIANTS, make_weight, worst_r
 
 _BF16_VARIANTS = ("nvfp4", "mxfp4")
 _FP8_VARIANTS = ("fp8", "mxfp4 x fp8", "mxfp4 x to fp8")
+_BLOCK_VARIANTS = (
+    "fp8",
+    "fp8 32 x 32",
+    "fp8 1 x 32",
+    "fp8 1 x 128",
+    "fp8 by row",
+    "fp8 x bf16",
+    "fp8 32 x 32 x bf16",
+)
 
 
 def _one_scale_fp8(x: Tensor, w: Tensor, one: Tensor) -> Tensor:
@@ -86,7 +95,8 @@ def _square(operation: str, variants: Iterable[str], model: Model, on_gpu: bool)
 
 square = functools.partial(_square, "linear", _BF16_VARIANTS)
 fp8_square = functools.partial(_square, "fp8", _FP8_VARIANTS)
-general = functools.partial(_square, "general", ["fp8 32 x 32", "nvfp4 unpacked"])
+fp8_blocks = functools.partial(_square, "fp8-blocks", _BLOCK_VARIANTS)
+general = functools.partial(_square, "general", ["nvfp4 unpacked"])
 
 
 def _layers(model: Model, on_gpu: bool) -> list[tuple[int, int]]:

@@ -25,13 +25,35 @@ class Variant:
         return bs.quantize_fp8(floats) if self.is_x_quantized else floats
 
 
+def _fp8(rows: int, columns: int) -> Callable[[Tensor], bs.QTensor]:
+    return functools.partial(bs.quantize_fp8, block=(rows, columns))
+
+
+def _with_e8m0_scales(block: tuple[int, int], floats: Tensor) -> bs.QTensor:
+    """As checkpoints hold powers of two."""
+    w = bs.quantize_fp8(floats, block=block, pow2_scales=True)
+    return bs.QTensor("fp8", w.data, w.scales.to(torch.float8_e8m0fnu), None, block)
+
+
+def _scaled_by_row(floats: Tensor) -> bs.QTensor:
+    scales = floats.float().abs().amax(-1) / 448
+    codes = (floats / scales[..., None]).to(torch.float8_e4m3fn)
+    ones = scales.new_ones([-(-size // 128) for size in floats.shape])
+    return bs.QTensor("fp8", codes, ones, scales, (128, 128))
+
+
 VARIANTS = {
     "nvfp4": Variant(bs.quantize_nvfp4, "bf16"),
     "mxfp4": Variant(bs.quantize_mxfp4, "bf16"),
-    "fp8": Variant(functools.partial(bs.quantize_fp8, block=(128, 128)), "fp8", True, False),
-    "fp8 32 x 32": Variant(functools.partial(bs.quantize_fp8, block=(32, 32)), "fp8", True, False),
+    "fp8": Variant(_fp8(128, 128), "fp8", True, False),
+    "fp8 32 x 32": Variant(functools.partial(_with_e8m0_scales, (32, 32)), "fp8", True, False),
+    "fp8 1 x 32": Variant(functools.partial(_with_e8m0_scales, (1, 32)), "fp8", True, False),
+    "fp8 1 x 128": Variant(_fp8(1, 128), "fp8", True, False),
+    "fp8 by row": Variant(_scaled_by_row, "fp8", True, False),
+    "fp8 x bf16": Variant(_fp8(128, 128), "bf16"),
+    "fp8 32 x 32 x bf16": Variant(functools.partial(_with_e8m0_scales, (32, 32)), "bf16"),
     "nvfp4 unpacked": Variant(bs.quantize_nvfp4, "bf16", is_packed=False),
-    "fp8 x to fp8": Variant(functools.partial(bs.quantize_fp8, block=(128, 128)), "fp8"),
+    "fp8 x to fp8": Variant(_fp8(128, 128), "fp8"),
     "mxfp4 x fp8": Variant(bs.quantize_mxfp4, "fp8", True),
     "mxfp4 x to fp8": Variant(bs.quantize_mxfp4, "fp8"),
 }

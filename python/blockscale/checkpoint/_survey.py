@@ -127,10 +127,6 @@ def _kernel(tensors: Tensors, stored: Stored, scales: Tensor) -> str:
     """On Hopper."""
     is_expert = layer_of(stored) is not None
     if stored.format == "fp8":
-        is_gate_or_up = is_expert and not stored.module.endswith(("w2", "down_proj"))
-        is_split = is_gate_or_up and stored.block is not None and stored.shape[-2] % 128 != 0
-        if stored.block not in (None, (128, 128)) or is_split:
-            return "general"
         return "tuned, FP8 input"
     inputs = "bf16 or FP8" if _fits_fp8(tensors, stored, scales) else "bf16"
     return f"{'fused' if is_expert else 'tuned'}, {inputs} input"

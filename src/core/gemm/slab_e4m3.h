@@ -61,6 +61,14 @@ BS_INLINE void decode(uint32_t first, uint32_t second, uint32_t levels, bool is_
   }
 }
 
+// The first or the last four codes of one word, as the high bytes of float16 values.
+BS_INLINE uint32_t high_bytes(uint32_t word, uint32_t level, int half) {
+  const uint32_t magnitudes = word & 0x77777777;
+  return mask_and_set(half == 0 ? word : word * 16, 0x80808080,
+                      pick_bytes(0x1E1C1800 + level * 0x04040400, 0x26242220 + level * 0x04040404,
+                                 magnitudes >> 16 * half));
+}
+
 // Writes one thread's share of a unit. `tops` is filled already.
 BS_INLINE void pack_thread(const QuantizedView& weight, const uint8_t* tops, int64_t slab,
                            int64_t unit, int thread, E4m3Unit& out) {

@@ -10,7 +10,7 @@ void run(const Target& target, const attention::SparseProblem& problem) {
   if (uses_hopper_kernels(stream, target.options) && sm90::takes(problem)) {
     sm90::attend(stream, target.options, problem);
   } else {
-    sm80::attend(stream, problem);
+    sm80::attend(target, stream, problem);
   }
 }
 

@@ -18,16 +18,31 @@ __device__ __forceinline__ uint32_t fp16_pair(float first, float second) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-// Bytes 2 * half and 2 * half + 1 of a word of E4M3 codes. With their fields at the low end of
-// bfloat16's they are 2^120 too small, and NaN has to be told from 480.
-__device__ __forceinline__ uint32_t widen_e4m3_pair(uint32_t word, int half) {
-  const uint32_t apart = __byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424);
+// The E4M3 codes in the high bytes of both halves. With their fields at the low end of bfloat16's
+// they are 2^120 too small, and NaN has to be told from 480.
+__device__ __forceinline__ uint32_t widen_high_e4m3(uint32_t apart) {
   const uint32_t fields = apart >> 4 & 0x07F007F0;
   const uint32_t bits = (apart & 0x80008000) | fields | ((fields + 0x00100010) & 0x08000800) * 15;
   const __nv_bfloat162 pair =
       __hmul2(reinterpret_cast<const __nv_bfloat162&>(bits), __float2bfloat162_rn(0x1p120F));
   return reinterpret_cast<const uint32_t&>(pair);
 }
+
+// Bytes 2 * half and 2 * half + 1 of a word of E4M3 codes.
+__device__ __forceinline__ uint32_t widen_e4m3_pair(uint32_t word, int half) {
+  return widen_high_e4m3(__byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424));
+}
+
+// Two bytes of a word, each widened to 16 bits with its sign.
+template <int kFirst, int kSecond>
+__device__ __forceinline__ uint32_t signed_bytes(uint32_t word) {
+  constexpr uint32_t kSelector = (0x80 + 0x11 * kFirst) | (0x80 + 0x11 * kSecond) << 8;
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(kSelector));
+  return word;
+}
+
+// Has a byte's top bit set if an E4M3 code of the word is NaN: only that changes sign by adding 1.
+__device__ __forceinline__ uint32_t nan_marks(uint32_t word) { return (word + 0x01010101) ^ word; }
 
 // One packed word to the A operand of a k16 step.
 __device__ __forceinline__ void decode_word(uint32_t word, uint32_t multipliers, bool is_extreme,

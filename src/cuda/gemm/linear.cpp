@@ -6,8 +6,10 @@
 
 #include "core/gemm/slab_layout.h"
 #include "cuda/gemm/inputs.h"
+#include "cuda/gemm/slow_path.h"
 #include "cuda/gemm/sm80/general.h"
 #include "cuda/gemm/sm80/packed.h"
+#include "cuda/gemm/sm80/streamed.h"
 #include "cuda/gemm/sm90/thin.h"
 #include "cuda/gemm/zero_rows.h"
 #include "cuda/runtime/scratch.h"
@@ -92,13 +94,17 @@ void find_row_factors(const View& weight, const Steps& steps, Epilogue& epilogue
   epilogue.weight_scale_step = steps.global_scale;
 }
 
-void multiply(const Stream& stream, const Options& options, Gemm gemm, bool follows_small_kernel) {
+void multiply(const Stream& stream, const Target& target, Gemm gemm, bool follows_small_kernel) {
+  const Options& options = target.options;
   std::optional<plan::LinearShape> shape =
       uses_hopper_kernels(stream, options) ? sm90::tuned_shape(gemm) : std::nullopt;
   if (!shape) {
     if (sm80::suits_packed_kernel(gemm)) {
       sm80::packed_linear(stream, options, gemm);
+    } else if (sm80::suits_streamed_kernel(gemm)) {
+      sm80::streamed_linear(stream, options, gemm);
     } else {
+      warn_if_large(target.context, gemm);
       sm80::general_linear(stream, gemm, options.num_sms);
     }
     return;
@@ -107,8 +113,9 @@ void multiply(const Stream& stream, const Options& options, Gemm gemm, bool foll
   shape->follows_small_kernel = follows_small_kernel;
   shape->max_blocks = options.num_sms < stream.info().sms ? options.num_sms : 0;
   const int64_t columns = shape->columns;
-  const bool is_in_parts =
-      gemm.epilogue.out.dtype == DType::kFloat32 && !plan::has_fp8_input(shape->pairing);
+  const bool is_in_parts = gemm.epilogue.out.dtype == DType::kFloat32 &&
+                           !plan::has_fp8_input(shape->pairing) &&
+                           !plan::has_row_scales(shape->pairing);
   const int64_t part = is_in_parts ? plan::float32_part_columns(columns) : columns;
   const Overlap overlap = gemm.overlap;
   for (int64_t first = 0; first < columns; first += part) {
@@ -123,8 +130,7 @@ void multiply(const Stream& stream, const Options& options, Gemm gemm, bool foll
 }
 
 // `gemm` has its x already.
-void multiply(const Stream& stream, const Options& options, const LinearProblem& problem,
-              Gemm gemm) {
+void multiply(const Stream& stream, const Target& target, const LinearProblem& problem, Gemm gemm) {
   gemm.weight = problem.weight;
   gemm.weight_steps = problem.weight_steps;
   gemm.groups = problem.groups;
@@ -133,7 +139,7 @@ void multiply(const Stream& stream, const Options& options, const LinearProblem&
       [&](const auto& weight) { find_row_factors(weight, problem.weight_steps, gemm.epilogue); },
       problem.weight);
   // An FP8 x most likely comes straight from a quantizer.
-  multiply(stream, options, gemm,
+  multiply(stream, target, gemm,
            preparation(problem) != Preparation::kNone ||
                std::holds_alternative<Fp8View>(problem.x) ||
                problem.groups.kind == Grouping::kOffsets);
@@ -159,7 +165,7 @@ void multiply_all(const Stream& stream, const Target& target, std::span<LinearPr
         preparation(products[i]) == Preparation::kNone)
       prepare_x(stream, products[i], norm, scratch, gemm);
     gemm.overlap = {target.context.constant_weights, joins(i), joins(i + 1)};
-    multiply(stream, target.options, products[i], gemm);
+    multiply(stream, target, products[i], gemm);
   }
 }
 
@@ -175,7 +181,7 @@ void run(const Target& target, const LinearProblem& problem) {
   prepare_x(stream, problem, {}, scratch.as<uint8_t>(), gemm);
   if (problem.groups.kind == Grouping::kOffsets && problem.zeroes_unused_rows)
     zero_unused_rows(stream, problem.groups, problem.epilogue.out);
-  if (problem.groups.count > 0) multiply(stream, target.options, problem, gemm);
+  if (problem.groups.count > 0) multiply(stream, target, problem, gemm);
 }
 
 void run(const Target& target, const SharedInputProblem& problem) {

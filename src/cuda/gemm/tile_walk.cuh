@@ -33,6 +33,13 @@ class TileWalk {
       prefetch_to_l2(groups_.index + first);
   }
 
+  // Brings the first 1024 counts or offsets into the L1 at once, and not one round after another.
+  __device__ void touch_index() const {
+    const int first = threadIdx.x * 8;
+    const bool is_short = groups_.kind == Grouping::kMasked || groups_.kind == Grouping::kOffsets;
+    if (is_short && first < smaller(groups_.count, 1024)) prefetch_to_l1(groups_.index + first);
+  }
+
   // How many tiles there are, or `most` if more. The walk stays where it is.
   __device__ int count(int most) const {
     TileWalk ahead = *this;

@@ -1,8 +1,8 @@
 // The expert layer, in the five steps of core/moe/layer.h, unless it is thin.
 //
 // Each of the shared expert's steps is launched after the routed experts' own, and its products run
-// beside theirs. So the routed first product
-// still stands between the gather and every kernel that reads the plan ahead.
+// beside theirs. The routed first product still stands between the gather and every kernel that
+// reads the plan ahead.
 #include "core/moe/routing.h"
 #include "cuda/moe/sm90/experts.h"
 #include "cuda/moe/sm90/thin.h"

@@ -40,9 +40,21 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 __device__ __forceinline__ void mma_bf16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0,
                                          uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+__device__ __forceinline__ void mma_fp16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0,
+                                         uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
       "{%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
@@ -82,6 +94,38 @@ __device__ __forceinline__ uint4 load_or_zero(bool condition, const void* addres
                : "+r"(four.x), "+r"(four.y), "+r"(four.z), "+r"(four.w)
                : "r"(int{condition}), "l"(address));
   return four;
+}
+
+__device__ __forceinline__ void load_word_if(bool condition, const void* address, uint32_t& value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
+               : "+r"(value)
+               : "r"(int{condition}), "l"(address));
+}
+
+__device__ __forceinline__ void load_byte_if(bool condition, const void* address, uint32_t& value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u8 %0, [%2]; }"
+               : "+r"(value)
+               : "r"(int{condition}), "l"(address));
+}
+
+// As load_or_zero(), for what is read only once.
+__device__ __forceinline__ uint4 stream_or_zero(bool condition, const void* address) {
+  uint4 four = {};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %4, 0;"
+      "@p ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+      : "+r"(four.x), "+r"(four.y), "+r"(four.z), "+r"(four.w)
+      : "r"(int{condition}), "l"(address));
+  return four;
+}
+
+__device__ __forceinline__ uint2 stream_pair_or_zero(bool condition, const void* address) {
+  uint2 two = {};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.L1::no_allocate.v2.b32 {%0, %1}, [%3]; }"
+      : "+r"(two.x), "+r"(two.y)
+      : "r"(int{condition}), "l"(address));
+  return two;
 }
 
 // Predicated writes to global memory. Left to itself, the compiler branches around each one.

@@ -8,14 +8,6 @@ namespace blockscale::gpu {
 // wgmma_bf16_transposed(sums, a, b_descriptor) adds to the sums. B's rows run along N.
 #include "wgmma_transposed_shapes.cuh"
 
-__device__ __forceinline__ void mma_fp16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0,
-                                         uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 // As load_matrices(), but a lane gets two values of a column.
 __device__ __forceinline__ void load_matrix_columns(uint32_t (&values)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -32,14 +24,6 @@ __device__ __forceinline__ uint2 e4m3_to_fp16(uint32_t word) {
       : "=r"(pairs.x), "=r"(pairs.y)
       : "r"(word));
   return pairs;
-}
-
-// Two bytes of a word, each widened to 16 bits with its sign.
-template <int kFirst, int kSecond>
-__device__ __forceinline__ uint32_t signed_bytes(uint32_t word) {
-  constexpr uint32_t kSelector = (0x80 + 0x11 * kFirst) | (0x80 + 0x11 * kSecond) << 8;
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(kSelector));
-  return word;
 }
 
 __device__ __forceinline__ float fast_exp2(float x) {

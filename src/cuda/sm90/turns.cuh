@@ -7,7 +7,7 @@
 namespace blockscale::gpu::sm90 {
 
 // Each warpgroup makes one, and all take equally many turns. With kWarpgroups = 1 it does nothing.
-template <int kWarpgroups>
+template <int kWarpgroups, int kFirstBarrier = 1>
 class Turns {
  public:
   __device__ explicit Turns(int warpgroup)
@@ -29,7 +29,6 @@ class Turns {
   }
 
  private:
-  static constexpr int kFirstBarrier = 1;
   static constexpr int kThreads = 256;  // of the warpgroup that passes and the one that takes
 
   int mine_;

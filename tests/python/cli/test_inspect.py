@@ -22,7 +22,7 @@ def test_inspect_tells_formats_sizes_scales_and_kernels(tmp_path):
     weights = {w["name"]: w for w in found["weights"]}
     for name, format, kernel in [
         ("v4", "fp8", "tuned, FP8 input"),
-        ("v4.1", "fp8", "general"),
+        ("v4.1", "fp8", "tuned, FP8 input"),
         ("modelopt", "nvfp4", "tuned, bf16 input"),
         ("l.0.experts.0.w2", "mxfp4", "fused, bf16 or FP8 input"),
         ("l.0.experts.1.w2", "mxfp4", "fused, bf16 input"),

@@ -43,8 +43,8 @@ def sm_count(device):
 
 
 def random_x(x_type, input_format, *shape):
-    if x_type == "fp8":
-        return random_fp8(*shape, device=CPU)
+    if x_type in ("fp8", "fp8-fine"):
+        return random_fp8(*shape, device=CPU, block=(1, 128 if x_type == "fp8" else 32))
     if x_type == "nvfp4":
         return random_fp4(x_type, *shape, device=CPU)
     return (exact_floats if input_format == "fp8" else randn)(*shape, device=CPU, dtype=x_type)

@@ -17,7 +17,8 @@ def weight_of(kind, *shape, device):
     if kind == "bf16":
         return randn(*shape, device=device)
     if kind.startswith("fp8"):
-        return random_fp8(*shape, device=device, block=(128, 128), e8m0=kind == "fp8-e8m0")
+        block = {"fp8-rows": (1, 128), "fp8-fine": (32, 32)}.get(kind, (128, 128))
+        return random_fp8(*shape, device=device, block=block, e8m0=kind == "fp8-e8m0")
     return random_fp4(kind, *shape, device=device)
 
 

@@ -4,13 +4,15 @@
 //   2. It turns the scores of heads w and w + 8 into bfloat16 weights, and keeps their softmax.
 //   3. It adds the weighted entries to columns 64 w to 64 w + 63 of all heads.
 // Outside the products, a warp holds a head or an entry as one chunk of 16 values a lane.
-// Loads overlap no arithmetic within a block, so their latency bounds it.
+// Loads overlap no arithmetic within a block, so their latency bounds it. With few tokens, several
+// blocks therefore take the tiles in turn, and a second kernel joins their parts in a fixed order.
 #include "core/attention/sparse_softmax.h"
 #include "core/quantize/rmsnorm.h"
 #include "cuda/attention/sm80/sparse.h"
 #include "cuda/device/elementwise.cuh"
 #include "cuda/device/encode.cuh"
 #include "cuda/device/pairs.cuh"
+#include "cuda/runtime/scratch.h"
 
 namespace blockscale::gpu::sm80 {
 namespace {
@@ -25,6 +27,7 @@ constexpr int kWarpEntries = kTile / kWarps;
 constexpr int kWarpColumns = kEntrySize / kWarps;
 constexpr int kCodeLanes = kCodes / kChunk;
 constexpr int kFp8Lanes = 128 / kChunk;
+constexpr int kMostParts = 10;
 constexpr int kSkew = 8;  // spreads rows over the banks
 static_assert(32 * kChunk == kEntrySize);
 
@@ -41,6 +44,12 @@ struct alignas(16) SharedStorage {
 static_assert(sizeof(SharedStorage) <= 99 << 10);
 
 using Sums = float[kWarpColumns / 8][4];
+
+// One block's share of one head.
+struct alignas(16) Part {
+  float sums[kEntrySize];
+  Softmax softmax;
+};
 
 __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 __device__ __forceinline__ int warp() { return threadIdx.x / 32; }
@@ -227,14 +236,12 @@ __device__ __forceinline__ void add_entries(Sums& sums, const SharedStorage& sha
 }
 
 __device__ __forceinline__ void finish(const SparseProblem& problem, int head,
-                                       const Softmax& softmax, const float* sums) {
-  if (head >= problem.heads) return;
+                                       const Softmax& softmax, float (&values)[kChunk]) {
   const SparseOut& result = problem.result;
   if (lane() == 0) softmax.store_statistics(problem, blockIdx.x, head);
   const float normalizer = softmax.normalizer(problem, head);
-  float values[kChunk];
   BS_UNROLL
-  for (int i = 0; i < kChunk; ++i) values[i] = sums[lane() * kChunk + i] * normalizer;
+  for (float& value : values) value *= normalizer;
   if (problem.unrotate && !softmax.is_empty()) turn(problem, values, -1);
   const Pairs rounded = Pairs::rounded(values);
   if (result.out.data != nullptr) rounded.store(head_at(result.out, blockIdx.x, head));
@@ -246,8 +253,12 @@ __device__ __forceinline__ void finish(const SparseProblem& problem, int head,
   if (lane() % kFp8Lanes == 0) store_block_scale(result.fp8, blockIdx.x, column, scale);
 }
 
+__device__ __forceinline__ int64_t first_part(const SparseProblem& problem, int head, int count) {
+  return (int64_t{blockIdx.x} * problem.heads + head) * count;
+}
+
 __global__ void __launch_bounds__(kWarps * 32, 2)
-    sparse_attention_kernel(const __grid_constant__ SparseProblem problem) {
+    sparse_attention_kernel(const __grid_constant__ SparseProblem problem, Part* parts) {
   extern __shared__ uint4 sparse_attention_memory[];
   auto& shared = *reinterpret_cast<SharedStorage*>(sparse_attention_memory);
   const int first_head = blockIdx.y * kHeads;
@@ -258,11 +269,13 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
 
   Softmax softmax[kWarpHeads];
   Sums sums = {};
+  const int stride = gridDim.z * kTile;
+  int first = blockIdx.z * kTile;
 #pragma unroll 1
   for (int number = 0; number < 2; ++number) {
     const Source& source = number == 0 ? problem.source : problem.extra;
     const List list = list_of(source, problem.tokens, blockIdx.x);
-    for (int first = 0; first < list.length; first += kTile) {
+    for (; first < list.length; first += stride) {
       const int index = first + warp() * kWarpEntries + lane() % kWarpEntries;
       const int slot = index < list.length ? slot_at(source, list, blockIdx.x, index) : -1;
       decode_entries(source, slot, shared);
@@ -275,6 +288,7 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
       add_entries(sums, shared);
       __syncthreads();
     }
+    first -= round_up(larger(list.length, 0), kTile);
   }
 
   BS_UNROLL
@@ -286,15 +300,66 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
   BS_UNROLL
   for (int i = 0; i < kWarpHeads; ++i) {
     const int row = warp() + i * kWarps;
-    finish(problem, first_head + row, softmax[i], shared.sums[row]);
+    const int head = first_head + row;
+    if (head >= problem.heads) break;
+    if (parts == nullptr) {
+      float values[kChunk];
+      BS_UNROLL
+      for (int c = 0; c < kChunk; ++c) values[c] = shared.sums[row][lane() * kChunk + c];
+      finish(problem, head, softmax[i], values);
+      continue;
+    }
+    Part& part = parts[first_part(problem, head, gridDim.z) + blockIdx.z];
+    BS_UNROLL
+    for (int c = lane(); c < kEntrySize / 4; c += 32)
+      reinterpret_cast<float4*>(part.sums)[c] = reinterpret_cast<float4*>(shared.sums[row])[c];
+    if (lane() == 0) part.softmax = softmax[i];
   }
+}
+
+// A warp takes one head of one token.
+__global__ void __launch_bounds__(32)
+    join_parts_kernel(const __grid_constant__ SparseProblem problem, const Part* all, int count) {
+  const int head = blockIdx.y;
+  const Part* parts = all + first_part(problem, head, count);
+  begin_kernel();
+  Softmax whole;
+  float values[kChunk] = {};
+#pragma unroll 5
+  for (int number = 0; number < count; ++number) {
+    const Part& part = parts[number];
+    const float before = whole.raise_top(part.softmax.top, problem.scale);
+    const float weight = whole.weight(part.softmax.top, problem.scale);
+    whole.sum += part.softmax.sum * weight;
+    BS_UNROLL
+    for (int c = 0; c < kChunk; c += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(part.sums + lane() * kChunk + c);
+      const float sums[4] = {four.x, four.y, four.z, four.w};
+      BS_UNROLL
+      for (int i = 0; i < 4; ++i) values[c + i] = fmaf(sums[i], weight, values[c + i] * before);
+    }
+  }
+  finish(problem, head, whole, values);
 }
 
 }  // namespace
 
-void attend(const Stream& stream, const attention::SparseProblem& problem) {
-  const dim3 blocks(problem.token_count, ceil_div(problem.heads, kHeads));
-  launch(stream, sparse_attention_kernel, {blocks, kWarps * 32, sizeof(SharedStorage)}, problem);
+void attend(const Target& target, const Stream& stream, const attention::SparseProblem& problem) {
+  const int head_blocks = ceil_div(problem.heads, kHeads);
+  const int64_t room =
+      usable_sms(stream, target.options) / (int64_t{problem.token_count} * head_blocks);
+  const int count = target.options.batch_invariant || room < 2
+                        ? 1
+                        : static_cast<int>(smaller<int64_t>(room, kMostParts));
+  const Scratch scratch(
+      target.context, stream,
+      count == 1 ? 0 : sizeof(Part) * problem.token_count * problem.heads * count);
+  launch(stream, sparse_attention_kernel,
+         {dim3(problem.token_count, head_blocks, count), kWarps * 32, sizeof(SharedStorage)},
+         problem, scratch.as<Part>());
+  if (count == 1) return;
+  launch(stream, join_parts_kernel, {dim3(problem.token_count, problem.heads), 32}, problem,
+         scratch.as<Part>(), count);
 }
 
 }  // namespace blockscale::gpu::sm80

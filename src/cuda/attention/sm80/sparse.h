@@ -6,6 +6,6 @@
 
 namespace blockscale::gpu::sm80 {
 
-void attend(const Stream& stream, const attention::SparseProblem& problem);
+void attend(const Target& target, const Stream& stream, const attention::SparseProblem& problem);
 
 }  // namespace blockscale::gpu::sm80

@@ -24,9 +24,6 @@ __device__ __forceinline__ uint32_t large_marks(uint32_t word) {
   return ((word & ~kByteSigns) + (255 - kLargestUsualScale) * kByteOnes) & word & kByteSigns;
 }
 
-// Has one of kByteSigns if a code of the word is NaN: only such a code changes sign by adding 1.
-__device__ __forceinline__ uint32_t nan_marks(uint32_t word) { return (word + kByteOnes) ^ word; }
-
 // That byte of each word, in 16 bits.
 __device__ __forceinline__ uint32_t byte_pair(uint32_t first, uint32_t second, int byte) {
   return pick_bytes(first, second, 0x400 + byte * 0x101) & twice(0xFF);

@@ -153,6 +153,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   wait_for_prior_kernel();
   allow_next_kernel();
   TileWalk walk(params.groups, params.tiling);
+  walk.touch_index();
   for (int index = blockIdx.x;; index += gridDim.x) {
     const Work work = walk.find(index);
     if (work.tokens == 0) return;

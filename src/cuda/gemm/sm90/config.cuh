@@ -22,6 +22,11 @@ struct Config {
 
   static constexpr bool kIsFp8 = plan::has_fp8_input(kPairing);
   static constexpr bool kIsPacked = plan::is_packed(kPairing);
+  static constexpr bool kHasRowScales = plan::has_row_scales(kPairing);
+  static constexpr bool kIsFine = kPairing == plan::Pairing::kFineFp8Fp8;
+  static constexpr bool kWidens = kPairing == plan::Pairing::kFp8Bf16;
+  // Whether the scale warps multiply the tokens' scales by the weight's.
+  static constexpr bool kJoinsScales = kPairing == plan::Pairing::kFp8Fp8;
   using Unit = plan::UnitOf<kPairing>;  // if packed
   static constexpr bool kMayBeExtreme = kIsPacked && Unit::Traits::kMayBeExtreme;
 
@@ -35,15 +40,16 @@ struct Config {
   static constexpr int kBlocksPerSm = tile().blocks_per_sm;
   static constexpr int kBoxColumns = shared_tile::kRowBytes / (kIsFp8 ? 1 : 2);
   static constexpr int kStageBoxes = kStageK / kBoxColumns;
+  static constexpr int kWeightBoxes = kWidens ? kStageBoxes / 2 : kStageBoxes;
   static constexpr int kStageUnits = kStageK / slab::kUnitK;
-  static constexpr int kRowBlocks =
-      kIsPacked || !kIsFp8 ? 1 : ceil_div(kRows, 128);  // of weight scales
+  static constexpr int kRowBlocks = kJoinsScales ? ceil_div(kRows, 128) : 1;  // of weight scales
 
   // After the consumers come the loader's warp, the scale warps and the store warp. Large tiles
   // take registers from those, which therefore have to be a whole warpgroup.
   static constexpr bool kMovesRegisters = kWarpgroups > 2 ||
-                                          (kWarpgroups == 2 &&
-                                           kWidth * kSlabs >= (kIsFp8 ? 112 : 128));
+                                          (kWarpgroups == 2 && kWidth * kSlabs >= (kIsFine  ? 64
+                                                                                   : kIsFp8 ? 112
+                                                                                            : 128));
   static constexpr bool kIsCramped = kIsFp8 && kWidth >= 184;
   static constexpr int kProducerRegisters = kHasTokenSlabs     ? 56
                                             : kIsCramped       ? 24
@@ -78,11 +84,11 @@ struct Config {
   using Box = uint8_t[kTokens * shared_tile::kRowBytes];  // of x, or of the output
   using StageX = Box[kStageBoxes];
   using StageWeights = std::conditional_t<kIsPacked, Unit[kWarpgroups * kSlabs][kStageUnits],
-                                          uint8_t[kStageBoxes][kRows * shared_tile::kRowBytes]>;
+                                          uint8_t[kWeightBoxes][kRows * shared_tile::kRowBytes]>;
   static constexpr uint32_t kStageBytes = sizeof(StageX) + sizeof(StageWeights);
 
   // Scales travel in chunks of this many blocks of K. Each is the product of a token's scale and
-  // the tile's weight scale, if that is FP8.
+  // the tile's weight scale, under kJoinsScales.
   static constexpr int kChunkBlocks = kTokens <= 16 ? 16 : kTokens * kRowBlocks <= 128 ? 8 : 4;
   struct alignas(16) ScaleChunk {
     float scales[kIsFp8 ? kChunkBlocks : 1][kIsFp8 ? round_up(kTokens, 16) * kRowBlocks + 4 : 4];

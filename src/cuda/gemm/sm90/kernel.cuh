@@ -17,6 +17,8 @@
 #include "cuda/gemm/sm90/multiply_fp8.cuh"
 #include "cuda/gemm/sm90/multiply_packed.cuh"
 #include "cuda/gemm/sm90/multiply_plain.cuh"
+#include "cuda/gemm/sm90/multiply_row_scaled.cuh"
+#include "cuda/gemm/sm90/multiply_widened.cuh"
 #include "cuda/gemm/sm90/token_slab_epilogue.cuh"
 #include "cuda/gemm/sm90/weight_slab_epilogue.cuh"
 
@@ -49,12 +51,38 @@ __device__ __forceinline__ void consume_token_slabs(const GemmParams& params,
 }
 
 template <class C>
+__device__ __forceinline__ void multiply_by_rows(const GemmParams& params, SharedStorage<C>& shared,
+                                                 const Work& work, Consumer me,
+                                                 const WidenedTurns<C>& turns,
+                                                 plan::StageRange range,
+                                                 RingPosition<C::kStages>& position,
+                                                 ScaleReader<C>& scales, typename C::Sums& sums) {
+  const int stages = range.end - range.begin;
+  const RowScaleSource rows{params, work, me, first_column_of<C>(params, range.begin),
+                            stages * C::kStageK};
+  if constexpr (C::kWidens) {
+    if (params.weight_shift == 7) {
+      multiply_widened<1>(shared, me, turns, stages, position, rows, sums);
+    } else {
+      multiply_widened<4>(shared, me, turns, stages, position, rows, sums);
+    }
+  } else if constexpr (!C::kIsFine) {
+    multiply_row_scaled(shared, me, stages, position, scales, rows, sums);
+  } else if (params.scale_shift == 7) {
+    multiply_fine<false>(shared, me, stages, position, scales, rows, sums);
+  } else {
+    multiply_fine<true>(shared, me, stages, position, scales, rows, sums);
+  }
+}
+
+template <class C>
 __device__ __forceinline__ void consume_weight_slabs(const GemmParams& params,
                                                      SharedStorage<C>& shared, Consumer me) {
   const plan::StageRange stages = my_stages(params);
   RingPosition<C::kStages> position;
   ScaleReader<C> scales(shared);
   const Exchange<C> exchange(shared, params.exchange);
+  const WidenedTurns<C> turns(me.warpgroup);
   wait_for_inputs(params);
   for_each_work(shared, [&](const Work& work) {
     typename C::Sums sums;
@@ -63,7 +91,9 @@ __device__ __forceinline__ void consume_weight_slabs(const GemmParams& params,
     // The vote tells the compiler that a warp takes one branch.
     const bool is_extreme =
         C::kMayBeExtreme && __any_sync(~0U, footer_of(params, work.group)->is_extreme != 0);
-    if constexpr (!C::kIsPacked && !C::kIsFp8) {
+    if constexpr (C::kHasRowScales) {
+      multiply_by_rows(params, shared, work, me, turns, stages, position, scales, sums);
+    } else if constexpr (!C::kIsPacked && !C::kIsFp8) {
       multiply_plain(shared, me, stages.end - stages.begin, position, sums);
     } else if constexpr (!C::kIsPacked) {
       multiply_weight_slabs(shared, me, stages.end - stages.begin, position, scales, sums);
@@ -77,6 +107,7 @@ __device__ __forceinline__ void consume_weight_slabs(const GemmParams& params,
     epilogue.run(shared, is_extreme, sums);
     return true;
   });
+  turns.end();
   if (me.thread == 0) wait_for_staged_stores();
 }
 

@@ -18,9 +18,11 @@ std::size_t lone_shared_bytes(const Kernel& kernel) {
 }
 
 const Kernel& kernel_of(Pairing pairing, int tile) {
-  static constexpr std::array kTables = {kernels<Pairing::kNvfp4Bf16>, kernels<Pairing::kMxfp4Bf16>,
-                                         kernels<Pairing::kMxfp4Fp8>, kernels<Pairing::kFp8Fp8>,
-                                         kernels<Pairing::kBf16Bf16>};
+  static constexpr std::array kTables = {
+      kernels<Pairing::kNvfp4Bf16>,  kernels<Pairing::kMxfp4Bf16>, kernels<Pairing::kMxfp4Fp8>,
+      kernels<Pairing::kFp8Fp8>,     kernels<Pairing::kBf16Bf16>,  kernels<Pairing::kRowFp8Fp8>,
+      kernels<Pairing::kFineFp8Fp8>, kernels<Pairing::kFp8Bf16>};
+  static_assert(kTables.size() == plan::kPairingCount);
   return kTables.at(static_cast<int>(pairing))()[tile];
 }
 
@@ -60,21 +62,21 @@ ByteStack out_stack(const Gemm& gemm) {
 
 std::optional<Pairing> find_pairing(const Gemm& gemm) {
   const auto* x = std::get_if<Fp8View>(&gemm.x);
-  if (x != nullptr && (x->block_rows != 1 || x->block_columns < 128 || !x_stack(gemm).suits_tma()))
-    return std::nullopt;
+  if (x != nullptr && (x->block_rows != 1 || !x_stack(gemm).suits_tma())) return std::nullopt;
+  const bool is_x_fine = x != nullptr && x->block_columns == 32;
   if (const auto* packed = std::get_if<PackedView>(&gemm.weight)) {
-    if ((x != nullptr) != (packed->input_format == InputFormat::kFp8)) return std::nullopt;
+    if (is_x_fine || (x != nullptr) != (packed->input_format == InputFormat::kFp8))
+      return std::nullopt;
     return plan::pairing_of(*packed);
   }
-  if (std::holds_alternative<MatrixView>(gemm.weight) && x == nullptr &&
-      weight_stack(gemm).suits_tma())
-    return Pairing::kBf16Bf16;
-  const auto* weight = std::get_if<Fp8View>(&gemm.weight);
-  if (x == nullptr || weight == nullptr || weight->block_rows != 128 || weight->matrices != 1 ||
-      !weight_stack(gemm).suits_tma()) {
+  if (std::holds_alternative<QuantizedView>(gemm.weight) || !weight_stack(gemm).suits_tma())
     return std::nullopt;
-  }
-  return Pairing::kFp8Fp8;
+  const auto* weight = std::get_if<Fp8View>(&gemm.weight);
+  if (weight == nullptr) return x == nullptr ? std::optional(Pairing::kBf16Bf16) : std::nullopt;
+  if (x == nullptr) return Pairing::kFp8Bf16;
+  if (is_x_fine || weight->block_columns == 32) return Pairing::kFineFp8Fp8;
+  return weight->block_rows == 128 && weight->matrices == 1 ? Pairing::kFp8Fp8
+                                                            : Pairing::kRowFp8Fp8;
 }
 
 ScaleGrid scale_grid(const Fp8View& view, const Steps& steps) {
@@ -124,8 +126,11 @@ void describe_weights(const Gemm& gemm, const plan::Tile& tile, Fetch fetch, Gem
     params.weights = matrix_map(weight_stack(gemm), tile.rows(), fetch);
     if (params.few_tokens > 0 && tile.form == plan::Form::kTokenSlabs)
       params.few_weights = matrix_map(weight_stack(gemm), tile.rows(), Fetch::kTwoLines);
-    if (const auto* fp8 = std::get_if<Fp8View>(&gemm.weight))
+    if (const auto* fp8 = std::get_if<Fp8View>(&gemm.weight)) {
       params.weight_scales = scale_grid(*fp8, gemm.weight_steps);
+      params.fp8_weight = *fp8;
+      params.weight_shift = column_shift(*fp8);
+    }
   }
 }
 

@@ -44,8 +44,8 @@ __device__ __forceinline__ void for_each_weight_box(const GemmParams& params, co
     visit(0, corner);
   } else {
     BS_UNROLL
-    for (int box = 0; box < C::kStageBoxes; ++box) {
-      const int corner[3] = {column + box * C::kBoxColumns, work.row, matrix};
+    for (int box = 0; box < C::kWeightBoxes; ++box) {
+      const int corner[3] = {column + box * (C::kStageK / C::kWeightBoxes), work.row, matrix};
       visit(box, corner);
     }
   }

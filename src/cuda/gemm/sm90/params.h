@@ -46,7 +46,7 @@ struct GemmParams {
   int64_t footer_step = 0;
   ScaleGrid x_scales = {};
   ScaleGrid weight_scales = {};
-  int scale_columns = 0;  // in a row of either
+  int scale_columns = 0;  // in a row of x
   int scale_shift = 0;    // from a column to its scale
   Epilogue epilogue;
   Groups groups;
@@ -59,7 +59,9 @@ struct GemmParams {
   int prefetch_stages;      // after those
   bool joins_prior;         // as in Overlap
   bool leads_next;
-  int most_tiles;  // that any index can ask for
+  int most_tiles;           // that any index can ask for
+  Fp8View fp8_weight = {};  // for its shape and blocks, if its rows have scales of their own
+  int weight_shift = 0;     // from a column to such a scale
 };
 
 // One for each of plan::tiles(kPairing). Their functions take a GemmParams.

@@ -44,9 +44,9 @@ class ScaleShare {
     const int weight_block =
         smaller(first_block + lane_index() % C::kChunkBlocks, params_.scale_columns - 1);
     const uint32_t weight_bits =
-        C::kIsPacked
-            ? 0
-            : load_scale_bits(weights.type, weight_ + weight_block * weights.column_stride);
+        C::kJoinsScales
+            ? load_scale_bits(weights.type, weight_ + weight_block * weights.column_stride)
+            : 0;
     float values[kPasses][4] = {};
     fetch(first_block + block_, values);
     const float weight_scale = scale_to_float(weights.type, weight_bits);
@@ -56,7 +56,7 @@ class ScaleShare {
       BS_UNROLL
       for (int b = 0; b < C::kRowBlocks; ++b) {
         factors[b] =
-            C::kIsPacked ? 1 : __shfl_sync(~0U, weight_scale, b * C::kChunkBlocks + block_ + i);
+            C::kJoinsScales ? __shfl_sync(~0U, weight_scale, b * C::kChunkBlocks + block_ + i) : 1;
       }
       auto* scales =
           reinterpret_cast<TokenScales<C>*>(chunk.scales[block_ + i]) + scale_place<C>(token_);
