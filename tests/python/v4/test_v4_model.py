@@ -139,14 +139,18 @@ def test_attention_alone_matches_the_reference(auto_device, smallest, loaded, nu
     """In a layer's result, the streams would hide a wrong choice of entries. Here it costs 35%.
 
     One code of an entry that a tie rounds the other way gives every later token its own noise.
+    Most inputs have no such tie, and the CPU rounds nowhere else.
     """
-    layer, x = loaded(smallest, auto_device).layers[number], torch.randn(140, 128).bfloat16()
-    batch = v4.Engine(layer.ratio, 1, len(x), auto_device).batch({0: range(len(x))})
-    got = layer.output(layer.attend(layer.project(x.to(auto_device), *batch), *batch))
+    layer, means = loaded(smallest, auto_device).layers[number], []
     module = _Module(v4.reader(smallest), v4.config_of(smallest), f"layers.{number}.attn.")
-    error = errors(got, _attention(module, x, layer.ratio))
-    assert error.mean() < TWO_NOISES
-    assert error[128:].median() < TWO_NOISES
+    for x in torch.randn(5 if auto_device == "cpu" else 1, 140, 128).bfloat16():
+        batch = v4.Engine(layer.ratio, 1, len(x), auto_device).batch({0: range(len(x))})
+        got = layer.output(layer.attend(layer.project(x.to(auto_device), *batch), *batch))
+        error = errors(got, _attention(module, x, layer.ratio))
+        assert error.mean() < TWO_NOISES
+        assert error[128:].median() < TWO_NOISES
+        means.append(error.mean())
+    assert auto_device != "cpu" or torch.stack(means).median() < FP8_NOISE / 10
 
 
 def in_parts(model, ids, sizes, **options):
