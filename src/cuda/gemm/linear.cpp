@@ -158,7 +158,7 @@ void multiply_all(const Stream& stream, const Target& target, std::span<LinearPr
            (preparation(products[i]) == Preparation::kNone ||
             form(products[i]) == form(products[i - 1]));
   };
-  std::ranges::stable_sort(products, std::greater{}, form);
+  std::ranges::sort(products, std::greater{}, form);
   Gemm gemm{};
   for (std::size_t i = 0; i < products.size(); ++i) {
     if (i == 0 || form(products[i]) != form(products[i - 1]) ||
