@@ -16,7 +16,7 @@ from torch import Tensor
 
 import blockscale as bs
 
-FP8_BLOCK = (128, 128)  # the only one with a fast kernel
+FP8_BLOCK = (128, 128)
 
 
 @dataclasses.dataclass(frozen=True)
