@@ -4,13 +4,8 @@
 from vllm_support import finish, quant_config, reload_weights
 from tiny_models import rows
 
-from unittest import mock
-
 import pytest
 import torch
-from torch._inductor import config as inductor_config
-from torch._inductor.codegen.triton import TritonKernel
-from torch._inductor.utils import IndentedBuffer
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.model_executor.model_loader import reload
 
@@ -184,23 +179,3 @@ def test_a_release_that_changes_the_weights_fails_the_check(vllm_config, monkeyp
     )
     with pytest.raises(RuntimeError, match=r"check of dense FP8 .* relative error is 1,"):
         finish(vllm_config, layer)
-
-
-@pytest.mark.parametrize("vllm_arguments", [{}, {"enforce_eager": True}])
-def test_inductors_kernels_wait_before_they_read(vllm_config, vllm_arguments):
-    kind = next(name for name, kind in KINDS.items() if kind.format == "nvfp4")
-    layer = build(kind)
-    load(layer, kind, 0)
-    with inductor_config.patch("triton.enable_pdl", False):
-        finish(vllm_config, layer)
-        assert inductor_config.triton.enable_pdl == (not vllm_arguments)
-    if not vllm_arguments:
-        wait, launch, body = TritonKernel.GDC_WAIT, TritonKernel.GDC_LAUNCH, IndentedBuffer()
-        body.writelines(["a = tl.load(older)", wait, "b = tl.load(prior)", launch])
-        TritonKernel._filter_pdl(mock.Mock(), body)
-        assert body.getvalue().splitlines() == [
-            wait,
-            launch,
-            "a = tl.load(older)",
-            "b = tl.load(prior)",
-        ]

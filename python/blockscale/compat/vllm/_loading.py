@@ -14,7 +14,6 @@ from blockscale.compat._engine_probes import Probe, checking
 from blockscale.compat._engine_report import Verdict, heading, table
 from blockscale.compat._switches import switches
 from blockscale.compat.vllm._dense import DenseKernel, is_block_fp8, kernel_of, take_dense_layer
-from blockscale.compat.vllm._overlap import overlap_compiled_kernels
 from blockscale.compat.vllm._policy import why_not_here
 from blockscale.compat.vllm._probes import dense_probe, experts_probe, top_k_probe
 from blockscale.compat.vllm._top_k import top_k_verdict
@@ -82,9 +81,6 @@ def finish_loading(model: Any, device: torch.device, prepare: Callable[[], None]
     for what, (name, probe) in probes.items():
         with checking("vLLM", what, name):
             probe()
-    is_compiled = get_current_vllm_config().compilation_config.mode
-    if is_compiled and probes.keys() & {"dense NVFP4", "dense MXFP4"}:
-        overlap_compiled_kernels()
     model.blockscale_table = table(verdicts, "vLLM")
     init_logger("vllm.blockscale").info_once(
         "%s\n%s", heading(model, probes), model.blockscale_table
