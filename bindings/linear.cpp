@@ -114,9 +114,9 @@ void grouped_linear_op(const Tensor& out, const Tensor& x, const OptionalTensor&
                        const OptionalTensor& x_global_scale, int64_t x_format, const Tensor& w,
                        const OptionalTensor& w_scales, const OptionalTensor& w_global_scale,
                        int64_t w_format, bool fp8_input, int64_t product,
-                       const OptionalTensor& index, int64_t expected_rows, bool constant_weights) {
+                       const OptionalTensor& index, int64_t expected_rows) {
   const auto [name, axis] = kProducts.at(product);
-  const Call call(name, out, constant_weights);
+  const Call call(name, out);
   const Operand input{"x", {x, axis}, {x_scales, axis}, {x_global_scale, axis}, x_format};
   const Operand weight{"w", {w, 0}, {w_scales, 0}, {w_global_scale, 0}, w_format};
   GroupedArguments arguments;
@@ -162,8 +162,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
       "plain_linear(Tensor x, Tensor w, int layout, Tensor? w_scales=None,"
       " Tensor? w_global_scale=None, Tensor? x_scales=None, Tensor? bias=None) -> Tensor");
   library.def(
-      ("grouped_linear" + operands +
-       "int product, Tensor? index, SymInt expected_rows, bool constant_weights=False) -> ()")
+      ("grouped_linear" + operands + "int product, Tensor? index, SymInt expected_rows) -> ()")
           .c_str());
 }
 

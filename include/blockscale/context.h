@@ -21,7 +21,7 @@ struct Context {
   std::function<void*(std::size_t bytes)> allocate_scratch = nullptr;
 
   // A promise that no work still pending on the stream writes the weights. Hopper's kernels for the
-  // hyper-connections and for products then load them early.
+  // hyper-connections, and for products with up to 16 tokens, then load them early.
   bool constant_weights = false;
 
   // If set, it is told when a large product gets a slow kernel: once a process for each cause.

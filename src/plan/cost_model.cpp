@@ -31,11 +31,26 @@ constexpr CostModel kPlain = {1136,     672,       1338,      27.62, 0.2221,    
                               0.1527,   44.74,     1.895e-14, 0.198, 0.0003344, 7.13e-05,
                               0.009405, 90.24,     3.146,     6.096, 1.447e-12, 38.71,
                               0.03552,  9.612e-08, 0,         1,     1,         0.9467};
+constexpr CostModel kRowFp8 = {1564,     1265,   1128,  10.85,  0.2085,    0.1118,
+                               0.2434,   0.1335, 60.37, 0.0878, 0.0002566, 6.665e-05,
+                               0.009889, 61.94,  3.994, 0.3174, 455.9,     1.702e-05,
+                               0.06196,  0.6489, 106.2, 1,      1,         0.9282};
+constexpr CostModel kFineFp8 = {570.9,   2785,  1682,  8.405,   0.3836,    0.000777,
+                                0.6042,  23.95, 62.58, 0.08537, 0.0002357, 1.943e-06,
+                                0.01297, 1175,  2.55,  0.2829,  487.1,     1.698,
+                                0.02988, 1.7,   171,   1,       1,         0.9415};
+constexpr CostModel kWidened = {988.7,   2752,   715.7,     27.56,     0.304,     8.642,
+                                0.2665,  35.19,  2.538e-06, 0.124,     0.0002298, 2.205e-07,
+                                0.01134, 1076,   1.804,     4.048e-06, 153.1,     49.01,
+                                0.02562, 0.3046, 220.5,     1,         1,         1.077};
 
 }  // namespace
 
 const CostModel& cost_model(Pairing pairing) {
-  if (pairing == Pairing::kFp8Fp8 || has_row_scales(pairing)) return kFp8;
+  if (pairing == Pairing::kFp8Fp8) return kFp8;
+  if (pairing == Pairing::kRowFp8Fp8) return kRowFp8;
+  if (pairing == Pairing::kFineFp8Fp8) return kFineFp8;
+  if (pairing == Pairing::kFp8Bf16) return kWidened;
   if (pairing == Pairing::kBf16Bf16) return kPlain;
   return pairing == Pairing::kMxfp4Fp8 ? kMxfp4Fp8 : kBf16;
 }

@@ -65,23 +65,6 @@ constexpr bool picks_rows(const ExpertKernel& kernel, int tokens, int top_k, int
          top_k >= 2 && tokens * top_k >= 8192 && width <= 384;
 }
 
-// Whether the first product quantizes most of h itself, on the warps that would pick its rows. It
-// does so a round or two late, so this takes many rounds of pieces.
-constexpr bool quantizes_hidden(const ExpertKernel& kernel, int64_t rows, int width, int blocks) {
-  return kernel.pairing == Pairing::kMxfp4Fp8 && !kernel.is_narrow() && width > 384 &&
-         width <= 16384 && rows * width >= int64_t{blocks} << 17;
-}
-
-struct RowRange {
-  int begin;
-  int end;
-};
-
-BS_INLINE constexpr RowRange share_of_rows(const RowTile& tile, uint32_t share, uint32_t shares) {
-  return {tile.first_row + static_cast<int>(tile.rows * share / shares),
-          tile.first_row + static_cast<int>(tile.rows * (share + 1) / shares)};
-}
-
 struct ExpertShape {
   int slabs;   // to be written, which may be one more than the weight has
   int units;   // in a slab

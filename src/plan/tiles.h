@@ -101,8 +101,6 @@ struct Tile {
   // Whether results may pass through shared memory. A few are stored sooner without.
   constexpr bool can_stage() const { return tokens > 16; }
   constexpr bool can_split() const { return form == Form::kWeightSlabs; }
-  // Whether constant weights may come before x. With more tokens, memory is no longer the limit.
-  constexpr bool can_load_early() const { return form == Form::kWeightSlabs && tokens <= 128; }
 
   constexpr int warp_sum_bytes() const { return rows() / warps() * tokens * 4; }
 
@@ -179,9 +177,9 @@ inline constexpr std::array kFineFp8Tiles = {
 };
 
 inline constexpr std::array kWidenedTiles = {
-    Tile{16, 1, 1, 256, 2}, Tile{16, 2, 1, 128, 2},  Tile{32, 1, 1, 128, 2},
-    Tile{32, 2, 1, 256, 1}, Tile{64, 1, 1, 128, 2},  Tile{64, 2, 1, 128, 1},
-    Tile{96, 3, 1, 128, 1}, Tile{128, 2, 1, 128, 1}, Tile{160, 2, 1, 128, 1},
+    Tile{16, 1, 1, 256, 2},  Tile{16, 2, 1, 128, 2},  Tile{32, 1, 1, 128, 2},
+    Tile{32, 2, 1, 256, 1},  Tile{64, 1, 1, 128, 2},  Tile{64, 2, 1, 128, 1},
+    Tile{128, 2, 1, 128, 1}, Tile{160, 2, 1, 128, 1},
 };
 
 // They come last in kFp8Tiles.

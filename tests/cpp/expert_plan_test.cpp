@@ -63,20 +63,6 @@ TEST(ExpertPlan, OneTokenSplitsOnlyALongK) {
   EXPECT_EQ(choose(kernel, {64, 8, 132, true}, {6, 6, 1}).split(), 1);
 }
 
-TEST(ExpertPlan, SharesCoverATileOnce) {
-  for (const int rows : {1, 7, 208}) {
-    for (const uint32_t shares : {2U, 14U, 512U}) {
-      int next = 40;
-      for (uint32_t share = 0; share < shares; ++share) {
-        const RowRange range = share_of_rows({0, 40, rows, 0}, share, shares);
-        EXPECT_EQ(range.begin, next);
-        next = range.end;
-      }
-      EXPECT_EQ(next, 40 + rows);
-    }
-  }
-}
-
 TEST(ExpertWorkspace, ItsPartsAreAlignedAndWithinItsSize) {
   for (const int64_t rows : {0, 1, 77}) {
     const RowSizes sizes(464, 80, ExpertWorkspace::kMostMiddleBytes);

@@ -126,10 +126,7 @@ def add_floats():
         add(f"floats-{tokens}-{X_NAMES[dtype]}", checks.products, tokens, 2064, kinds, dtype)
     for dtype in (BF16, FP16):
         arguments = checks.products, 21, 2064, [("fp8", 200), ("fp8", 70)], dtype
-        add(f"floats-joined-{X_NAMES[dtype]}", *arguments, constant_weights=True)
-    for kind in ("nvfp4", "fp8"):
-        arguments = checks.product, *KINDS[kind], (20, 200, 4128)
-        add(f"early-{kind}", *arguments, constant_weights=True, under={"num_sms": 1})
+        add(f"floats-joined-{X_NAMES[dtype]}", *arguments)
     # One block goes round its ring.
     arguments = checks.products, 7, 1040, [("bf16", 250)]
     add("floats-unsplit", *arguments, constant_weights=True, under={"num_sms": 1})
@@ -182,8 +179,6 @@ def add_experts():
         add(f"experts-{kind}-split", checks.moe, *KINDS[kind], 3, hidden=1056)
     arguments = checks.moe, *KINDS["mxfp4-coarse"], 1024
     add("experts-picking", *arguments, top_k=8, all_experts=19, under={"num_sms": 2})
-    arguments = checks.moe, *KINDS["mxfp4-coarse"], 330
-    add("experts-quantizing", *arguments, hidden=1056, width=416, under={"num_sms": 2})
     add("experts-unfused", checks.moe, KINDS["fp8"][0], BF16, 9, biases=True)
     add("experts-portable", checks.moe, *KINDS["nvfp4"], 9, under=PORTABLE)
     for x_type in (BF16, FP16, "fp8"):

@@ -30,7 +30,7 @@ def every_call(x, packed, plain, alpha, experts):
         bs.quantize_nvfp4(x, global_scale=0.01),
         bs.quantize_nvfp4(x, global_scale=alpha),
         bs.quantize_nvfp4(x, search=True),
-        bs.quantize_mxfp4(x, importance=x.flatten(0, -2)[0].abs()),
+        bs.quantize_mxfp4(x, importance=x.flatten(0, -2)[:1].sum(0).abs()),
     ]
     weight, residual = x.new_full(x.shape[-1:], 1.5), x * 2
     fused, inv_rms = bs.rmsnorm_quantize_nvfp4(x, weight, residual=residual)

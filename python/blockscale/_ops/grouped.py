@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from blockscale._checks import check_choice
 from blockscale._native import operator
 from blockscale._ops.products import (
     Weight,
@@ -32,14 +31,12 @@ def batched_linear(
     *,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-    constant_weights: bool = False,
 ) -> Tensor:
     """[T, G, K] x [G, N, K] -> [T, G, N]. Transposed views of x and `out` are not copied."""
     batch = check_operands("batched_linear", x, w, "GNK")[0]
     if len(x.shape) != 3 or x.shape[1] != batch:
         raise _bad_input("batched_linear", f"[T, {batch}, K]", x)
-    check_choice("batched_linear", "constant_weights", constant_weights, (False, True))
-    return _multiply("batched_linear", x, w, None, out, out_dtype, is_constant=constant_weights)
+    return _multiply("batched_linear", x, w, None, out, out_dtype)
 
 
 def masked_linear(
@@ -110,10 +107,9 @@ def _multiply(
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     expected_rows: int = 0,
-    is_constant: bool = False,
 ) -> Tensor:
     out = make_output(operation, x, w.shape[1], out, out_dtype)
     check_writable(operation, "out", out)
     operands = native_operands(operation, x, w, is_stacked=out.dim() == 3)
-    _grouped_linear(out, *operands, _PRODUCT_NUMBERS[operation], index, expected_rows, is_constant)
+    _grouped_linear(out, *operands, _PRODUCT_NUMBERS[operation], index, expected_rows)
     return out

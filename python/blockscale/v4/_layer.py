@@ -260,7 +260,7 @@ class Layer:
         if self._groups == 1:  # only a plain product has a thin form
             low = bs.linear(heads, first_of(w.wo_a), constant_weights=constant)
         else:
-            low = bs.batched_linear(heads, w.wo_a, constant_weights=constant)
+            low = bs.batched_linear(heads, w.wo_a)
         return bs.linear(low.flatten(1), w.wo_b, constant_weights=constant)
 
     def route(self, x: Tensor, expert_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -45,9 +45,6 @@ BS_INLINE float gate_up_bias(const MatrixView& bias, GateUpOrder order, int expe
 // Under a limit, much of h may sit at its largest value. A power of two would round it all one way.
 BS_INLINE constexpr Fp8Rule hidden_rule() { return {.pow2_scales = false}; }
 
-// The scale of a row of h that is still to be quantized.
-inline constexpr float kUnquantized = -1;
-
 // A product's input in the workspace: E4M3 codes or bfloat16, then zeros to the end of the row.
 struct StagedRows {
   static constexpr int kAlignment = 128;

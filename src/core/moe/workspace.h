@@ -7,12 +7,10 @@ namespace blockscale {
 
 // Rows of one expert that the fused kernel multiplies at once.
 struct alignas(16) RowTile {
-  static constexpr int kPiece = 1 << 16;
-
   int expert;
   int first_row;
   int rows;
-  int siblings;  // the expert's other tiles. The first product may add kPiece for each of its own.
+  int siblings;  // the expert's other tiles
 };
 
 struct alignas(16) RowSummary {

@@ -9,7 +9,6 @@ namespace blockscale::gpu {
 
 // How a product runs beside its neighbours on the stream. Only Hopper's kernel heeds it.
 struct Overlap {
-  bool constant_weights = false;
   bool joins_prior = false;  // see LinearProblem::is_independent
   bool leads_next = false;   // the next kernel joins this one, so it may start at once
 };

@@ -164,7 +164,7 @@ void multiply_all(const Stream& stream, const Target& target, std::span<LinearPr
     if (i == 0 || form(products[i]) != form(products[i - 1]) ||
         preparation(products[i]) == Preparation::kNone)
       prepare_x(stream, products[i], norm, scratch, gemm);
-    gemm.overlap = {target.context.constant_weights, joins(i), joins(i + 1)};
+    gemm.overlap = {joins(i), joins(i + 1)};
     multiply(stream, target, products[i], gemm);
   }
 }
@@ -176,8 +176,7 @@ void run(const Target& target, const LinearProblem& problem) {
   const Scratch scratch(target.context, stream, scratch_bytes(problem));
   Gemm gemm{};
   gemm.x_steps = problem.x_steps;
-  gemm.overlap = {target.context.constant_weights,
-                  problem.is_independent && preparation(problem) == Preparation::kNone};
+  gemm.overlap.joins_prior = problem.is_independent && preparation(problem) == Preparation::kNone;
   prepare_x(stream, problem, {}, scratch.as<uint8_t>(), gemm);
   if (problem.groups.kind == Grouping::kOffsets && problem.zeroes_unused_rows)
     zero_unused_rows(stream, problem.groups, problem.epilogue.out);

@@ -16,9 +16,6 @@ namespace {
 // more from their own kernel, which has fewer registers.
 constexpr int64_t kMostJointRows = 1024;
 
-// Memory bounds narrow routed kernels, so they can leave these to the shared expert.
-constexpr int kSharedSms = 4;
-
 class Chunk {
  public:
   Chunk(const Stream& stream, const Target& target, const MoeProblem& problem,
@@ -31,10 +28,7 @@ class Chunk {
         memory_(memory) {}
 
   void run_fused(const sm90::ExpertKernels& kernels) const {
-    const int sms = usable_sms(stream_, target_.options);
-    const int spare =
-        shared_ && kernels.gate_up.is_narrow() && sms > 16 * kSharedSms ? kSharedSms : 0;
-    const sm90::ExpertLaunch launch{stream_, target_.options, problem_, buffers_, sms - spare};
+    const sm90::ExpertLaunch launch{stream_, target_.options, problem_, buffers_};
     const RowSource& source = problem_.source;
     if (picks_rows(kernels.gate_up)) {
       const ListedRows listed = listed_rows();
@@ -47,11 +41,7 @@ class Chunk {
     const bool quantizes = buffers_.h.format != Activations::kBf16;
     const bool is_joint = quantizes && shared_ && source.rows() <= kMostJointRows;
     start_shared(gathers_shared_x(), is_joint ? &buffers_ : nullptr, true);
-    if (quantizes && !is_joint) {
-      const bool has_begun = launch.quantizes_hidden(kernels.gate_up);
-      stage_hidden(stream_, problem_, buffers_,
-                   has_begun ? Hidden::kPartlyQuantized : Hidden::kActivated);
-    }
+    if (quantizes && !is_joint) stage_hidden(stream_, problem_, buffers_, true);
     const MutableMatrixView& out = problem_.out;
     if (source.is_masked && problem_.experts.down.bias.data == nullptr &&
         out.dtype == DType::kBFloat16 && is_aligned(out.data, 16) &&
@@ -69,7 +59,7 @@ class Chunk {
     gather_rows(stream_, problem_, buffers_, 0, gathers_shared_x());
     run(target_, expert_product(problem_, plan, experts.gate_up, buffers_.x, buffers_.sums));
     start_shared(gathers_shared_x(), nullptr);
-    stage_hidden(stream_, problem_, buffers_, Hidden::kSums);
+    stage_hidden(stream_, problem_, buffers_, false);
     run(target_, expert_product(problem_, plan, experts.down, buffers_.h, buffers_.results));
     finish();
   }

@@ -69,10 +69,8 @@ __global__ void __launch_bounds__(kFlatThreads)
 
 __global__ void __launch_bounds__(kFlatThreads)
     quantize_hidden_kernel(const RowSource source, const RowPlan plan, const MatrixView h,
-                           const StagedRows out, const bool has_begun) {
-  for_each_used_row(source, plan, [&](int row, int) {
-    if (!has_begun || out.scales[row] == kUnquantized) quantize_row(h, row, out);
-  });
+                           const StagedRows out) {
+  for_each_used_row(source, plan, [&](int row, int) { quantize_row(h, row, out); });
 }
 
 struct FusedRows {
@@ -102,13 +100,13 @@ int row_threads(int width) { return smaller(round_up(width / kChunk, 32), kFlatT
 }  // namespace
 
 void stage_hidden(const Stream& stream, const MoeProblem& problem, const ExpertBuffers& buffers,
-                  Hidden state) {
+                  bool is_fused) {
   const RowSource& source = problem.source;
   const Experts& experts = problem.experts;
   const Grid grid{row_blocks(source, source.rows()), row_threads(problem.width)};
-  if (state != Hidden::kSums) {
+  if (is_fused) {
     launch(stream, quantize_hidden_kernel, grid, source, buffers.plan, read_only(buffers.sums),
-           buffers.h, state == Hidden::kPartlyQuantized);
+           buffers.h);
   } else {
     launch(stream, activate_kernel, grid, source, buffers.plan, read_only(buffers.sums),
            {experts.activation, experts.weight_order, experts.gate_up.bias, experts.bias_order},

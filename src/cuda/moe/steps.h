@@ -19,12 +19,9 @@ void list_rows(const Stream& stream, const MoeProblem& problem, const ExpertBuff
 // Fills a shared expert's x where gather_rows() does not.
 void stage_tokens(const Stream& stream, const MoeProblem& problem, const StagedRows& out);
 
-// What the first product has left. A fused one activates.
-enum class Hidden : uint8_t { kSums, kActivated, kPartlyQuantized };
-
-// From there to h.
+// From the sums to h. If the product was fused, they are activated already.
 void stage_hidden(const Stream& stream, const MoeProblem& problem, const ExpertBuffers& buffers,
-                  Hidden state);
+                  bool is_fused);
 
 // Likewise for the shared expert. The same launch quantizes the h of `fused`, unless that is null.
 void stage_shared_hidden(const Stream& stream, const MoeProblem& problem,

@@ -57,8 +57,11 @@ struct Ring {
   __device__ void wait_until_empty(Position at) { wait(empty[at.slot], at.phase ^ 1); }
 
   // For long waits beside busy warps, from which polling would take a sixth of the issue slots.
-  __device__ void sleep_until_full(Position at) { sleep(full[at.slot], at.phase); }
-  __device__ void sleep_until_empty(Position at) { sleep(empty[at.slot], at.phase ^ 1); }
+  __device__ void sleep_until_empty(Position at) {
+    constexpr uint32_t kNanoseconds = 1'000'000;
+    while (!cuda::ptx::mbarrier_try_wait_parity(&empty[at.slot], at.phase ^ 1, kNanoseconds + 0)) {
+    }
+  }
 
   // Each thread counts. If one lane spoke for its warp, racecheck could not follow.
   //
@@ -70,11 +73,6 @@ struct Ring {
  private:
   static __device__ void wait(uint64_t& barrier, uint32_t phase) {
     while (!cuda::ptx::mbarrier_try_wait_parity(&barrier, phase)) {
-    }
-  }
-  static __device__ void sleep(uint64_t& barrier, uint32_t phase) {
-    constexpr uint32_t kNanoseconds = 1'000'000;
-    while (!cuda::ptx::mbarrier_try_wait_parity(&barrier, phase, kNanoseconds + 0)) {
     }
   }
 };

@@ -151,7 +151,7 @@ def test_without_requests_each_token_is_its_own(device):
 @pytest.mark.parametrize("ratio", [0, 4, 128])
 def test_transformers_computes_the_same_entries(ratio):
     """It rounds nothing, so ours are within E4M3's half step of it, and bfloat16's few."""
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", "5.27")  # its modules differ in 5.17
     from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 
     kind = "heavily_compressed_attention" if ratio == 128 else "compressed_sparse_attention"

@@ -243,6 +243,7 @@ def test_fp8_alone_goes_straight_into_wo_a(sized):
 
 @pytest.mark.parametrize("layer_type", ["sliding_attention", "heavily_compressed_attention"])
 def test_the_mathematics_is_transformers(layer_type):
+    pytest.importorskip("transformers", "5.27")  # its modules differ in 5.17
     model = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
     sizes = {"hidden_size": 64, "q_lora_rank": 32, "num_attention_heads": 8, "o_groups": 1}
     others = {"n_routed_experts": 8, "moe_intermediate_size": 8, "o_lora_rank": 8, "vocab_size": 99}

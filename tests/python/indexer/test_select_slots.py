@@ -249,6 +249,7 @@ def test_random_batches_and_layouts(request, device):
 
 def test_it_selects_as_transformers_indexer_does():
     """That one neither rounds nor quantizes, so keys near the k-th differ."""
+    pytest.importorskip("transformers", "5.27")  # its modules differ in 5.17
     v4 = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
     count, k = 600, 32
     config = v4.DeepseekV4Config(hidden_size=64, q_lora_rank=32, index_topk=k)

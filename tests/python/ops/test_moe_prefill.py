@@ -1,4 +1,4 @@
-"""Layers with so many slots that Hopper's first product picks its rows of x, or quantizes h."""
+"""Layers with so many slots that Hopper's first product picks its own rows of x."""
 
 import pytest
 import torch
@@ -30,25 +30,6 @@ def test_the_bits_are_those_of_gathered_rows(auto_device, shared, hidden):
         got = layer.moe(x, weights, ids, shared=shared, workspace=workspace, **FLOAT32)
         assert_equal(got, layer.moe(x.float(), weights, ids, shared=shared, **FLOAT32))
     assert got.isnan().any(-1).nonzero().tolist() == [[7]]
-
-
-@pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
-@pytest.mark.parametrize("sms", [1, 3, 10])
-@pytest.mark.parametrize(("hidden", "width"), [(96, 416), (4096, 608), (1184, 2048)])
-@pytest.mark.parametrize("is_x_fp8", [False, True])
-def test_h_has_the_same_bits_whichever_kernel_quantizes_it(gpu, sms, hidden, width, is_x_fp8):
-    """The first product does so only with many tiles for each SM. A short K leaves it no time."""
-    layer = random_layer(V4, 12, hidden, width, gpu, biases=True)
-    x = randn(800, hidden, device=gpu) * torch.rand(800, 1, device=gpu).bfloat16()
-    x[7, 3], x[9] = NAN, 0
-    x = bs.quantize_fp8(x) if is_x_fp8 else x
-    routing = torch.rand(800, 4, device=gpu), (torch.rand(800, 4, device=gpu) ** 0.3 * 13).int()
-    expected = layer.moe(x, *routing, **FLOAT32)
-    size = bs.moe_workspace_bytes(*layer.packed, 3200)
-    for byte in (0xFF, 0):
-        workspace = torch.full((size,), byte, dtype=torch.uint8, device=gpu)
-        with bs.options(num_sms=sms):
-            assert_equal(layer.moe(x, *routing, workspace=workspace, **FLOAT32), expected)
 
 
 @pytest.mark.parametrize("gpu", ["cuda"], indirect=True)

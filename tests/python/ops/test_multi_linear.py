@@ -106,22 +106,6 @@ def test_a_model_s_shapes(gpu, tokens, kinds, columns):
     assert_products(bs.multi_linear(x, ws, norm_weight=norm_weight, **hints), x, ws, norm_weight)
 
 
-@pytest.mark.parametrize("kind", ["nvfp4", "mxfp4", "fp8", "bf16"])
-@pytest.mark.parametrize("tokens", [1, 24, 100, 300])
-@pytest.mark.parametrize("columns", [32, 608, 8192])
-@pytest.mark.parametrize("sms", [None, 2])
-def test_the_promise_changes_no_bit(gpu, kind, tokens, columns, sms):
-    """K is less than a stage, less than the ring, or more."""
-    x, w = randn(tokens, 3, columns, device=gpu), weight_of(kind, 3, 520, columns, device=gpu)
-    one, stack = (each if kind == "bf16" else bs.pack(each) for each in (w[0], w))
-    calls = [(bs.linear, x[:, 0], one), (bs.batched_linear, x, stack)]
-    with bs.options(num_sms=sms):
-        for function, *operands in calls[: 1 if kind == "bf16" else 2]:
-            expected = function(*operands)
-            torch.cuda.synchronize()
-            assert_equal(function(*operands, constant_weights=True), expected)
-
-
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 @pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
 @pytest.mark.parametrize(("tokens", "launches"), [(16, 1), (17, 2 + len(V4_WEIGHTS))])

@@ -6,15 +6,14 @@ import sys
 import pytest
 
 PROGRAM = """
-import warnings, torch, blockscale as bs
+import sys, torch, blockscale as bs
 w = torch.randn(2048, 2048, device="cuda").bfloat16()
 x, fp4, fp8 = w[:40], bs.quantize_nvfp4(w), bs.quantize_fp8(w, block=(32, 32))
 shifted = w.new_zeros(2048, 2049)[:, 1:]
 def show(*operands, backend="auto"):
-    with warnings.catch_warnings(record=True) as caught, bs.options(backend=backend):
-        warnings.simplefilter("always")
+    with bs.options(backend=backend):
         bs.linear(*operands)
-    print(*(each.message for each in caught))
+    print("<end>", file=sys.stderr, flush=True)
 show(x, bs.pack(fp4))
 show(x, fp4[:64])
 show(x, fp4)
@@ -29,7 +28,9 @@ REMEDIES = ["", "", "Call pack", "", "aligned to 16", "unquantized", "of 1 x 128
 
 @pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
 def test_each_cause_is_named_once(gpu):
-    lines = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True).splitlines()
-    for line, remedy in zip(lines, REMEDIES, strict=True):
+    done = subprocess.run(
+        [sys.executable, "-c", PROGRAM], capture_output=True, text=True, check=True
+    )
+    for line, remedy in zip(done.stderr.split("<end>")[:-1], REMEDIES, strict=True):
         assert remedy in line
         assert ("2048 x 2048 runs on the general kernel" in line) == bool(remedy)

@@ -168,9 +168,9 @@ def route(device, score, **options):
     torch.testing.assert_close(weights.cpu().double(), expected_weights, rtol=2e-6, atol=0)
 
 
-def layers(device, pairing, experts, hidden, biases, width=160):
+def layers(device, pairing, experts, hidden, biases):
     """On the CPU, and on the device."""
-    layer = random_layer(pairing, experts, hidden, width, CPU, biases=biases)
+    layer = random_layer(pairing, experts, hidden, 160, CPU, biases=biases)
     options = {name: bias.to(device) for name, bias in layer.options.items()}
     gate_up, down = moved(device, layer.gate_up, layer.down)
     return layer, dataclasses.replace(layer, gate_up=gate_up, down=down, options=options)
@@ -183,11 +183,9 @@ def expert_input(x_type, *shape):
     return small_integers(*shape, device=CPU).to(x_type)
 
 
-def moe(
-    device, pairing, x_type, tokens, *, top_k=2, all_experts=4, hidden=288, width=160, biases=False
-):
+def moe(device, pairing, x_type, tokens, *, top_k=2, all_experts=4, hidden=288, biases=False):
     """Four of the experts are local."""
-    layer, on_device = layers(device, pairing, 4, hidden, biases, width)
+    layer, on_device = layers(device, pairing, 4, hidden, biases)
     x = expert_input(x_type, tokens, hidden)
     routing = random_routing(tokens, all_experts, top_k, CPU)
 

@@ -167,8 +167,10 @@ template <class Rows, class Tokens, int kOctets>
 __global__ void __launch_bounds__(kWarps * 32, kBlocksPerSm<Rows, kOctets>)
     streamed_gemm_kernel(const __grid_constant__ StreamedParams params) {
   // The prior kernel may yet write these weights, which the L2 would see and a register would not.
-  const int column = (threadIdx.x / 32 + quarter() % 2 * kWarps) * 2 * Rows::kPieceK;
-  if (params.groups.kind == Grouping::kBatched && column < params.columns)
+  constexpr int kStepK = 2 * Rows::kPieceK;
+#pragma unroll 1
+  for (int column = (threadIdx.x / 32 + quarter() * kWarps) * kStepK;
+       column < params.prefetch_columns; column += 4 * kWarps * kStepK)
     Rows(params, params.tiling.batched_work(params.groups, blockIdx.x), column).prefetch();
   wait_for_prior_kernel();
   allow_next_kernel();
@@ -190,6 +192,10 @@ void launch_tiles(const Stream& stream, const Options& options, StreamedParams p
   const int64_t blocks =
       smaller<int64_t>(most_token_tiles(params.groups, 8 * kOctets) * params.tiling.row_tiles,
                        sms < stream.info().sms ? sms : sms * kBlocksPerSm<Rows, kOctets>);
+  // A block that is alone on its SM waits for each step's loads, so it asks for more ahead.
+  if (params.groups.kind == Grouping::kBatched)
+    params.prefetch_columns =
+        smaller(params.columns, blocks <= sms ? 8192 : 4 * kWarps * Rows::kPieceK);
   launch(stream, streamed_gemm_kernel<Rows, Tokens, kOctets>,
          {.blocks = dim3(static_cast<unsigned>(blocks)), .threads = kWarps * 32, .needs_l1 = true},
          params);

@@ -27,6 +27,7 @@ struct StreamedParams {
   PackedView packed_weight = {};
 
   int columns;
+  int prefetch_columns = 0;  // of a block's first tile
   Steps x_steps;
   Steps weight_steps;
   Groups groups;

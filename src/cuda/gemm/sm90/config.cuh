@@ -97,7 +97,6 @@ struct Config {
     bool terms_matter[3];  // whether each scale warp's terms change a sum
   };
 
-  static constexpr bool kCanLoadEarly = tile().can_load_early();
   static constexpr bool kCanStage = tile().can_stage();
   static constexpr int kWarpSumBytes = tile().warp_sum_bytes();
 

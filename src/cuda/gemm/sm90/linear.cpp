@@ -166,23 +166,19 @@ std::optional<plan::LinearShape> tuned_shape(const Gemm& gemm) {
 
 void linear(const Stream& stream, const Gemm& gemm, Pairing pairing, const plan::LinearPlan& plan) {
   const plan::Tile& tile = plan::tiles(pairing)[plan.tile];
-  const bool loads_early = gemm.overlap.constant_weights && !gemm.overlap.joins_prior &&
-                           gemm.groups.kind == Grouping::kBatched && tile.can_load_early();
-  GemmParams params{
-      .epilogue = gemm.epilogue,
-      .groups = gemm.groups,
-      .schedule = plan.schedule,
-      .exchange = {tile.warps(), plan.schedule.split},
-      .staged = plan.staged,
-      .reads_weights_once = plan.token_tiles == 1,
-      .streaming_tokens = streaming_tokens(gemm, pairing, plan),
-      .early_stages = loads_early ? plan.schedule.stages : 0,
-      .prefetch_stages = gemm.overlap.joins_prior || loads_early ? 0 : plan.prefetch_stages,
-      .joins_prior = gemm.overlap.joins_prior,
-      .leads_next = gemm.overlap.leads_next,
-      .most_tiles =
-          static_cast<int>(most_token_tiles(gemm.groups, plan.schedule.tiling.tile_tokens) *
-                           plan.schedule.tiling.row_tiles)};
+  GemmParams params{.epilogue = gemm.epilogue,
+                    .groups = gemm.groups,
+                    .schedule = plan.schedule,
+                    .exchange = {tile.warps(), plan.schedule.split},
+                    .staged = plan.staged,
+                    .reads_weights_once = plan.token_tiles == 1,
+                    .streaming_tokens = streaming_tokens(gemm, pairing, plan),
+                    .prefetch_stages = gemm.overlap.joins_prior ? 0 : plan.prefetch_stages,
+                    .joins_prior = gemm.overlap.joins_prior,
+                    .leads_next = gemm.overlap.leads_next,
+                    .most_tiles = static_cast<int>(
+                        most_token_tiles(gemm.groups, plan.schedule.tiling.tile_tokens) *
+                        plan.schedule.tiling.row_tiles)};
   const bool is_memory_bound = gemm.groups.kind != Grouping::kBatched && params.reads_weights_once;
   const Fetch fetch =
       tile.form == plan::Form::kTokenSlabs && !is_memory_bound ? Fetch::kOneLine : Fetch::kTwoLines;

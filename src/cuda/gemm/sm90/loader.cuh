@@ -57,17 +57,12 @@ __device__ __forceinline__ int first_column_of(const GemmParams& params, int sta
 }
 
 template <class C>
-__device__ __forceinline__ bool has_few_tokens(const GemmParams& params, const Work& work) {
-  return C::kIsFp8 && C::kTokens > kFewTokens && work.tokens <= params.few_tokens;
-}
-
-// The stage is full once load_x() has brought the rest.
-template <class C>
-__device__ __forceinline__ void load_weights(const GemmParams& params, SharedStorage<C>& shared,
-                                             int slot, const Work& work, int column,
-                                             uint64_t policy) {
+__device__ __forceinline__ void load_stage(const GemmParams& params, SharedStorage<C>& shared,
+                                           int slot, const Work& work, int column,
+                                           uint64_t policy) {
+  namespace ptx = cuda::ptx;
   uint64_t* full = &shared.stage_ring.full[slot];
-  const bool has_few = has_few_tokens<C>(params, work);
+  const bool has_few = C::kIsFp8 && C::kTokens > kFewTokens && work.tokens <= params.few_tokens;
   const int tokens = has_few ? kFewTokens : params.schedule.tiling.tile_tokens;
   arrive_expecting(
       full, sizeof(typename C::StageWeights) + tokens * (C::kStageBoxes * shared_tile::kRowBytes));
@@ -76,43 +71,26 @@ __device__ __forceinline__ void load_weights(const GemmParams& params, SharedSto
              C::kHasTokenSlabs && has_few ? params.few_weights : params.weights, corner, full,
              policy);
   });
-}
-
-template <class C>
-__device__ __forceinline__ void load_x(const GemmParams& params, SharedStorage<C>& shared, int slot,
-                                       const Work& work, int column) {
-  namespace ptx = cuda::ptx;
-  const CUtensorMap* map = has_few_tokens<C>(params, work) ? &params.few_x : &params.x;
   BS_UNROLL
   for (int box = 0; box < C::kStageBoxes; ++box) {
     const int corner[3] = {column + box * C::kBoxColumns, work.token,
                            work.group * params.x_stacked};
-    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared.x[slot][box], map,
-                              corner, &shared.stage_ring.full[slot]);
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, shared.x[slot][box],
+                              has_few ? &params.few_x : &params.x, corner, full);
   }
 }
 
-// Before the prior kernel has ended. Unless the weights are constant, that may yet write them,
-// which the L2 would see and a stage would not. Returns the first stage that lacks its weights.
+// The prior kernel may yet write these weights, which the L2 would see and a stage would not.
 template <class C>
-__device__ __forceinline__ int start_weights(const GemmParams& params, SharedStorage<C>& shared,
-                                             const Work& work, plan::StageRange stages,
-                                             uint64_t policy) {
-  int first = stages.begin;
-  if constexpr (C::kCanLoadEarly) {
-    const int end = smaller(stages.end, first + smaller(params.early_stages, C::kStages));
+__device__ __forceinline__ void prefetch_weights(const GemmParams& params, const Work& work,
+                                                 plan::StageRange stages) {
+  const int end = smaller(stages.end, stages.begin + params.prefetch_stages);
 #pragma unroll 1
-    for (int slot = 0; first < end; ++first, ++slot)
-      load_weights(params, shared, slot, work, first_column_of<C>(params, first), policy);
-  }
-  const int end = smaller(stages.end, first + params.prefetch_stages);
-#pragma unroll 1
-  for (int stage = first; stage < end; ++stage) {
+  for (int stage = stages.begin; stage < end; ++stage) {
     for_each_weight_box<C>(
         params, work, first_column_of<C>(params, stage),
         [&](int, const auto& corner) { prefetch_box_to_l2(params.weights, corner); });
   }
-  return first;
 }
 
 // Runs on one thread.
@@ -124,9 +102,8 @@ __device__ __forceinline__ void load_tile(const GemmParams& params, SharedStorag
   // Weights that are read once should not push x and the model's other data out of the L2.
   const uint64_t policy =
       l2_policy(work.tokens <= params.streaming_tokens ? Eviction::kFirst : Eviction::kNormal);
-  int first_empty = stages.begin;
   if (index == blockIdx.y) {
-    first_empty = start_weights<C>(params, shared, work, stages, policy);
+    prefetch_weights<C>(params, work, stages);
     if (params.staged) prefetch_tensor_map(params.out);
     wait_for_inputs(params);
     if (params.leads_next) allow_next_kernel();
@@ -146,10 +123,7 @@ __device__ __forceinline__ void load_tile(const GemmParams& params, SharedStorag
       next.advance();
       shared.stage_ring.wait_until_empty(next);
     }
-    const int column = first_column_of<C>(params, stage);
-    if (!C::kCanLoadEarly || stage >= first_empty)
-      load_weights(params, shared, position.slot, work, column, policy);
-    load_x(params, shared, position.slot, work, column);
+    load_stage(params, shared, position.slot, work, first_column_of<C>(params, stage), policy);
     if (stage >= handover) allow_next_kernel();
   }
 }

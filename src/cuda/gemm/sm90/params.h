@@ -55,9 +55,8 @@ struct GemmParams {
   bool staged;              // whether results may leave through shared memory
   bool reads_weights_once;  // most likely
   int streaming_tokens;     // a tile with no more marks its weights to leave the L2 first
-  int early_stages;         // whose weights are loaded while the prior kernel still runs
-  int prefetch_stages;      // after those
-  bool joins_prior;         // as in Overlap
+  int prefetch_stages;
+  bool joins_prior;  // as in Overlap
   bool leads_next;
   int most_tiles;           // that any index can ask for
   Fp8View fp8_weight = {};  // for its shape and blocks, if its rows have scales of their own

@@ -10,7 +10,6 @@ namespace blockscale::gpu::sm90 {
 inline constexpr int kExpertQueueSlots = 4;
 inline constexpr int kMostStages = plan::kMostExpertBlocks / 2;
 inline constexpr int kPickers = 2 * kWarpThreads;
-inline constexpr int kQuantizers = 2;  // warps
 
 template <plan::Pairing kPairing, bool kBlockScales, plan::Breadth kBreadth, bool kPicks = false>
 struct ExpertConfig {
@@ -23,7 +22,6 @@ struct ExpertConfig {
   static constexpr bool kHasTokenSlabs = false;
   static constexpr bool kIsNarrow = kernel().is_narrow();
   static constexpr bool kPicksRows = kPicks;
-  static constexpr bool kCanQuantize = kIsFp8 && !kIsNarrow && !kPicks;
 
   static constexpr int kWarpgroups = kernel().warpgroups();
   static constexpr int kWarps = kWarpgroups * 4;
@@ -67,7 +65,6 @@ struct ExpertLoopConfig : C {
 struct alignas(16) ExpertWork {
   RowTile tile;
   int first_slab;
-  int number;  // of the tile
 };
 
 // It is announced with all that its epilogue needs, so that nothing there waits for global memory.
@@ -88,8 +85,7 @@ struct alignas(shared_tile::kAlignment) ExpertStorage {
   plan::ExpertSchedule schedule;  // written before the first announcement
   Ring<kMostStages> stage_ring;
   Ring<kExpertQueueSlots> queue;
-  Ring<kExpertQueueSlots> stored;  // full once a piece's results are, for the quantizers
-  uint64_t picked[kMostStages];    // whether the pickers' copies have landed
+  uint64_t picked[kMostStages];  // whether the pickers' copies have landed
 };
 
 using StagePosition = RingPosition<kMostStages>;

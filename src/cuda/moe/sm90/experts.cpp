@@ -44,7 +44,7 @@ ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& k
   params.weights = describe_weights(std::get<PackedView>(projection.weight), projection.steps.data);
   params.shape = {.slabs = static_cast<int>(ceil_div(weight_rows, slab::kRows)),
                   .units = ceil_div(x.columns, slab::kUnitK),
-                  .blocks = launch.blocks,
+                  .blocks = usable_sms(launch.stream, launch.options),
                   .may_split = !launch.options.batch_invariant};
   params.row_scales = x.scales;
   params.block_scales = x.block_scales;
@@ -75,11 +75,6 @@ std::optional<ExpertKernels> choose_kernels(const MoeProblem& problem) {
   return ExpertKernels{{*gate_up, has_block_scales, breadth}, {*down, false, breadth}};
 }
 
-bool ExpertLaunch::quantizes_hidden(const plan::ExpertKernel& kernel) const {
-  return buffers.h.format == Activations::kFp8 && !problem.source.is_masked &&
-         plan::quantizes_hidden(kernel, problem.source.rows(), problem.width, blocks);
-}
-
 void ExpertLaunch::gate_up(const plan::ExpertKernel& kernel, const ListedRows* listed) const {
   MutableMatrixView out = buffers.sums;
   out.columns = out.row_stride;
@@ -91,10 +86,6 @@ void ExpertLaunch::gate_up(const plan::ExpertKernel& kernel, const ListedRows* l
   params.activation = experts.activation;
   params.bias = experts.gate_up.bias;
   params.bias_order = experts.bias_order;
-  if (quantizes_hidden(kernel)) {
-    params.h_codes = buffers.h.data;
-    params.h_scales = buffers.h.scales;
-  }
   if (listed != nullptr) {
     params.x = listed->x.data;
     params.last_token = problem.source.tokens - 1;

@@ -25,10 +25,6 @@ struct ExpertLaunch {
   const Options& options;
   const MoeProblem& problem;
   const ExpertBuffers& buffers;
-  int blocks;
-
-  // Whether gate_up() also quantizes h, but for rows whose scale it leaves at kUnquantized.
-  bool quantizes_hidden(const plan::ExpertKernel& kernel) const;
 
   // From x to the sums, activated. Unless `listed` is null, the kernel picks its rows from there.
   void gate_up(const plan::ExpertKernel& kernel, const ListedRows* listed) const;

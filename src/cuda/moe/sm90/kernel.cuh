@@ -13,7 +13,6 @@
 #include "cuda/moe/sm90/epilogue.cuh"
 #include "cuda/moe/sm90/loaders.cuh"
 #include "cuda/moe/sm90/picker.cuh"
-#include "cuda/moe/sm90/quantizer.cuh"
 #include "cuda/sm90/packed_loop.cuh"
 
 namespace blockscale::gpu::sm90 {
@@ -170,7 +169,6 @@ __device__ __forceinline__ void consume_experts(const ExpertParams& params,
     }
     if (shift > 0) add_parts(shared, me, stages.part(), rows, sums);
     if (stages.part() == 0) epilogue.run(shared, turn, sums);
-    if (C::kCanQuantize && params.h_codes != nullptr) shared.stored.mark_full(entry);
     shared.queue.mark_empty(entry);
   }
 }
@@ -187,10 +185,8 @@ __device__ __forceinline__ void initialize_experts(const ExpertParams& params,
   constexpr int kXArrivals =
       C::kPicksRows ? kWarpThreads : 1 + (C::kHasBlockScales ? kWarpThreads : 0);
   if (warp == 0) shared.stage_ring.initialize(1 + kXArrivals, kConsumers);
-  const bool quantizes = C::kCanQuantize && params.h_codes != nullptr;
-  const int helpers = C::kPicksRows ? kPickers : quantizes ? kQuantizers * kWarpThreads : 0;
-  if (warp == 1) shared.queue.initialize(1 + kWarpThreads, kConsumers + helpers);
-  if (C::kCanQuantize && warp == 2) shared.stored.initialize(kConsumers, 1);
+  if (warp == 1)
+    shared.queue.initialize(1 + kWarpThreads, kConsumers + (C::kPicksRows ? kPickers : 0));
   if (C::kPicksRows && warp == 2 && elect_one()) {
     for (uint64_t& barrier : shared.picked) cuda::ptx::mbarrier_init(&barrier, kPickers);
   }
@@ -217,10 +213,6 @@ __global__ void __maxnreg__(C::kRegisters)
       if (warp > C::kWarps + 1) run_picker(params, shared);
     } else {
       if (warp == C::kWarps + 1) run_x_loader(params, shared);
-    }
-    if constexpr (C::kCanQuantize) {
-      if (warp > C::kWarps + 1 && params.h_codes != nullptr)
-        run_quantizer(params, shared, warp - C::kWarps - 2);
     }
   } else {
     if constexpr (!C::kIsNarrow) grow_registers<C::kConsumerRegisters>();

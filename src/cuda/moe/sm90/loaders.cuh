@@ -21,8 +21,7 @@ __device__ __forceinline__ void load_weights(const ExpertWeights& weights, Exper
   const uint8_t* source = weights.units + work.tile.expert * weights.step +
                           int64_t{work.first_slab + lane_index()} * weights.slab_bytes;
   uint8_t* first_target = shared.ring + schedule.weight_offset + lane_index() * piece;
-  const bool is_alone = work.tile.siblings % RowTile::kPiece == 0;
-  const uint64_t policy = l2_policy(is_alone ? Eviction::kFirst : Eviction::kNormal);
+  const uint64_t policy = l2_policy(work.tile.siblings == 0 ? Eviction::kFirst : Eviction::kNormal);
 #pragma unroll 1
   for (int left = weights.slab_bytes; left > 0; left -= piece, source += piece) {
     uint64_t* full = &shared.stage_ring.full[position.slot];

@@ -34,7 +34,7 @@ struct ExpertParams {
   // Of x, by row_octet_map(): one for each split; or if broad, one of short and one of long boxes.
   CUtensorMap boxes[3];
   const RowSummary* summary;
-  RowTile* tiles;
+  const RowTile* tiles;
   int last_tile;         // that there is room for
   bool is_sorted_early;  // whether those and the weights are final when the kernel starts
   ExpertWeights weights;
@@ -55,10 +55,6 @@ struct ExpertParams {
   SwiGlu activation;
   MatrixView bias;
   GateUpOrder bias_order;
-
-  // Where a broad first product quantizes h to, or null.
-  uint8_t* h_codes;
-  float* h_scales;
 
   // For a kernel that picks its rows, in place of the boxes.
   const uint8_t* x;

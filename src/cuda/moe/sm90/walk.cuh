@@ -38,8 +38,7 @@ class ExpertWalk {
 
   __device__ ExpertWork next() {
     const ExpertWork work{{tile_.x, tile_.y, place_.tile < tiles_ ? tile_.z : 0, tile_.w},
-                          place_.slab_tile * C::kWarpgroups >> schedule.split_shift,
-                          place_.tile};
+                          place_.slab_tile * C::kWarpgroups >> schedule.split_shift};
     place_ = {place_.tile + step_.tile, place_.slab_tile + step_.slab_tile};
     if (place_.slab_tile >= schedule.slab_tiles)
       place_ = {place_.tile + 1, place_.slab_tile - schedule.slab_tiles};
