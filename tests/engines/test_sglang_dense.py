@@ -102,7 +102,7 @@ def test_small_fp8_blocks_go_to_triton_rather_than_our_general_kernel():
     multiply = layer.quant_method.w8a8_block_fp8_linear
     assert isinstance(multiply, functools.partial)
     assert multiply.func is fp8_utils.triton_w8a8_block_fp8_linear
-    assert "only in blocks of 128 x 128" in layer.blockscale_verdict.why
+    assert "needs blocks of 128 x 128" in layer.blockscale_verdict.why
 
 
 @pytest.mark.parametrize(

@@ -100,32 +100,6 @@ def test_one_traced_graph_serves_any_number_of_tokens(vllm_config, kind):
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("keeps_copies", [False, True])
-def test_v4_1_keeps_no_bfloat16_copy(vllm_config, reload_mode, keeps_copies):
-    """vLLM would on several GPUs."""
-    quantization = pytest.importorskip("vllm.models.deepseek_v41.nvidia.quantization")
-    with mock.patch.object(quantization, "mxfp8_linear_as_bf16", return_value=keeps_copies):
-        layer = build(Kind(0, 0, "deepseek_v4_fp8", fp8(32)))
-
-    def load_blocks(seed):
-        torch.manual_seed(seed)
-        values = [torch.randn(n, COLUMNS) * 10**shard for shard, n in enumerate(PARTS)]
-        parts = [bs.quantize_fp8(each, block=(32, 32), pow2_scales=True) for each in values]
-        for shard, w in enumerate(parts):
-            tensors = {"weight": w.data, "weight_scale": w.scales.to(torch.float8_e8m0fnu)}
-            for name, tensor in (tensors | {"bias": torch.ones(len(w))}).items():
-                getattr(layer, name).weight_loader(getattr(layer, name), tensor, shard)
-        return bs.QTensor.cat(parts), torch.ones(sum(PARTS))
-
-    reload.record_metadata_for_reloading(layer)
-    expected = load_blocks(0)
-    finish(vllm_config, layer)
-    assert rows(layer)[0][:2] == ("dense MXFP8", "blockscale")
-    assert sum(p.nbytes for p in layer.parameters()) < 1.05 * sum(PARTS) * COLUMNS
-    check(layer, *expected)
-    check(layer, *reload_weights(vllm_config, layer, lambda: load_blocks(1)))
-
-
 def assert_left_to_vllm(layer, why):
     stock = kernel_of(layer)
     verdict = take_dense_layer(layer, has_stand_in=True)
@@ -138,16 +112,13 @@ def assert_left_to_vllm(layer, why):
 @pytest.mark.parametrize(
     ("method", "settings", "why"),
     [
-        ("fp8", fp8() | {"weight_block_size": None}, "only in blocks of 128 x 128"),
-        (
-            "compressed-tensors",
-            compressed("float-quantized", FP8_BLOCKS),
-            "with dynamic FP8 activations",
-        ),
+        ("deepseek_v4_fp8", fp8(32), "needs blocks of 128 x 128"),
+        ("fp8", fp8() | {"weight_block_size": None}, "needs blocks of 128 x 128"),
+        ("compressed-tensors", compressed("float-quantized", FP8_BLOCKS), "needs FP8 activations"),
         ("fp8", fp8() | {"ignored_layers": ["layers.0.proj"]}, "not quantized"),
     ],
 )
-def test_other_fp8_layers_stay_with_vllm(vllm_config, method, settings, why):
+def test_what_we_would_run_slower_stays_with_vllm(vllm_config, method, settings, why):
     assert_left_to_vllm(build(Kind(0, 0, method, settings)), why)
 
 

@@ -8,7 +8,7 @@ import torch
 NOT_HOPPER = "blockscale is known to be faster only on Hopper GPUs"
 NO_STAND_IN = "DeepGEMM is not the stand-in"
 ONLY_UNDER_RUN = "only `blockscale run` turns these on"
-OTHER_BLOCKS = "the plug-in takes such FP8 weights only in blocks of 128 x 128"
+SLOW_BLOCKS = "blockscale would be slower: its fastest FP8 kernel needs blocks of 128 x 128"
 
 
 def is_among(release: str, tested: tuple[str, ...]) -> bool:

@@ -23,9 +23,7 @@ def name_layout(w: bs.PackedWeight) -> str:
 
 
 def fp8_weight(codes: Tensor, scales: Tensor) -> bs.QTensor:
-    """In blocks of 128 x 128, or as MXFP8."""
-    is_mx = scales.shape == (codes.shape[0], codes.shape[1] // 32)
-    return bs.QTensor("fp8", codes.data, scales.data, block=(1, 32) if is_mx else FP8_BLOCK)
+    return bs.QTensor("fp8", codes.data, scales.data, block=FP8_BLOCK)
 
 
 def _fp8(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 import blockscale as bs
 
-FP8_BLOCK = (128, 128)
+FP8_BLOCK = (128, 128)  # which has the fastest kernel
 
 
 @dataclasses.dataclass(frozen=True)

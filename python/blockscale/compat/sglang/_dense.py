@@ -10,7 +10,7 @@ from sglang.srt.layers.quantization import fp8_utils
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from torch import Tensor
 
-from blockscale.compat._engine_policy import NO_STAND_IN, OTHER_BLOCKS, has_stand_in, why_not_in
+from blockscale.compat._engine_policy import NO_STAND_IN, SLOW_BLOCKS, has_stand_in, why_not_in
 from blockscale.compat._engine_probes import Probe, linear_probe
 from blockscale.compat._engine_report import Verdict
 from blockscale.compat._engine_traced import fp4_linear, name_layout
@@ -70,11 +70,11 @@ def _why_not_fp8(layer: Any, holder: Any) -> str | None:
     if not has_stand_in():
         return NO_STAND_IN
     if tuple(getattr(holder, "weight_block_size", None) or ()) != FP8_BLOCK:
-        if is_deep_gemm:  # the stand-in has not been timed against Triton on these
+        if is_deep_gemm:  # which would now mean a slower kernel of ours
             holder.w8a8_block_fp8_linear = functools.partial(
                 fp8_utils.triton_w8a8_block_fp8_linear, **getattr(multiply, "keywords", {})
             )
-        return OTHER_BLOCKS
+        return SLOW_BLOCKS
     if not is_deep_gemm or getattr(holder, "use_marlin", False):
         return "SGLang has chosen another backend than DeepGEMM"
     rows, columns = layer.weight.shape

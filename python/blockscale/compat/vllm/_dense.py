@@ -11,7 +11,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels.linear.base import LinearKernel
 
 import blockscale as bs
-from blockscale.compat._engine_policy import OTHER_BLOCKS
+from blockscale.compat._engine_policy import SLOW_BLOCKS
 from blockscale.compat._engine_report import Verdict
 from blockscale.compat._engine_traced import fp4_linear, fp8_linear, fp8_weight, name_layout
 from blockscale.compat._engine_weight import FP8_BLOCK, DenseScheme, EngineWeight
@@ -28,20 +28,14 @@ _FP4_SCHEMES = {
         "nvfp4", "weight", "weight_scale_2"
     ),
 }
-_METHODS = (
-    "CompressedTensorsLinearMethod",
-    "Fp8LinearMethod",
-    "ModelOptLinearMethod",
-    "BF16Mxfp8LinearMethod",  # V4.1's
-)
+_METHODS = ("CompressedTensorsLinearMethod", "Fp8LinearMethod", "ModelOptLinearMethod")
 _FORMATS = {
     "Fp8LinearLayerConfig": "FP8",
     "FP8ScaledMMLinearLayerConfig": "FP8",  # its name in 0.35
-    "Mxfp8LinearLayerConfig": "MXFP8",
+    "Mxfp8LinearLayerConfig": "FP8",
     "MxFp4LinearLayerConfig": "MXFP4",
     "NvFp4LinearLayerConfig": "NVFP4",
 }
-_WEIGHTS_ONLY = "the plug-in takes FP8 weights only with dynamic FP8 activations in blocks"
 
 
 class DenseKernel(LinearKernel):
@@ -123,14 +117,12 @@ def kernel_of(layer: Any) -> Any:
     return getattr(*_place(layer), None)
 
 
-def _why_not_fp8(layer: Any, config: Any, format: str = "FP8") -> str | None:
+def _why_not_fp8(layer: Any, config: Any) -> str | None:
     w, x = getattr(config, "weight_quant_key", None), getattr(config, "activation_quant_key", None)
-    if format == "MXFP8":
-        return None if x is not None else _WEIGHTS_ONLY
     if w is None or tuple(w.scale.group_shape) != FP8_BLOCK:
-        return OTHER_BLOCKS
+        return SLOW_BLOCKS
     if x is None or x.scale.static or tuple(x.scale.group_shape) != (1, 128):
-        return _WEIGHTS_ONLY
+        return "blockscale would be slower: its fastest FP8 kernel needs FP8 activations"
     return None if layer.weight.shape[-1] % 16 == 0 else "K is no multiple of 16"
 
 
@@ -166,11 +158,10 @@ def take_dense_layer(layer: Any, has_stand_in: bool) -> Verdict:
         return Verdict("dense", False, "not quantized" if is_plain else unknown)
     what = f"dense {format}"
     scheme = _FP4_SCHEMES.get((type(holder).__name__, type(config).__name__))
-    is_fp8 = format.endswith("FP8")
-    why = why_not_here() or (_why_not_fp8(layer, config, format) if is_fp8 else None)
+    why = why_not_here() or (_why_not_fp8(layer, config) if format == "FP8" else None)
     if why is None and format == "FP8" and getattr(layer, "is_bmm", False) and has_stand_in:
         return Verdict(f"batched {format}", True, "in place of DeepGEMM")
-    if type(layer.quant_method).__name__ not in _METHODS or (not is_fp8 and scheme is None):
+    if type(layer.quant_method).__name__ not in _METHODS or (format != "FP8" and scheme is None):
         why = why or unknown
     if why := why or _why_not(layer):
         return Verdict(what, False, why)

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.quantization.online.requantization import (
 )
 
 from blockscale.compat._engine_experts import Scheme
-from blockscale.compat._engine_policy import ONLY_UNDER_RUN, OTHER_BLOCKS
+from blockscale.compat._engine_policy import ONLY_UNDER_RUN, SLOW_BLOCKS
 from blockscale.compat._engine_report import Verdict
 from blockscale.compat._engine_weight import FP8_BLOCK
 from blockscale.compat._switches import switches
@@ -50,7 +50,7 @@ def _why_not_possible(layer: Any, stock: Any, format: str) -> str | None:
     if type(layer).__name__ != "RoutedExperts":
         return f"the model has a layer of its own, {type(layer).__name__}"
     if format == "fp8" and tuple(stock.weight_block_size or ()) != FP8_BLOCK:
-        return OTHER_BLOCKS
+        return SLOW_BLOCKS
     multiple = _WIDTH_MULTIPLES[format]
     if moe.intermediate_size_per_partition % multiple or moe.hidden_dim % multiple:
         return f"a shard's sizes are no multiples of {multiple}"
