@@ -4,8 +4,6 @@
 from vllm_support import finish, quant_config, reload_weights
 from tiny_models import rows
 
-from unittest import mock
-
 import pytest
 import torch
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
