@@ -14,6 +14,7 @@ double soft_max(double a, double b) {
 constexpr int kFirstTokenSlabTile = kFp8Tiles.size() - kTokenSlabTiles;
 
 // As fit_cost_model prints them. The last ones are the token slabs' stages.
+// NOLINTBEGIN(modernize-use-std-numbers): a fitted number may lie near any constant
 constexpr CostModel kBf16 = {1758,  389.2, 358.2,   21.66,     0.2595,    20.61,    0.2069,
                              95.85, 29.09, 0.04071, 0.0001417, 5.383e-05, 0.006326, 458.7,
                              2.34,  2.739, 0.6387,  0.2622,    0.03285,   0.03131};
@@ -43,6 +44,7 @@ constexpr CostModel kWidened = {988.7,   2752,   715.7,     27.56,     0.304,   
                                 0.2665,  35.19,  2.538e-06, 0.124,     0.0002298, 2.205e-07,
                                 0.01134, 1076,   1.804,     4.048e-06, 153.1,     49.01,
                                 0.02562, 0.3046, 220.5,     1,         1,         1.077};
+// NOLINTEND(modernize-use-std-numbers)
 
 }  // namespace
 
