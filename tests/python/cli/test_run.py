@@ -97,13 +97,13 @@ def test_a_missing_program_is_named(python):
 
 
 def test_the_manual_lists_every_name_as_offered_or_not():
-    manual = (ROOT / "docs" / "engines.md").read_text()
+    manual = (ROOT / "docs" / "deep-gemm.md").read_text()
     offered, missing = (
         set(
             re.findall(
                 r"`(\w+)`",
                 "".join(
-                    re.findall(r"^\|[^|]*", manual.split(f"### {title}\n")[1].split("\n#")[0], re.M)
+                    re.findall(r"^\|[^|]*", manual.split(f"## {title}\n")[1].split("\n#")[0], re.M)
                 ),
             )
         )

@@ -1,4 +1,4 @@
-"""DeepGEMM's interface for Hopper, on blockscale's kernels. docs/engines.md lists the names."""
+"""DeepGEMM's interface for Hopper, on blockscale's kernels. docs/deep-gemm.md lists the names."""
 
 from typing import NoReturn
 

@@ -1,4 +1,4 @@
-"""The plug-in for SGLang. docs/engines.md says what it runs, and what it leaves to the engine."""
+"""The plug-in for SGLang. docs/sglang.md says what it runs, and what it leaves to the engine."""
 
 from blockscale.compat._engine_hooks import check_hooks
 from blockscale.compat.sglang._hooks import HOOKS
