@@ -19,20 +19,24 @@ class Scheme:
     scales: str = "weight_scale"
     global_scale: str | None = None  # [E], or [E, 2] for gate and up
     divides: bool = False  # by the global scale
+    bias: str = "bias"  # if the layer has any
 
 
 class EngineExperts:
-    def __init__(self, scheme: Scheme, input_format: str) -> None:
+    """`gate_up` is the order of w13's rows, as for `pack`. It is None if there is no gate."""
+
+    def __init__(self, scheme: Scheme, input_format: str, gate_up: str | None = "halves") -> None:
         self.scheme = scheme
+        self.gate_up = gate_up
         self.weights = {
             name: EngineWeight(
                 scheme.format,
                 f"{name}_{scheme.codes}",
                 f"{name}_{scheme.scales}",
                 input_format,
-                gate_up,
+                order,
             )
-            for name, gate_up in (("w13", "halves"), ("w2", None))
+            for name, order in (("w13", gate_up), ("w2", None))
         }
 
     def _global_scale(self, layer: torch.nn.Module, name: str) -> Tensor | None:
@@ -40,8 +44,13 @@ class EngineExperts:
             return None
         scale = layer.get_parameter(f"{name}_{self.scheme.global_scale}").data
         scale = scale.reciprocal() if self.scheme.divides else scale
-        rows = layer.get_parameter(f"{name}_{self.scheme.codes}").shape[1]
-        return scale.repeat_interleave(rows // 2, 1) if scale.dim() == 2 else scale
+        if scale.dim() == 1:
+            return scale
+        if self.gate_up is None:  # an engine may leave room for a gate's
+            return scale[:, 0].contiguous()
+        width = layer.get_parameter(f"{name}_{self.scheme.codes}").shape[1] // 2
+        is_halves = self.gate_up == "halves"
+        return scale.repeat_interleave(width, 1) if is_halves else scale.repeat(1, width)
 
     def plain(self, layer: torch.nn.Module) -> list[bs.QTensor]:
         """Gate and up, then down, as they were loaded, until they are packed."""
@@ -59,11 +68,10 @@ class EngineExperts:
     def packed(self, layer: torch.nn.Module) -> list[bs.PackedWeight]:
         return [w.packed(layer) for w in self.weights.values()]
 
-    @staticmethod
-    def biases(layer: torch.nn.Module) -> dict[str, Any]:
+    def biases(self, layer: torch.nn.Module) -> dict[str, Any]:
         return {
-            "gate_up_bias": getattr(layer, "w13_bias", None),
-            "down_bias": getattr(layer, "w2_bias", None),
+            "gate_up_bias": getattr(layer, f"w13_{self.scheme.bias}", None),
+            "down_bias": getattr(layer, f"w2_{self.scheme.bias}", None),
         }
 
     def run(

@@ -10,6 +10,27 @@ NO_STAND_IN = "DeepGEMM is not the stand-in"
 ONLY_UNDER_RUN = "only `blockscale run` turns these on"
 SLOW_BLOCKS = "blockscale would be slower: its fastest FP8 kernel needs blocks of 128 x 128"
 
+_OTHER_GPU = "blockscale runs only on Ampere, Ada and Hopper GPUs"
+_SLOW_FP8 = "before Hopper, blockscale's FP8 kernels are made for decode, and slower in prefill"
+
+Capability = tuple[int, int] | None  # a GPU's compute capability; None unless it is NVIDIA's
+_AMPERE, _HOPPER = (8, 0), (9, 0)
+
+
+def why_not_on(gpu: Capability) -> str | None:
+    """For FP4 weights, the indexer and V4's layer. Ampere and Ada get the portable kernels."""
+    return None if gpu is not None and _AMPERE <= gpu <= _HOPPER else _OTHER_GPU
+
+
+def why_not_fp8_on(gpu: Capability) -> str | None:
+    """For FP8 weights, where the engine has a kernel of its own."""
+    return why_not_on(gpu) or (None if gpu == _HOPPER else _SLOW_FP8)
+
+
+def fp4_input_format(gpu: Capability, expects_fp8: bool) -> str:
+    """Of the portable kernels, only the one for bfloat16 activations is fast in prefill."""
+    return "fastest" if expects_fp8 and gpu == _HOPPER else "bf16"
+
 
 def is_among(release: str, tested: tuple[str, ...]) -> bool:
     """0.36 covers 0.36.1+cu130, but not 0.361."""

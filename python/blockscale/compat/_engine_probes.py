@@ -71,7 +71,10 @@ def linear_probe(w: bs.QTensor, multiply: Callable[[Tensor], Tensor]) -> Probe:
 def check_row_order(
     codes: Tensor, shards: int, load_gate: Callable[[Tensor, Tensor], object]
 ) -> None:
-    """The reference reads the same parameters, so only the engine's loader tells gate from up."""
+    """For gate and up in halves.
+
+    The reference reads the same parameters, so only the engine's loader tells one from the other.
+    """
     scratch = torch.nn.Parameter(torch.zeros_like(codes.data[:1]), requires_grad=False)
     vars(scratch).update(vars(codes))
     gate = (shards * codes.shape[1] // 2, codes.shape[2])
@@ -107,6 +110,7 @@ class ExpertsSample:
             self.ids,
             activation=activation,
             scale=scale,
+            layout=self._experts.gate_up or "halves",  # which means nothing without a gate
             input_format=input_format,
             **biases,
         )

@@ -47,7 +47,7 @@ class EngineWeight:
         self._names = (codes, scales)
         self._gate_up = gate_up
         self._shapes: list[Tensor] = []  # the codes and scales as loaded, on the meta device
-        self._ones: Tensor | None = None  # FP8's global scales, whose address graphs hold
+        self._ones: Tensor | None = None  # FP8's global scales. Graphs hold it; sleep may wipe it.
 
     def _parameters(self, layer: torch.nn.Module) -> list[Tensor]:
         return [getattr(layer, name) for name in self._names]
@@ -71,8 +71,8 @@ class EngineWeight:
         )
         self._spec, self.input_format = packed.spec, packed.input_format
         if self.format == "fp8":
-            if self._ones is None:
-                self._ones = packed.tensors["global_scale"].repeat(len(w), 1)
+            ones = packed.tensors["global_scale"].repeat(len(w), 1)
+            self._ones = ones if self._ones is None else self._ones.copy_(ones)
             return
         codes, scales = self._parameters(layer)
         self._shapes = [torch.empty_like(each.data, device="meta") for each in (codes, scales)]
