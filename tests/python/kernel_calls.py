@@ -169,6 +169,7 @@ def add_quantizers():
 
 def add_experts():
     add("route", checks.route, "softmax")
+    add("route-many", checks.route, "sigmoid", 1027)
     add("route-groups", checks.route, "sigmoid", groups=(4, 2))
     # The fused kernels have a main loop for each width of a tile.
     widths = {"narrow": [5, 0, 13, 21, 29, 40], "broad": list(range(13, 224, 16))}

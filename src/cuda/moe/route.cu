@@ -1,5 +1,7 @@
 // The router. A block takes a token, and keeps its scores and ranks in shared memory. All its warps
 // compute scores; the first one does the rest, so no sum depends on their number.
+//
+// Many tokens of a plain kind take a warp each instead, which keeps all in registers.
 #include "core/moe/routing.h"
 #include "core/stacks.h"
 #include "cuda/device/elementwise.cuh"
@@ -8,6 +10,7 @@ namespace blockscale::gpu {
 namespace {
 
 constexpr int kLanes = 32;
+constexpr int kFewTokens = 1024;  // whose latency matters more than their instructions
 
 // Returns the best one's place, and leaves it unranked. Lane l reads only places l, l + 32, ...
 __device__ __forceinline__ int take_best(uint32_t* ranks, int count) {
@@ -113,13 +116,75 @@ __global__ void __launch_bounds__(kFlatThreads) route_kernel(const RouteArgument
   }
 }
 
+constexpr int kLaneExperts = 12;
+
+bool suits_warps(const RouteArguments& arguments) {
+  return arguments.logits.rows > kFewTokens && arguments.logits.dtype == DType::kFloat32 &&
+         arguments.logits.columns <= kLanes * kLaneExperts && arguments.top_k <= kLanes &&
+         arguments.score != Score::kSoftmax && arguments.kept_groups == arguments.groups &&
+         arguments.given_ids.data == nullptr;
+}
+
+// Lane l has experts l, l + 32, ..., and then slot l. The results have route_kernel's bits.
+__global__ void __launch_bounds__(kFlatThreads)
+    route_by_warps_kernel(const RouteArguments arguments) {
+  const auto experts = static_cast<int>(arguments.logits.columns);
+  const int lane = threadIdx.x % kLanes;
+  const auto token = static_cast<int64_t>(first_item() / kLanes);
+  begin_kernel();
+  if (token >= arguments.logits.rows) return;
+  const float* row =
+      static_cast<const float*>(arguments.logits.data) + token * arguments.logits.row_stride;
+  const MatrixView& bias = arguments.bias;
+  float logits[kLaneExperts];
+  uint32_t ranks[kLaneExperts];
+  BS_UNROLL
+  for (int i = 0; i < kLaneExperts; ++i) {
+    const int e = smaller(i * kLanes + lane, experts - 1);
+    logits[i] = row[e];
+    ranks[i] = bias.data == nullptr ? 0 : load_bits(bias, 0, e);
+  }
+  BS_UNROLL
+  for (int i = 0; i < kLaneExperts; ++i) {
+    ranks[i] = i * kLanes + lane < experts ? rank_of(score_of(arguments.score, logits[i], 0) +
+                                                     element_to_float(bias.dtype, ranks[i]))
+                                           : kUnranked;
+  }
+  int id = 0;
+  for (int slot = 0; slot < arguments.top_k; ++slot) {
+    uint32_t best = kUnranked;
+    int first = 0;
+    BS_UNROLL
+    for (int i = 0; i < kLaneExperts; ++i) {
+      if (ranks[i] > best) best = ranks[i], first = i * kLanes;
+    }
+    const int place =
+        __reduce_min_sync(~0U, best == __reduce_max_sync(~0U, best) ? first + lane : experts);
+    BS_UNROLL
+    for (int i = 0; i < kLaneExperts; ++i)
+      ranks[i] = place - lane == i * kLanes ? kUnranked : ranks[i];
+    if (slot == lane) id = place;
+  }
+  const bool has_slot = lane < arguments.top_k;
+  const float score = has_slot ? score_of(arguments.score, row[id], 0) : 0;
+  const float sum = warp_sum(score);
+  if (!has_slot) return;
+  arguments.ids[token * arguments.top_k + lane] = id;
+  arguments.weights[token * arguments.top_k + lane] = routing_weight(arguments, score, sum);
+}
+
 }  // namespace
 
 void run(const Target& target, const RouteArguments& arguments) {
+  if (suits_warps(arguments)) {
+    launch(Stream(target.context), route_by_warps_kernel,
+           {dim3(ceil_div(arguments.logits.rows, kFlatThreads / kLanes)), kFlatThreads}, arguments);
+    return;
+  }
   const int64_t groups = arguments.kept_groups < arguments.groups ? arguments.groups : 0;
   const auto words =
       static_cast<std::size_t>(2 * arguments.logits.columns + groups + arguments.top_k);
-  const int threads = arguments.logits.rows <= 1024 ? kFlatThreads : 2 * kLanes;
+  const int threads = arguments.logits.rows <= kFewTokens ? kFlatThreads : 2 * kLanes;
   launch(Stream(target.context), route_kernel,
          {dim3(static_cast<unsigned>(arguments.logits.rows)), threads, words * 4}, arguments);
 }

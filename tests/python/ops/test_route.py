@@ -30,6 +30,21 @@ def test_routing_matches_the_reference(auto_device, score, experts, top_k, norma
 
 
 @pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (33, 32), (256, 6), (384, 8), (385, 8)])
+@pytest.mark.parametrize("bias_type", [None, torch.float32, torch.bfloat16])
+def test_many_tokens_get_the_bits_of_few(auto_device, score, experts, top_k, bias_type):
+    logits = randn(1301, experts + 3, device=auto_device, dtype=torch.float32)[:, 1:-2]
+    logits[:400].round_()
+    for first, value in enumerate([NAN, INF, -INF]):
+        logits[first::7, first::3] = logits[10 + first] = value
+    bias = bias_type and randn(experts, device=auto_device, dtype=bias_type).round()
+    parts = [bs.route(part, top_k, score, bias=bias, scale=1.5) for part in logits.split(500)]
+    expected = [torch.cat(each) for each in zip(*parts, strict=True)]
+    got = bs.route(logits, top_k, score, bias=bias, scale=1.5)
+    torch.testing.assert_close(list(got), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 def test_the_bias_affects_only_the_choice(auto_device, score, dtype):
     logits = inside(randn(20, 256, device=auto_device, dtype=dtype), 259, 1)[0]

@@ -160,8 +160,8 @@ def swizzle(device, offsets=None):
         assert_equal(bs.unswizzle_scales(got, 150, 7).cpu(), scales)
 
 
-def route(device, score, **options):
-    logits = torch.rand(9, 72).argsort() / 9 - 4
+def route(device, score, tokens=9, **options):
+    logits = torch.rand(tokens, 72).argsort() / 9 - 4
     weights, ids = bs.route(logits.to(device), 6, score, **options)
     expected_weights, expected_ids = bs.reference.route(logits, 6, score, **options)
     assert_equal(ids.cpu(), expected_ids)
