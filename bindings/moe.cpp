@@ -9,6 +9,10 @@ namespace {
 
 using std::int64_t;
 
+int64_t gate_up_rows(ActivationKind kind, int64_t width) {
+  return is_gated(kind) ? 2 * width : width;
+}
+
 // One expert's weight, which may be the first of a stack.
 SharedProjection make_single(const Call& call, const Operand& w, int64_t activations, int64_t rows,
                              int64_t columns) {
@@ -92,7 +96,7 @@ struct WithShared {
     layer.shared = SharedExpert{
         make_single(
             call, {"shared gate_up", gate_up, gate_up_scales, gate_up_global_scale, gate_up_format},
-            gate_up_activations, 2 * width, hidden),
+            gate_up_activations, gate_up_rows(layer.experts.activation_kind, width), hidden),
         make_single(call, {"shared down", down, down_scales, down_global_scale, down_format},
                     down_activations, hidden, width),
         is_halves ? GateUpOrder::kHalves : GateUpOrder::kInterleaved};
@@ -121,8 +125,8 @@ void layer_op(const Tensor& out, const OptionalTensor& workspace, const Tensor& 
               int64_t gate_up_activations, const OptionalTensor& gate_up_bias, const Tensor& down,
               const OptionalTensor& down_scales, const OptionalTensor& down_global_scale,
               int64_t down_format, int64_t down_activations, const OptionalTensor& down_bias,
-              int64_t width, bool is_halves, double limit, double alpha, double up_offset,
-              Own... own) {
+              int64_t width, bool is_halves, int64_t activation, double limit, double alpha,
+              double up_offset, Own... own) {
   constexpr int kAxis = Form::kAxis;
   const Call call(Form::kName, out);
   const MutableMatrixView result = call.matrix("out", {out, kAxis});
@@ -131,18 +135,20 @@ void layer_op(const Tensor& out, const OptionalTensor& workspace, const Tensor& 
       x_scales ? ExpertInput(fp8_view(call, input)) : read_only(call.matrix("x", input.data));
   const int64_t count = gate_up.size(0);
   const GateUpOrder order = is_halves ? GateUpOrder::kHalves : GateUpOrder::kInterleaved;
+  const ActivationKind kind = to_choice("activation", activation, ActivationKind::kRelu2);
   const Experts experts{
       count,
       make_projection(
           call,
           {"gate_up", {gate_up, 0}, {gate_up_scales, 0}, {gate_up_global_scale, 0}, gate_up_format},
-          gate_up_activations, gate_up_bias, count, 2 * width, result.columns),
+          gate_up_activations, gate_up_bias, count, gate_up_rows(kind, width), result.columns),
       make_projection(call,
                       {"down", {down, 0}, {down_scales, 0}, {down_global_scale, 0}, down_format},
                       down_activations, down_bias, count, result.columns, width),
       gate_up_scales ? order : GateUpOrder::kInterleaved,  // as packing leaves FP4
       order,
-      {static_cast<float>(limit), static_cast<float>(alpha), static_cast<float>(up_offset)}};
+      {static_cast<float>(limit), static_cast<float>(alpha), static_cast<float>(up_offset)},
+      kind};
   Workspace scratch;
   if (workspace)
     scratch = {call.contiguous("workspace", *workspace, ScalarType::Byte, workspace->numel()),
@@ -187,7 +193,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
       "(Tensor(a!) out, Tensor(b!)? workspace, Tensor x, Tensor? x_scales,"
       " Tensor? x_global_scale, int x_format, " +
       projection("gate_up") + projection("down") +
-      "int width, bool is_halves, float limit, float alpha, float up_offset, ";
+      "int width, bool is_halves, int activation, float limit, float alpha, float up_offset, ";
   const std::string shared = weight("shared_gate_up") + weight("shared_down") +
                              "int shared_width, bool shared_is_halves, ";
   const auto define_both = [&](const std::string& name, const std::string& own) {

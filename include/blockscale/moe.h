@@ -1,4 +1,4 @@
-// A layer of experts: gate and up projections, SwiGLU, and a down projection.
+// A layer of experts: gate and up projections, an activation, and a down projection.
 #pragma once
 
 #include <cstdint>
@@ -17,6 +17,16 @@ struct SwiGlu {
   float alpha = 1;
   float up_offset = 0;
 };
+
+enum class ActivationKind : std::uint8_t {
+  kSwiGlu,
+  kGeGluTanh,  // h = gelu(gate) * up, with GELU's approximation by tanh
+  kGeGlu,      // likewise, with GELU itself
+  kRelu2,      // h = max(up, 0)^2
+};
+
+// Without a gate, `gate_up` and its bias have only the I up rows, and no GateUpOrder applies.
+constexpr bool is_gated(ActivationKind kind) { return kind != ActivationKind::kRelu2; }
 
 // What a projection's input becomes. FP8 has one scale a row, which for x is a power of two. NVFP4
 // has one global scale a row.
@@ -41,7 +51,8 @@ struct Experts {
   Projection down;     // [H, I]
   GateUpOrder weight_order = GateUpOrder::kInterleaved;
   GateUpOrder bias_order = GateUpOrder::kInterleaved;
-  SwiGlu activation = {};
+  SwiGlu activation = {};  // which any other kind leaves at its defaults
+  ActivationKind activation_kind = ActivationKind::kSwiGlu;
 };
 
 struct SharedProjection {

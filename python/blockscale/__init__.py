@@ -2,7 +2,7 @@
 
 from blockscale import _old_paths as _old_paths
 from blockscale import attention, checks, distributed, hf, hyper, indexer, reference, v4
-from blockscale._ops.activation import SwiGLU
+from blockscale._ops.activation import Activation, GeGLU, ReLU2, SwiGLU
 from blockscale._ops.experts_module import Experts
 from blockscale._ops.grouped import batched_linear, grouped_linear, indexed_linear, masked_linear
 from blockscale._ops.linear import linear, multi_linear
@@ -28,15 +28,18 @@ __version__ = "0.1.0"
 
 __all__ = [
     "FORMATS",
+    "Activation",
     "BatchedLinear",
     "BuildInfo",
     "Checkpoint",
     "Experts",
     "Format",
+    "GeGLU",
     "Linear",
     "Options",
     "PackedWeight",
     "QTensor",
+    "ReLU2",
     "SwiGLU",
     "attention",
     "batched_linear",

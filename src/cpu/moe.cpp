@@ -73,7 +73,7 @@ class Chunk {
     });
     multiply(problem_.experts.gate_up, buffers_.x, buffers_.sums);
     for_each_used_row(problem_.width,
-                      [&](const Row& row, float* values) { activate(row, values); });
+                      [&](const Row& row, float* values) { stage_activated(row, values); });
     multiply(problem_.experts.down, buffers_.h, buffers_.results);
     problem_.source.is_masked ? copy_results() : combine();
   }
@@ -97,9 +97,8 @@ class Chunk {
     cpu::run(target_, shared.gate_up());
     const int width = problem_.shared_width;
     for_each_row(target_.context, tokens, width, [&](int64_t token, float* values) {
-      activate(shared.h, token, values, [&](int channel, int part) {
-        return load(read_only(shared.sums), token,
-                    gate_up_row(shared.expert.weight_order, width, channel, part));
+      stage_activated(shared.h, token, values, [&](int channel, int part) {
+        return load_part(read_only(shared.sums), token, shared.expert.weight_order, channel, part);
       });
     });
     cpu::run(target_, shared.down());
@@ -148,21 +147,32 @@ class Chunk {
       cpu::run(target_, expert_product(problem_, buffers_.plan, projection, input, out));
   }
 
+  // A channel's gate (0) or up (1), from sums or a bias. Without a gate, both are its up.
+  float load_part(const MatrixView& matrix, int64_t row, GateUpOrder order, int channel,
+                  int part) const {
+    if (matrix.data == nullptr) return 0;
+    const bool has_gate = is_gated(problem_.experts.activation_kind);
+    return load(matrix, row,
+                has_gate ? gate_up_row(order, matrix.columns / 2, channel, part) : channel);
+  }
+
   // sum(channel, 0) is a gate, and sum(channel, 1) its up.
   template <class Sum>
-  void activate(const StagedRows& h, int64_t row, float* values, const Sum& sum) const {
+  void stage_activated(const StagedRows& h, int64_t row, float* values, const Sum& sum) const {
     const SwiGlu& rule = problem_.experts.activation;
-    for (int i = 0; i < h.columns; ++i)
-      values[i] = bf16_to_float(float_to_bf16(swiglu(rule, sum(i, 0), sum(i, 1))));
+    with_activation(problem_.experts.activation_kind, [&]<ActivationKind kKind>() {
+      for (int i = 0; i < h.columns; ++i)
+        values[i] = bf16_to_float(float_to_bf16(activate<kKind>(rule, sum(i, 0), sum(i, 1))));
+    });
     stage(h, row, values);
   }
 
-  void activate(const Row& row, float* values) const {
+  void stage_activated(const Row& row, float* values) const {
     const Experts& experts = problem_.experts;
-    activate(buffers_.h, row.position, values, [&](int channel, int part) {
-      return load(read_only(buffers_.sums), row.position,
-                  gate_up_row(experts.weight_order, problem_.width, channel, part)) +
-             gate_up_bias(experts.gate_up.bias, experts.bias_order, row.expert, channel, part);
+    stage_activated(buffers_.h, row.position, values, [&](int channel, int part) {
+      return load_part(read_only(buffers_.sums), row.position, experts.weight_order, channel,
+                       part) +
+             load_part(experts.gate_up.bias, row.expert, experts.bias_order, channel, part);
     });
   }
 

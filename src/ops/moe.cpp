@@ -35,6 +35,21 @@ Shape check_projection(const Checks& checks, const char* name, const char* bias_
   return shape;
 }
 
+void check_activation(const Checks& checks, const Experts& experts) {
+  const ActivationKind kind = experts.activation_kind;
+  checks.require(kind <= ActivationKind::kRelu2, "activation_kind must be an ActivationKind, got ",
+                 static_cast<int>(kind));
+  const SwiGlu& rule = experts.activation;
+  checks.require(rule.limit > 0, "the activation's limit must be positive, got ", rule.limit);
+  checks.require(std::isfinite(rule.alpha) && std::isfinite(rule.up_offset),
+                 "the activation's alpha and up_offset must be finite, got ", rule.alpha, " and ",
+                 rule.up_offset);
+  checks.require(kind == ActivationKind::kSwiGlu ||
+                     (std::isinf(rule.limit) && rule.alpha == 1 && rule.up_offset == 0),
+                 "only SwiGLU takes a limit, alpha and up_offset, got ", rule.limit, ", ",
+                 rule.alpha, " and ", rule.up_offset);
+}
+
 // Returns the shape of `down`.
 Shape check_experts(const Checks& checks, const Experts& experts) {
   checks.require(experts.count >= 0 && experts.count <= kMaxExperts, "gate_up must have at most ",
@@ -42,26 +57,25 @@ Shape check_experts(const Checks& checks, const Experts& experts) {
   const Shape up =
       check_projection(checks, "gate_up", "gate_up_bias", experts.gate_up, experts.count);
   const Shape down = check_projection(checks, "down", "down_bias", experts.down, experts.count);
-  checks.require(down.rows == up.columns && down.columns * 2 == up.rows,
-                 "down must be [H, I] for a gate_up of [2 I, H] = [", up.rows, ", ", up.columns,
-                 "], got [", down.rows, ", ", down.columns, "]");
-  const SwiGlu& rule = experts.activation;
-  checks.require(rule.limit > 0, "the activation's limit must be positive, got ", rule.limit);
-  checks.require(std::isfinite(rule.alpha) && std::isfinite(rule.up_offset),
-                 "the activation's alpha and up_offset must be finite, got ", rule.alpha, " and ",
-                 rule.up_offset);
+  check_activation(checks, experts);
+  const ActivationKind kind = experts.activation_kind;
+  checks.require(down.rows == up.columns && down.columns * rows_per_channel(kind) == up.rows,
+                 "down must be [H, I] for a gate_up of [", is_gated(kind) ? "2 I" : "I", ", H] = [",
+                 up.rows, ", ", up.columns, "], got [", down.rows, ", ", down.columns, "]");
   return down;
 }
 
 // Returns its width.
-int check_shared(const Checks& checks, const SharedExpert& shared, int64_t hidden) {
+int check_shared(const Checks& checks, const SharedExpert& shared, int64_t hidden,
+                 ActivationKind kind) {
   const Shape up = check_weight(checks, "shared gate_up", shared.gate_up.weight, {});
   const Shape down = check_weight(checks, "shared down", shared.down.weight, {});
   checks.require(up.columns == hidden, "shared gate_up must have H = ", hidden,
                  " like the experts, got shape [", up.rows, ", ", up.columns, "]");
-  checks.require(down.rows == hidden && down.columns * 2 == up.rows,
-                 "shared down must be [H, I'] for a gate_up of [2 I', H] = [", up.rows, ", ",
-                 up.columns, "], got [", down.rows, ", ", down.columns, "]");
+  checks.require(down.rows == hidden && down.columns * rows_per_channel(kind) == up.rows,
+                 "shared down must be [H, I'] for a gate_up of [", is_gated(kind) ? "2 I'" : "I'",
+                 ", H] = [", up.rows, ", ", up.columns, "], got [", down.rows, ", ", down.columns,
+                 "]");
   return static_cast<int>(down.columns);
 }
 
@@ -87,6 +101,9 @@ void check_layer(const Checks& checks, int64_t matrices, MoeProblem& problem) {
   problem.width = static_cast<int>(down.columns);
   problem.source.experts = static_cast<int>(problem.experts.count);
   problem.source.tokens = static_cast<int>(x.rows);
+  if (is_gated(problem.experts.activation_kind)) return;
+  problem.experts.weight_order = problem.experts.bias_order = GateUpOrder::kInterleaved;
+  if (problem.shared) problem.shared->weight_order = GateUpOrder::kInterleaved;
 }
 
 bool is_same_place(const MoeProblem& problem) {
@@ -181,7 +198,10 @@ MoeProblem checked_problem(const Checks& checks, const MoeArguments& arguments) 
                      .out = arguments.out,
                      .shared = arguments.shared};
   check_layer(checks, 1, problem);
-  if (problem.shared) problem.shared_width = check_shared(checks, *problem.shared, problem.hidden);
+  if (problem.shared) {
+    problem.shared_width =
+        check_shared(checks, *problem.shared, problem.hidden, problem.experts.activation_kind);
+  }
   RowSource& source = problem.source;
   check_routing(checks, source.routing, source.tokens);
   const auto sharers = larger<int64_t>(larger(source.experts, 1), source.routing.map_size);

@@ -71,6 +71,41 @@ TEST(Moe, RoutesAndSumsInAWorkspaceOfExactSize) {
   }
 }
 
+TEST(Moe, GeluOfALargeGateIsTheGate) {
+  for (const auto kind : {ActivationKind::kGeGluTanh, ActivationKind::kGeGlu}) {
+    UnitLayer layer;
+    Floats weights{4, 1, {1, 1, 1, 1}};
+    const std::vector<std::int32_t> ids = {0, 1, 1, 2};
+    Experts experts = layer.experts();
+    experts.activation_kind = kind;
+    moe({}, {experts,
+             read_only(layer.x.view()),
+             {read_only(weights.view()), {ids.data(), IdType::kInt32, 1}},
+             layer.out.view()});
+    EXPECT_EQ(layer.results(), (std::vector<float>{1024, 2048, 2048, 0}));
+  }
+}
+
+// Only the first kWidth rows of each expert, whose sums are 32 and -(e + 1) in turn.
+TEST(Moe, WithoutAGateEachRowIsAChannelInAnyOrder) {
+  for (const auto order : {GateUpOrder::kInterleaved, GateUpOrder::kHalves}) {
+    UnitLayer layer;
+    Floats weights{4, 1, {1, 1, 1, 1}};
+    const std::vector<std::int32_t> ids = {0, 1, 1, 2};
+    Experts experts = layer.experts();
+    experts.activation_kind = ActivationKind::kRelu2;
+    experts.weight_order = order;
+    for (int64_t row = 1; row < layer.gate_up.rows; row += 2)
+      layer.gate_up.global_scales[row] *= -1;
+    std::get<QuantizedView>(experts.gate_up.weight).rows = UnitLayer::kWidth;
+    moe({}, {experts,
+             read_only(layer.x.view()),
+             {read_only(weights.view()), {ids.data(), IdType::kInt32, 1}},
+             layer.out.view()});
+    EXPECT_EQ(layer.results(), (std::vector<float>{16384, 16384, 16384, 0}));
+  }
+}
+
 // Without routed rows but for the second token's, and with expert 1 as the shared one.
 struct SharedLayer : UnitLayer {
   Floats weights{4, 1, {1, 1, 1, 1}};
@@ -153,6 +188,14 @@ TEST(Moe, NamesABadArgumentAndWritesNothing) {
             "masked_moe: counts has no data");
   EXPECT_EQ(refusal_after([](auto& each) { each.experts.activation.limit = 0; }),
             "masked_moe: the activation's limit must be positive, got 0");
+  EXPECT_EQ(refusal_after([](auto& each) {
+              each.experts.activation = SwiGlu{.limit = 7};
+              each.experts.activation_kind = ActivationKind::kGeGlu;
+            }),
+            "masked_moe: only SwiGLU takes a limit, alpha and up_offset, got 7, 1 and 0");
+  EXPECT_EQ(
+      refusal_after([](auto& each) { each.experts.activation_kind = ActivationKind::kRelu2; }),
+      "masked_moe: down must be [H, I] for a gate_up of [I, H] = [64, 64], got [64, 32]");
   EXPECT_EQ(refusal_after([](auto& each) { each.experts.down = each.experts.gate_up; }),
             "masked_moe: down must be [H, I] for a gate_up of [2 I, H] = [64, 64], got [64, 64]");
   EXPECT_EQ(refusal_after([](auto& each) {

@@ -1,8 +1,9 @@
 """The activation between an expert's two projections."""
 
 import dataclasses
+from typing import ClassVar
 
-from blockscale._checks import check_finite, check_positive
+from blockscale._checks import bad, check_choice, check_finite, check_positive
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +14,8 @@ class SwiGLU:
     """
 
     __module__ = "blockscale"  # as pickles name it
+
+    is_gated: ClassVar[bool] = True
 
     limit: float | None = None
     alpha: float = 1.0
@@ -25,4 +28,34 @@ class SwiGLU:
         check_finite("SwiGLU", "up_offset", self.up_offset)
 
 
+@dataclasses.dataclass(frozen=True)
+class GeGLU:
+    """gelu(gate) * up, as in Gemma. `approximate` is that of torch's gelu: "tanh" or "none"."""
+
+    __module__ = "blockscale"  # as pickles name it
+
+    is_gated: ClassVar[bool] = True
+
+    approximate: str = "tanh"
+
+    def __post_init__(self) -> None:
+        check_choice("GeGLU", "approximate", self.approximate, ("tanh", "none"))
+
+
+@dataclasses.dataclass(frozen=True)
+class ReLU2:
+    """relu(up) ** 2, as in Nemotron. There is no gate, so `gate_up` has only the I up rows."""
+
+    __module__ = "blockscale"  # as pickles name it
+
+    is_gated: ClassVar[bool] = False
+
+
+Activation = SwiGLU | GeGLU | ReLU2
+
 PLAIN_SWIGLU = SwiGLU()
+
+
+def check_activation(operation: str, activation: Activation) -> None:
+    if not isinstance(activation, (SwiGLU, GeGLU, ReLU2)):
+        raise bad(operation, "activation", "be a SwiGLU, a GeGLU or a ReLU2", activation)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from blockscale._checks import bad, check_choice, check_count, check_fits
-from blockscale._ops.activation import PLAIN_SWIGLU, SwiGLU
+from blockscale._ops.activation import PLAIN_SWIGLU, Activation, check_activation
 from blockscale._ops.holder import WeightHolder
 from blockscale._ops.moe import check_expert_shapes, masked_moe, moe, routed_moe
 from blockscale._ops.products import Weight
@@ -23,6 +23,8 @@ class Experts(torch.nn.Module):
 
     `layout` is the order of gate_up's rows and of its bias: "halves" or "interleaved". `shared` is
     `moe`'s, and is packed too. It casts, moves, saves and loads as `Linear` does.
+
+    If the activation has no gate, gate_up is [E, I, H], and `layout` does not apply.
     """
 
     __module__ = "blockscale"  # as pickles name it
@@ -36,7 +38,7 @@ class Experts(torch.nn.Module):
         *,
         layout: str = "halves",
         input_format: str | None = None,
-        activation: SwiGLU = PLAIN_SWIGLU,
+        activation: Activation = PLAIN_SWIGLU,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         first_expert: int = 0,
@@ -47,27 +49,29 @@ class Experts(torch.nn.Module):
         for name, w, _ in parts:
             if not isinstance(w, QTensor | PackedWeight):
                 raise bad("Experts", name, "be a QTensor or a PackedWeight", w)
-        check_expert_shapes("Experts", gate_up, down)
+        check_activation("Experts", activation)
+        check_expert_shapes("Experts", gate_up, down, activation.is_gated)
         for name, w, bias in parts:
             if bias is not None:
                 check_fits("Experts", f"{name}_bias", bias, w.shape[:2], w.device)
         check_choice("Experts", "layout", layout, ("halves", "interleaved"))
         if isinstance(gate_up, PackedWeight):
             layout = gate_up.spec.gate_up or layout
-        if not isinstance(activation, SwiGLU):
-            raise bad("Experts", "activation", "be a SwiGLU", activation)
         check_count("Experts", "first_expert", first_expert, 0)
         self.num_experts, self.hidden_size, self.intermediate_size = down.shape
         if shared is not None:
             self.shared_intermediate_size = check_shared(
-                "Experts", shared, self.hidden_size, down.device
+                "Experts", shared, self.hidden_size, down.device, activation.is_gated
             )
         self.activation = activation
         self.first_expert = first_expert
-        self.gate_up_proj = WeightHolder(gate_up, gate_up_bias, input_format, layout)
+        order, shared_order = (layout, "halves") if activation.is_gated else (None, None)
+        self.gate_up_proj = WeightHolder(gate_up, gate_up_bias, input_format, order)
         self.down_proj = WeightHolder(down, down_bias, input_format, None)
         if shared is not None:
-            self.shared_gate_up_proj = _hold_shared(shared[0], self.gate_up, input_format, "halves")
+            self.shared_gate_up_proj = _hold_shared(
+                shared[0], self.gate_up, input_format, shared_order
+            )
             self.shared_down_proj = _hold_shared(shared[1], self.down, input_format, None)
 
     @property

@@ -1,4 +1,4 @@
-"""The expert layer: gate and up projections, SwiGLU, and a down projection."""
+"""The expert layer: gate and up projections, an activation, and a down projection."""
 
 import math
 
@@ -16,11 +16,17 @@ from blockscale._checks import (
     check_tensor,
 )
 from blockscale._native import operator, ops
-from blockscale._ops.activation import PLAIN_SWIGLU, SwiGLU
+from blockscale._ops.activation import PLAIN_SWIGLU, Activation, GeGLU, SwiGLU, check_activation
 from blockscale._ops.linear import linear
 from blockscale._ops.products import as_index, check_operands, input_operand, make_output, row_hint
 from blockscale._ops.route import Router, route_arguments
-from blockscale._ops.shared_expert import Shared, SharedWeight, check_shared, shared_input_format
+from blockscale._ops.shared_expert import (
+    Shared,
+    SharedWeight,
+    check_packed_without_gate,
+    check_shared,
+    shared_input_format,
+)
 from blockscale._tensors.matrices import (
     as_matrix,
     as_output_matrix,
@@ -31,6 +37,8 @@ from blockscale._tensors.pack import PackedWeight, packed_operand
 from blockscale._tensors.qtensor import QTensor, as_operand
 
 _ACTIVATION_NUMBERS = {"bf16": 0, "fp8": 1, "nvfp4": 2}
+_GELU_NUMBERS = {"tanh": 1, "none": 2}
+_RELU2_NUMBER = 3
 _MOST_BYTES = 1 << 62
 
 _Arguments = tuple[Tensor | int | float | bool | None, ...]
@@ -49,7 +57,7 @@ def moe(
     weights: Tensor,
     ids: Tensor,
     *,
-    activation: SwiGLU = PLAIN_SWIGLU,
+    activation: Activation = PLAIN_SWIGLU,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     first_expert: int = 0,
@@ -68,6 +76,9 @@ def moe(
 
     `shared` is a dense expert, ([2 I', H], [H, I']), that every token takes with weight 1 and
     without `scale`. Its weights are QTensors, with the gate rows first, or packed.
+
+    If the activation has no gate, `gate_up` is [E, I, H] and packed without `gate_up=`, and the
+    shared expert's is [I', H].
     """
     experts = _expert_arguments("moe", gate_up, down, activation, gate_up_bias, down_bias)
     if shared is not None:
@@ -92,7 +103,7 @@ def routed_moe(
     router: Router,
     *,
     ids: Tensor | None = None,
-    activation: SwiGLU = PLAIN_SWIGLU,
+    activation: Activation = PLAIN_SWIGLU,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     first_expert: int = 0,
@@ -135,7 +146,7 @@ def masked_moe(
     down: PackedWeight,
     counts: Tensor,
     *,
-    activation: SwiGLU = PLAIN_SWIGLU,
+    activation: Activation = PLAIN_SWIGLU,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     expected_rows: int | None = None,
@@ -175,42 +186,52 @@ def moe_workspace_bytes(
     It does not depend on the number of experts, and stops growing near 2 GiB. A shared expert
     adds up to 512 MiB, and needs T rows even if k is 0.
     """
-    _check_weights("moe_workspace_bytes", gate_up, down)
+    _check_packed("moe_workspace_bytes", gate_up, down)
+    is_gated = gate_up.spec.rows != down.spec.columns
+    _check_weights("moe_workspace_bytes", gate_up, down, is_gated)
     check_count("moe_workspace_bytes", "rows", rows, 0, _MOST_BYTES)
     _, hidden, width = down.shape
     shared_width = 0
     if shared is not None:
-        shared_width = check_shared("moe_workspace_bytes", shared, hidden, down.device)
+        shared_width = check_shared("moe_workspace_bytes", shared, hidden, down.device, is_gated)
     return int(ops.moe_workspace_bytes(hidden, width, rows, shared_width))
 
 
-def _check_weights(operation: str, gate_up: PackedWeight, down: PackedWeight) -> None:
+def _check_packed(operation: str, gate_up: PackedWeight, down: PackedWeight) -> None:
     for name, w in (("gate_up", gate_up), ("down", down)):
         if not isinstance(w, PackedWeight):
             raise bad(operation, name, "be a PackedWeight (Experts takes QTensors)", w)
-    if gate_up.spec.gate_up is None:
+
+
+def _check_weights(
+    operation: str, gate_up: PackedWeight, down: PackedWeight, is_gated: bool
+) -> None:
+    if not is_gated:
+        check_packed_without_gate(operation, "gate_up", gate_up)
+    elif gate_up.spec.gate_up is None:
         raise ValueError(
             f"{operation}: gate_up must be packed with gate_up='halves' or 'interleaved', got None"
         )
     if down.spec.gate_up is not None:
         raise bad(operation, "down", "be packed without gate_up=", down.spec.gate_up)
-    check_expert_shapes(operation, gate_up, down)
+    check_expert_shapes(operation, gate_up, down, is_gated)
 
 
 def check_expert_shapes(
-    operation: str, gate_up: PackedWeight | QTensor, down: PackedWeight | QTensor
+    operation: str, gate_up: PackedWeight | QTensor, down: PackedWeight | QTensor, is_gated: bool
 ) -> None:
     shape = gate_up.shape
-    if len(shape) != 3 or shape[1] % 32 != 0 or 0 in shape[1:]:
+    parts, rows = (2, "2 I") if is_gated else (1, "I")
+    if len(shape) != 3 or shape[1] % (16 * parts) != 0 or 0 in shape[1:]:
         raise ValueError(
-            f"{operation}: gate_up must have shape [E, 2 I, H], with H and I positive multiples "
+            f"{operation}: gate_up must have shape [E, {rows}, H], with H and I positive multiples "
             f"of 16, got shape {list(shape)}"
         )
-    expected = (shape[0], shape[2], shape[1] // 2)
+    expected = (shape[0], shape[2], shape[1] // parts)
     if down.shape != expected:
         raise ValueError(
             f"{operation}: down must have shape {list(expected)} for gate_up of shape "
-            f"{list(shape)}, got shape {list(down.shape)}"
+            f"{list(shape)} = [E, {rows}, H], got shape {list(down.shape)}"
         )
     if down.device != gate_up.device:
         raise ValueError(
@@ -229,22 +250,28 @@ def _expert_arguments(
     operation: str,
     gate_up: PackedWeight,
     down: PackedWeight,
-    activation: SwiGLU,
+    activation: Activation,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
 ) -> _Arguments:
-    _check_weights(operation, gate_up, down)
-    if not isinstance(activation, SwiGLU):
-        raise bad(operation, "activation", "be a SwiGLU", activation)
+    check_activation(operation, activation)
+    _check_packed(operation, gate_up, down)
+    _check_weights(operation, gate_up, down, activation.is_gated)
     return (
         *_projection(operation, "gate_up", gate_up, gate_up_bias),
         *_projection(operation, "down", down, down_bias),
         down.spec.columns,
         gate_up.spec.gate_up == "halves",
-        math.inf if activation.limit is None else activation.limit,
-        activation.alpha,
-        activation.up_offset,
+        *_activation_arguments(activation),
     )
+
+
+def _activation_arguments(rule: Activation) -> _Arguments:
+    """The number of its ActivationKind, and the fields of a SwiGlu."""
+    if isinstance(rule, SwiGLU):
+        return 0, math.inf if rule.limit is None else rule.limit, rule.alpha, rule.up_offset
+    kind = _GELU_NUMBERS[rule.approximate] if isinstance(rule, GeGLU) else _RELU2_NUMBER
+    return kind, math.inf, 1.0, 0.0
 
 
 def _local_arguments(
@@ -270,7 +297,8 @@ def _shared_projection(
 def _shared_arguments(
     operation: str, shared: Shared, gate_up: PackedWeight, down: PackedWeight
 ) -> _Arguments:
-    width = check_shared(operation, shared, down.spec.rows, down.device)
+    is_gated = gate_up.spec.gate_up is not None
+    width = check_shared(operation, shared, down.spec.rows, down.device, is_gated)
     first, second = shared
     order = first.spec.gate_up if isinstance(first, PackedWeight) else None
     # Packing with either order interleaves FP4, and leaves FP8 as it is.

@@ -1,13 +1,14 @@
 """Routing and the expert layer."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from blockscale._checks import bad, check_choice
-from blockscale._ops.activation import PLAIN_SWIGLU, SwiGLU
+from blockscale._ops.activation import PLAIN_SWIGLU, Activation, GeGLU, ReLU2, check_activation
 from blockscale._tensors.qtensor import QTensor
 from blockscale.reference._quantize import dequantize, quantize_nvfp4, through_fp8
 
@@ -75,7 +76,7 @@ def masked_moe(
     *,
     layout: str = "halves",
     input_format: str | None = None,
-    activation: SwiGLU = PLAIN_SWIGLU,
+    activation: Activation = PLAIN_SWIGLU,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     out_dtype: torch.dtype = torch.float64,
@@ -98,7 +99,7 @@ def moe(
     *,
     layout: str = "halves",
     input_format: str | None = None,
-    activation: SwiGLU = PLAIN_SWIGLU,
+    activation: Activation = PLAIN_SWIGLU,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     first_expert: int = 0,
@@ -153,11 +154,22 @@ def _input_values(x: Tensor | QTensor, input_format: str | None) -> Tensor:
     return _rounded(dequantize(x), None if input_format in (None, "fp8") else "bf16")
 
 
-def _hidden(sums: Tensor, layout: str, rule: SwiGLU, input_format: str | None) -> Tensor:
+def _activated(sums: Tensor, layout: str, rule: Activation) -> Tensor:
+    if isinstance(rule, ReLU2):
+        return sums.relu().square()
     gate, up = sums.chunk(2, -1) if layout == "halves" else (sums[..., ::2], sums[..., 1::2])
+    if isinstance(rule, GeGLU):
+        # torch's own gelu cancels to zero where the gate is far below it.
+        if rule.approximate == "none":
+            return gate * (-gate / math.sqrt(2)).erfc() / 2 * up
+        return gate * (math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3)).sigmoid() * up
     if rule.limit is not None:
         gate, up = gate.clamp(max=rule.limit), up.clamp(-rule.limit, rule.limit)
-    h = gate * (rule.alpha * gate).sigmoid() * (up + rule.up_offset)
+    return gate * (rule.alpha * gate).sigmoid() * (up + rule.up_offset)
+
+
+def _hidden(sums: Tensor, layout: str, rule: Activation, input_format: str | None) -> Tensor:
+    h = _activated(sums, layout, rule)
     if input_format is None:
         return h
     return _rounded(h.bfloat16().double(), input_format, pow2_scales=False)
@@ -169,12 +181,13 @@ class _Layer:
     down: QTensor
     layout: str
     input_format: str | None
-    activation: SwiGLU
+    activation: Activation
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
 
     def input_values(self, x: Tensor | QTensor) -> Tensor:
         check_choice("reference", "layout", self.layout, ("halves", "interleaved"))
+        check_activation("reference", self.activation)
         return _input_values(x, self.input_format)
 
     def expert(self, e: int, x: Tensor) -> Tensor:

@@ -26,7 +26,8 @@ struct RowSource {
   }
 };
 
-// There is a token, and neither H nor I is zero.
+// There is a token, and neither H nor I is zero. Without a gate, every GateUpOrder is kInterleaved,
+// under which rows stay where they are.
 struct MoeProblem {
   Experts experts;
   int hidden = 0;
@@ -41,6 +42,11 @@ struct MoeProblem {
   int shared_width = 0;
   // If set, the routing's weights and ids are its results, which are still to be computed.
   std::optional<RouteArguments> router = std::nullopt;
+
+  // Of the first product, for an h of that many channels.
+  int64_t sum_columns(int64_t channels) const {
+    return channels * rows_per_channel(experts.activation_kind);
+  }
 };
 
 namespace cpu {
@@ -95,7 +101,7 @@ DType sum_type(const AnyExperts& experts) {
   return is_fp8 ? DType::kBFloat16 : DType::kFloat32;
 }
 
-// The most that a chunk may hold.
+// The most that a chunk may hold. There is room for gates, even if the activation has none.
 struct ChunkSize {
   RowSizes sizes;
   int64_t rows;
@@ -165,7 +171,7 @@ struct ExpertBuffers {
       : plan(memory.plan),
         x(staged_x(problem, problem.experts.gate_up.activations, memory)),
         sums{memory.middle, sum_type(problem.experts), problem.source.rows(),
-             int64_t{2} * problem.width, int64_t{2} * problem.width},
+             problem.sum_columns(problem.width), problem.sum_columns(problem.width)},
         h(staged_h(
             {problem.experts.down.activations, problem.width, memory.inner, memory.inner_scales})),
         results{memory.outer, DType::kBFloat16, problem.source.rows(), problem.hidden,

@@ -1,45 +1,16 @@
 // The arithmetic on single rows around the expert layer's two products.
 #pragma once
 
-#include <cmath>
-
 #include "blockscale/moe.h"
 #include "core/access.h"
+#include "core/moe/activation.h"
 #include "core/quantize/quantizer.h"
 
 namespace blockscale {
 
-// NaN passes through both.
-BS_INLINE float at_most(float value, float limit) {
-#ifdef __CUDA_ARCH__
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
-  return value;
-#else
-  return value > limit ? limit : value;
-#endif
-}
-
-BS_INLINE float swiglu(const SwiGlu& rule, float gate, float up) {
-  const float g = at_most(gate, rule.limit);
-  const float u = rule.up_offset - at_most(-at_most(up, rule.limit), rule.limit);
-#ifdef __CUDA_ARCH__
-  float sigmoid = g * (rule.alpha * -1.442695041F);
-  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
-#else
-  const float sigmoid = 1 / (1 + expf(-rule.alpha * g));
-#endif
-  return g * sigmoid * u;
-}
-
 // The place of a channel's gate row (0) or up row (1), among those of `width` channels.
 BS_INLINE int64_t gate_up_row(GateUpOrder order, int64_t width, int64_t channel, int part) {
   return order == GateUpOrder::kHalves ? part * width + channel : 2 * channel + part;
-}
-
-BS_INLINE float gate_up_bias(const MatrixView& bias, GateUpOrder order, int expert, int64_t channel,
-                             int part) {
-  if (bias.data == nullptr) return 0;
-  return load(bias, expert, gate_up_row(order, bias.columns / 2, channel, part));
 }
 
 // Under a limit, much of h may sit at its largest value. A power of two would round it all one way.

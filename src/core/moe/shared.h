@@ -21,7 +21,7 @@ struct SharedBuffers {
       : expert(shared),
         x(staged_x(problem, shared.gate_up.activations, memory)),
         sums{memory.shared_middle, sum_type(shared), problem.source.tokens,
-             int64_t{2} * problem.shared_width, int64_t{2} * problem.shared_width},
+             problem.sum_columns(problem.shared_width), problem.sum_columns(problem.shared_width)},
         h(staged_h({shared.down.activations, problem.shared_width, memory.shared_inner,
                     memory.shared_scales})),
         results{nullptr, DType::kBFloat16, problem.source.tokens, problem.hidden, problem.hidden},

@@ -77,7 +77,8 @@ class Chunk {
     const auto* x = std::get_if<MatrixView>(&problem_.x);
     return !source.is_masked && x != nullptr && x->dtype == DType::kBFloat16 &&
            rows_are_aligned(*x, 16) &&
-           plan::picks_rows(kernel, source.tokens, source.top_k(), problem_.width);
+           plan::picks_rows(kernel, source.tokens, source.top_k(),
+                            static_cast<int>(problem_.sum_columns(problem_.width) / 2));
   }
 
   // The list lies in the room for block scales, which such an x lacks. It takes half at most.

@@ -6,20 +6,22 @@ namespace blockscale::gpu {
 namespace {
 
 struct Activation {
+  ActivationKind kind;
   SwiGlu rule;
   GateUpOrder order;
   MatrixView bias;
   GateUpOrder bias_order;
 };
 
-// Adds the gate and up values of 16 channels, from one row of `matrix`.
+// Adds the gate and up values of 16 channels, from one row of `matrix`. Without a gate, both are
+// the ups.
 __device__ __forceinline__ void add_gate_up(const MatrixView& matrix, int row, GateUpOrder order,
-                                            int channel, float (&sums)[2][kChunk]) {
-  const bool is_halves = order == GateUpOrder::kHalves;
+                                            bool has_gate, int channel, float (&sums)[2][kChunk]) {
+  const bool is_halves = order == GateUpOrder::kHalves || !has_gate;
+  const int64_t first_up = has_gate ? matrix.columns / 2 : 0;
   float values[2][kChunk];
   load_chunk<false>(matrix, row, is_halves ? channel : 2 * channel, values[0]);
-  load_chunk<false>(matrix, row, is_halves ? matrix.columns / 2 + channel : 2 * channel + kChunk,
-                    values[1]);
+  load_chunk<false>(matrix, row, is_halves ? first_up + channel : 2 * channel + kChunk, values[1]);
   BS_UNROLL
   for (int i = 0; i < 2 * kChunk; ++i)
     sums[i % 2][i / 2] += is_halves ? values[i % 2][i / 2] : values[i / kChunk][i % kChunk];
@@ -41,12 +43,18 @@ __device__ __forceinline__ void activate_row(const MatrixView& sums, const Activ
   const auto load_values = [&](int channel, float(&values)[kChunk]) {
     float parts[2][kChunk] = {};
     if (channel < out.columns) {
-      add_gate_up(sums, row, activation.order, channel, parts);
-      if (has_bias) add_gate_up(activation.bias, expert, activation.bias_order, channel, parts);
+      const bool has_gate = is_gated(activation.kind);
+      add_gate_up(sums, row, activation.order, has_gate, channel, parts);
+      if (has_bias)
+        add_gate_up(activation.bias, expert, activation.bias_order, has_gate, channel, parts);
     }
+    with_activation(activation.kind, [&]<ActivationKind kKind>() {
+      BS_UNROLL
+      for (int i = 0; i < kChunk; ++i)
+        values[i] = activate<kKind>(activation.rule, parts[0][i], parts[1][i]);
+    });
     BS_UNROLL
-    for (int i = 0; i < kChunk; ++i)
-      values[i] = bf16_to_float(float_to_bf16(swiglu(activation.rule, parts[0][i], parts[1][i])));
+    for (float& value : values) value = bf16_to_float(float_to_bf16(value));
   };
   stage_row(out, 1, load_values, OneRow{row});
 }
@@ -109,7 +117,8 @@ void stage_hidden(const Stream& stream, const MoeProblem& problem, const ExpertB
            buffers.h);
   } else {
     launch(stream, activate_kernel, grid, source, buffers.plan, read_only(buffers.sums),
-           {experts.activation, experts.weight_order, experts.gate_up.bias, experts.bias_order},
+           {experts.activation_kind, experts.activation, experts.weight_order, experts.gate_up.bias,
+            experts.bias_order},
            buffers.h);
   }
 }
@@ -122,7 +131,8 @@ void stage_shared_hidden(const Stream& stream, const MoeProblem& problem,
                   row_threads(larger(shared.h.columns, routed.out.columns))};
   const GateUpOrder order = shared.expert.weight_order;
   launch(stream, activate_shared_kernel, grid, read_only(shared.sums),
-         {problem.experts.activation, order, {}, order}, shared.h, routed);
+         {problem.experts.activation_kind, problem.experts.activation, order, {}, order}, shared.h,
+         routed);
 }
 
 }  // namespace blockscale::gpu

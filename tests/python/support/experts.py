@@ -34,8 +34,9 @@ class Layer:
     options: dict = dataclasses.field(default_factory=dict)
 
     def __post_init__(self):
+        order = self.layout if _is_gated(self.options) else None
         self.packed = (
-            bs.pack(self.gate_up, input_format=self.input_format, gate_up=self.layout),
+            bs.pack(self.gate_up, input_format=self.input_format, gate_up=order),
             bs.pack(self.down, input_format=self.input_format),
         )
 
@@ -103,6 +104,10 @@ class Layer:
         assert median <= (0.04 if is_fp8 else typical), f"the median row is off by {median}"
 
 
+def _is_gated(options):
+    return options.get("activation", bs.SwiGLU).is_gated
+
+
 def reshuffled(x):
     """x, and then x with its columns in ever new orders."""
     yield x
@@ -124,10 +129,11 @@ def _unit_variance(format, *shape, device):
 
 def random_layer(pairing, experts, hidden, width, device, layout="halves", biases=False, **options):
     format, input_format = pairing
+    rows = 2 * width if _is_gated(options) else width
     if biases:
-        options["gate_up_bias"] = torch.randn(experts, 2 * width, device=device).bfloat16()
+        options["gate_up_bias"] = torch.randn(experts, rows, device=device).bfloat16()
         options["down_bias"] = torch.randn(experts, hidden, device=device)
-    gate_up = _unit_variance(format, experts, 2 * width, hidden, device=device)
+    gate_up = _unit_variance(format, experts, rows, hidden, device=device)
     down = _unit_variance(format, experts, hidden, width, device=device)
     return Layer(gate_up, down, input_format, layout, options)
 

@@ -7,8 +7,8 @@ from support.common import randn
 from support.experts import random_layer, random_routing
 
 
-def random_shared(format, hidden, width, device):
-    layer = random_layer((format, "bf16"), 1, hidden, width, device)
+def random_shared(format, hidden, width, device, **options):
+    layer = random_layer((format, "bf16"), 1, hidden, width, device, **options)
     return layer.gate_up[0], layer.down[0]
 
 

@@ -1,14 +1,28 @@
-// The expert kernel's epilogue: SwiGLU after gate and up, and only the scales after down.
+// The expert kernel's epilogue: the activation after gate and up, and only the scales after down.
 //
-// A thread's sums[4 * j + 2 * r + t] is for weight row 2 * (thread / 4) + r, which is a channel's
-// gate or up row, and for row 8 * j + 2 * (thread % 4) + t of the tile. Narrow kernels store from
-// there. Broad ones turn 32 rows at a time in shared memory, and store 16 bytes a thread.
+// A thread's sums[4 * j + 2 * r + t] is for weight row 2 * (thread / 4) + r, and for row
+// 8 * j + 2 * (thread % 4) + t of the tile. With a gate, that pair of weight rows makes one column,
+// and otherwise two. Narrow kernels store from there. Broad ones turn 32 rows at a time in shared
+// memory, and store 16 bytes a thread.
 #pragma once
 
 #include "cuda/device/pairs.cuh"
 #include "cuda/moe/sm90/config.cuh"
 
 namespace blockscale::gpu::sm90 {
+
+// What becomes of the sums. Each ending has its own copy of the stores, and a launch runs only one.
+struct PlainEnding {
+  static constexpr bool kActivates = false;
+  static constexpr bool kIsGated = false;
+};
+
+template <ActivationKind kActivation>
+struct ActivatedEnding {
+  static constexpr ActivationKind kKind = kActivation;
+  static constexpr bool kActivates = true;
+  static constexpr bool kIsGated = is_gated(kKind);
+};
 
 template <class C>
 class ExpertEpilogue {
@@ -29,17 +43,25 @@ class ExpertEpilogue {
       const float factor = slab::decode_factor(C::kMayBeExtreme && slot_.footer.is_extreme != 0);
       factors_ = {factors_.x * factor, factors_.y * factor};
     }
-    if constexpr (C::kIsNarrow) {
-      params_.activates ? store_direct<true>(sums) : store_direct<false>(sums);
-    } else {
-      params_.activates ? store_staged<true>(shared, turn, sums)
-                        : store_staged<false>(shared, turn, sums);
-    }
+    if (!params_.activates) return store<PlainEnding>(shared, turn, sums);
+    with_activation(params_.activation_kind, [&]<ActivationKind kKind>() {
+      store<ActivatedEnding<kKind>>(shared, turn, sums);
+    });
   }
 
  private:
+  template <class Ending>
+  __device__ __forceinline__ void store(ExpertStorage<C>& shared, int& turn,
+                                        const typename C::Sums& sums) const {
+    if constexpr (C::kIsNarrow) {
+      store_direct<Ending>(sums);
+    } else {
+      store_staged<Ending>(shared, turn, sums);
+    }
+  }
+
   __device__ int slab() const { return slot_.work.first_slab + slab_; }
-  __device__ int channel() const { return slab() * slab::kRowPairs + me_.thread / 4; }
+  __device__ int row_pair() const { return slab() * slab::kRowPairs + me_.thread / 4; }
 
   __device__ uint16_t* out_row(int row) const { return slot_.out + row * params_.out_stride; }
 
@@ -48,50 +70,58 @@ class ExpertEpilogue {
     BS_UNROLL
     for (int part = 0; part < 2; ++part) {
       bias_bits_[part] = load_bits(params_.bias, slot_.work.tile.expert,
-                                   gate_up_row(params_.bias_order, params_.channels,
-                                               smaller(channel(), params_.channels - 1), part));
+                                   gate_up_row(params_.bias_order, params_.row_pairs,
+                                               smaller(row_pair(), params_.row_pairs - 1), part));
     }
   }
 
-  // The results of rows 8 * j on. Activated, one pair holds both rows' h; else there is a pair for
-  // each row.
-  template <bool kActivates>
-  __device__ uint2 finish(const typename C::Sums& sums, int j, float2 bias) const {
+  // The results of rows 8 * j on. With a gate, one pair holds both rows' h; else there is a pair
+  // for each row.
+  template <class Ending>
+  __device__ uint2 finish(const typename C::Sums& sums, int j, float2 bias, uint32_t mask) const {
     const float* quad = &sums[4 * j];
     const auto value = [&](int r, int t) {
       return fmaf(quad[2 * r + t], r == 0 ? factors_.x : factors_.y, r == 0 ? bias.x : bias.y);
     };
-    if (!kActivates)
-      return {bf16_pair(value(0, 0), value(1, 0)), bf16_pair(value(0, 1), value(1, 1))};
-    const auto h = [&](int t) { return swiglu(params_.activation, value(0, t), value(1, t)); };
-    return {bf16_pair(h(0), h(1)), 0};
+    const auto result = [&](int r, int t) {
+      if constexpr (Ending::kActivates) {
+        return activate<Ending::kKind>(params_.activation, value(0, t), value(r, t));
+      } else {
+        return value(r, t);
+      }
+    };
+    if (Ending::kIsGated) return {bf16_pair(result(1, 0), result(1, 1)) & mask, 0};
+    return {bf16_pair(result(0, 0), result(1, 0)) & mask,
+            bf16_pair(result(0, 1), result(1, 1)) & mask};
   }
 
-  template <bool kActivates>
+  template <class Ending>
   __device__ float2 bias() const {
-    if (!kActivates) return {0, 0};
+    if (!Ending::kActivates) return {0, 0};
     return {element_to_float(params_.bias.dtype, bias_bits_[0]),
             element_to_float(params_.bias.dtype, bias_bits_[1])};
   }
 
-  __device__ uint32_t channel_mask() const { return channel() < params_.channels ? ~0U : 0; }
+  template <class Ending>
+  __device__ uint32_t padding_mask() const {
+    return !Ending::kActivates || row_pair() < params_.row_pairs ? ~0U : 0;
+  }
 
-  template <bool kActivates>
+  template <class Ending>
   __device__ void store_direct(const typename C::Sums& sums) const {
-    const int column = kActivates ? channel() : 2 * channel();
+    const int column = Ending::kIsGated ? row_pair() : 2 * row_pair();
     const int rows = slot_.work.tile.rows;
     const int mine = column < params_.out_columns ? rows - me_.thread % 4 * 2 : 0;
-    const float2 terms = bias<kActivates>();
-    const uint32_t mask = channel_mask();
+    const float2 terms = bias<Ending>();
+    const uint32_t mask = padding_mask<Ending>();
     uint16_t* at = out_row(me_.thread % 4 * 2) + column;
     BS_UNROLL
     for (int j = 0; j < C::kMostRows / 8; ++j, at += 8 * params_.out_stride) {
       if (8 * j >= rows) break;
-      const uint2 pairs = finish<kActivates>(sums, j, terms);
-      if constexpr (kActivates) {
-        store_if(8 * j < mine, at, static_cast<uint16_t>(pairs.x & mask));
-        store_if(8 * j + 1 < mine, at + params_.out_stride,
-                 static_cast<uint16_t>((pairs.x & mask) >> 16));
+      const uint2 pairs = finish<Ending>(sums, j, terms, mask);
+      if constexpr (Ending::kIsGated) {
+        store_if(8 * j < mine, at, static_cast<uint16_t>(pairs.x));
+        store_if(8 * j + 1 < mine, at + params_.out_stride, static_cast<uint16_t>(pairs.x >> 16));
       } else {
         store_if(8 * j < mine, at, pairs.x);
         store_if(8 * j + 1 < mine, at + params_.out_stride, pairs.y);
@@ -99,23 +129,23 @@ class ExpertEpilogue {
     }
   }
 
-  // Staged rows of h have 64 bytes, so two of them make one row of a shared tile.
-  template <bool kActivates>
+  // With a gate, staged rows have 64 bytes, so two of them make one row of a shared tile.
+  template <bool kIsGated>
   static __device__ int staged_offset(int row, int byte) {
-    if (!kActivates) return shared_tile::byte_offset(row, byte);
+    if (!kIsGated) return shared_tile::byte_offset(row, byte);
     return row * 64 + (byte ^ row / 2 % 4 * 16);
   }
 
-  template <bool kActivates>
+  template <class Ending>
   __device__ void store_staged(ExpertStorage<C>& shared, int& turn,
                                const typename C::Sums& sums) const {
-    constexpr int kLanes = kActivates ? 4 : 8;  // that store one row
+    constexpr int kLanes = Ending::kIsGated ? 4 : 8;  // that store one row
     constexpr int kPassRows = kWarpgroupThreads / kLanes;
     const int column = (slab() * kLanes + me_.thread % kLanes) * 8;
     const int rows = slot_.work.tile.rows;
     const int mine = column < params_.out_columns ? rows - me_.thread / kLanes : 0;
-    const float2 terms = bias<kActivates>();
-    const uint32_t mask = channel_mask();
+    const float2 terms = bias<Ending>();
+    const uint32_t mask = padding_mask<Ending>();
     uint16_t* at = out_row(me_.thread / kLanes) + column;
     BS_UNROLL
     for (int first = 0; first < C::kMostRows; first += C::kStagedRows) {
@@ -125,22 +155,22 @@ class ExpertEpilogue {
       uint32_t matrices[4] = {};
       BS_UNROLL
       for (int j = 0; j < smaller(4, (C::kMostRows - first) / 8); ++j) {
-        const uint2 pairs = finish<kActivates>(sums, first / 8 + j, terms);
-        matrices[j] = pairs.x & mask;
+        const uint2 pairs = finish<Ending>(sums, first / 8 + j, terms, mask);
+        matrices[j] = pairs.x;
         BS_UNROLL
-        for (int t = 0; t < (kActivates ? 0 : 2); ++t) {
+        for (int t = 0; t < (Ending::kIsGated ? 0 : 2); ++t) {
           const int offset = staged_offset<false>(me_.thread % 4 * 2 + t, me_.thread / 4 * 4);
           *reinterpret_cast<uint32_t*>(buffer + j * shared_tile::kAlignment + offset) =
               t == 0 ? pairs.x : pairs.y;
         }
       }
-      if constexpr (kActivates) {
+      if constexpr (Ending::kIsGated) {
         store_matrices_transposed(
             buffer + staged_offset<true>(lane_index(), me_.thread / kWarpThreads * 16), matrices);
       }
       named_barrier(1 + me_.warpgroup, kWarpgroupThreads);
       const uint8_t* staged =
-          buffer + staged_offset<kActivates>(me_.thread / kLanes, me_.thread % kLanes * 16);
+          buffer + staged_offset<Ending::kIsGated>(me_.thread / kLanes, me_.thread % kLanes * 16);
       BS_UNROLL
       for (int row = 0; row < C::kStagedRows;
            row += kPassRows, at += kPassRows * params_.out_stride)

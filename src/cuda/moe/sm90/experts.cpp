@@ -80,9 +80,10 @@ void ExpertLaunch::gate_up(const plan::ExpertKernel& kernel, const ListedRows* l
   out.columns = out.row_stride;
   const Experts& experts = problem.experts;
   ExpertParams params =
-      make_params(*this, kernel, experts.gate_up, buffers.x, out, 2 * out.columns);
+      make_params(*this, kernel, experts.gate_up, buffers.x, out, problem.sum_columns(out.columns));
   params.activates = true;
-  params.channels = problem.width;
+  params.activation_kind = experts.activation_kind;
+  params.row_pairs = static_cast<int>(problem.sum_columns(problem.width) / 2);
   params.activation = experts.activation;
   params.bias = experts.gate_up.bias;
   params.bias_order = experts.bias_order;

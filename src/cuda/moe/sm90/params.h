@@ -51,7 +51,8 @@ struct ExpertParams {
   int out_columns;
 
   bool activates;
-  int channels;  // the columns beyond them are set to zero
+  ActivationKind activation_kind;
+  int row_pairs;  // of the weight; the columns beyond theirs are set to zero
   SwiGlu activation;
   MatrixView bias;
   GateUpOrder bias_order;

@@ -58,7 +58,8 @@ std::optional<plan::ThinMoePlan> find_plan(const Stream& stream, const Options& 
   const RowSource& source = problem.source;
   const std::optional<RouteArguments>& router = problem.router;
   if (options.batch_invariant || source.is_masked || source.experts == 0 ||
-      !has_thin_formats(problem) || (router && !is_thin(*router))) {
+      problem.experts.activation_kind != ActivationKind::kSwiGlu || !has_thin_formats(problem) ||
+      (router && !is_thin(*router))) {
     return std::nullopt;
   }
   const bool chooses = router && router->given_ids.data == nullptr;
