@@ -40,6 +40,15 @@ CUtensorMap encode(const void* data, CUtensorMapDataType type, CUtensorMapSwizzl
   return map;
 }
 
+std::array<Dimension, 4> row_pair_dimensions(const ByteStack& matrix, bool is_halves) {
+  const int64_t pairs = matrix.rows / 2;
+  const int64_t pair_stride = (is_halves ? 1 : 2) * matrix.row_stride;
+  return {{{matrix.columns, shared_tile::kRowBytes, 1},
+           {8, 8, pair_stride},
+           {2, 2, (is_halves ? pairs : 1) * matrix.row_stride},
+           {pairs / 8, slab::kRowPairs / 8, 8 * pair_stride}}};
+}
+
 }  // namespace
 
 ByteStack::ByteStack(const MatrixView& first, int64_t count, int64_t element_step)
@@ -69,12 +78,13 @@ bool ByteStack::suits_tma() const {
          suits(matrices, step);
 }
 
-CUtensorMap matrix_map(const ByteStack& stack, int box_rows, Fetch fetch) {
+CUtensorMap matrix_map(const ByteStack& stack, int box_rows, Fetch fetch, bool is_half_wide) {
+  const int box_bytes = shared_tile::kRowBytes / (is_half_wide ? 2 : 1);
   return encode<3>(
       stack.data,
       stack.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8,
-      CU_TENSOR_MAP_SWIZZLE_128B, fetch,
-      {{{stack.columns, shared_tile::kRowBytes / stack.element_bytes, stack.element_bytes},
+      is_half_wide ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B, fetch,
+      {{{stack.columns, box_bytes / stack.element_bytes, stack.element_bytes},
         {stack.rows, box_rows, stack.row_stride},
         {stack.matrices, 1, stack.step}}});
 }
@@ -100,14 +110,15 @@ CUtensorMap row_octet_map(const void* data, int64_t rows, int64_t row_bytes, int
 }
 
 CUtensorMap row_pair_map(const ByteStack& matrix, bool is_halves) {
-  const int64_t pairs = matrix.rows / 2;
-  const int64_t pair_stride = (is_halves ? 1 : 2) * matrix.row_stride;
-  return encode<4>(matrix.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_SWIZZLE_128B,
+  return encode(matrix.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_SWIZZLE_128B,
+                Fetch::kTwoLines, row_pair_dimensions(matrix, is_halves));
+}
+
+CUtensorMap row_pair_stack_map(const ByteStack& stack, bool is_halves) {
+  const auto [columns, pairs, parts, octets] = row_pair_dimensions(stack, is_halves);
+  return encode<5>(stack.data, CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_SWIZZLE_128B,
                    Fetch::kTwoLines,
-                   {{{matrix.columns, shared_tile::kRowBytes, 1},
-                     {8, 8, pair_stride},
-                     {2, 2, (is_halves ? pairs : 1) * matrix.row_stride},
-                     {pairs / 8, slab::kRowPairs / 8, 8 * pair_stride}}});
+                   {{columns, pairs, parts, octets, {stack.matrices, 1, stack.step}}});
 }
 
 // A box spans at most 256 elements a dimension, so a unit is described as 8-byte words.

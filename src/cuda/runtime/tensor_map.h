@@ -27,8 +27,9 @@ struct ByteStack {
 // How much of a row a miss brings into the L2. Two lines suit kernels that memory bounds.
 enum class Fetch : uint8_t { kOneLine, kTwoLines };
 
-// In swizzled boxes that are 128 bytes wide.
-CUtensorMap matrix_map(const ByteStack& stack, int box_rows, Fetch fetch = Fetch::kTwoLines);
+// In swizzled boxes that are 128 bytes wide, or half of that.
+CUtensorMap matrix_map(const ByteStack& stack, int box_rows, Fetch fetch = Fetch::kTwoLines,
+                       bool is_half_wide = false);
 
 // In boxes of whole rows, which are not swizzled.
 CUtensorMap plain_map(const ByteStack& stack, int box_rows);
@@ -42,6 +43,9 @@ CUtensorMap row_octet_map(const void* data, int64_t rows, int64_t row_bytes, int
 // 32 pairs, and lands as wgmma's A operand with a pair in each thread, like a packed slab. Its
 // corner is (column, 0, 0, first pair / 8).
 CUtensorMap row_pair_map(const ByteStack& matrix, bool is_halves);
+
+// The same for a stack, whose matrix is a fifth coordinate.
+CUtensorMap row_pair_stack_map(const ByteStack& stack, bool is_halves);
 
 // Packed weights, in boxes of whole units.
 CUtensorMap slab_map(const PackedView& first, int64_t count, int64_t step, int box_slabs,

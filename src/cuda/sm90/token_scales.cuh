@@ -13,10 +13,15 @@ __device__ __forceinline__ int scale_place(int token) {
   return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2;
 }
 
-// sums += part * its token's scale, for weight slabs.
+// A thread's sums[i] is for its row i / 2 % 2.
+__device__ __forceinline__ float of_sum(float2 rows, int i) {
+  return i / 2 % 2 == 0 ? rows.x : rows.y;
+}
+
+// sums += part * its token's scale * its row's, for weight slabs.
 template <class C>
 __device__ __forceinline__ void add_scaled(const typename C::Sums& part, const float* scales,
-                                           typename C::Sums& sums) {
+                                           typename C::Sums& sums, float2 rows = {1, 1}) {
   BS_UNROLL
   for (int first = 0; first < C::kWidth / 2; first += 8) {
     const float4 four = reinterpret_cast<const float4*>(scales)[first / 2 + lane_index() % 4];
@@ -25,7 +30,7 @@ __device__ __forceinline__ void add_scaled(const typename C::Sums& part, const f
     for (int s = 0; s < C::kSlabs; ++s) {
       BS_UNROLL
       for (int i = first; i < smaller(first + 8, C::kWidth / 2); ++i)
-        sums[s][i] = fmaf(part[s][i], mine[i / 4 % 2 * 2 + i % 2], sums[s][i]);
+        sums[s][i] = fmaf(part[s][i], mine[i / 4 % 2 * 2 + i % 2] * of_sum(rows, i), sums[s][i]);
     }
   }
 }

@@ -125,8 +125,36 @@ def test_the_scales_of_both_sides_may_cancel(gpu, power, block, m):
     assert (bs.linear(x, w, out_dtype=F32) == 320 * w.data[0, 0].item()).all()
 
 
-def test_batch_invariant_rows_depend_on_nothing_else(gpu, blocks):
-    w = blocks.prepare(bs.quantize_fp8(randn(4096, 2080, device=gpu), block=blocks.weight))
+@pytest.mark.parametrize("block", [(128, 128), (1, 32)])
+@pytest.mark.parametrize("m", [4, 1000])
+def test_a_bfloat16_x_meets_scales_of_any_size_and_sign(device, block, m):
+    w = random_fp8(136, 1024, device=device, block=block)
+    count = w.scales.shape[1]
+    factors = torch.tensor([1, 0, -1, 2.0**-100, 2.0**100, 0, 2.0**-60, 1], device=device)
+    w.scales *= factors.repeat_interleave(count // 8)
+    x = randn(m, 1024, device=device) / factors.where(factors != 0, 1).repeat_interleave(128)
+    x = x.bfloat16()
+    got = bs.linear(x, bs.pack(w, input_format="bf16"), out_dtype=F32)
+    assert_product(got, x, w, input_format="bf16")
+
+
+@pytest.mark.parametrize("m", [4, 1000])
+def test_a_scale_of_nan_reaches_only_its_row(device, m):
+    w = unit_fp8(70, 512, device=device)
+    w.scales[5, 1] = NAN
+    x = torch.ones(m, 512, device=device, dtype=torch.bfloat16)
+    got = bs.linear(x, bs.pack(w, input_format="bf16"))
+    assert got[:, 5].isnan().all()
+    assert (got[:, :5] == 512).all()
+    assert (got[:, 6:] == 512).all()
+
+
+@pytest.mark.parametrize("e8m0", [False, True])
+def test_batch_invariant_rows_depend_on_nothing_else(gpu, blocks, e8m0):
+    w = bs.quantize_fp8(randn(4096, 2080, device=gpu), block=blocks.weight, pow2_scales=e8m0)
+    if e8m0:
+        w = bs.QTensor("fp8", w.data, w.scales.to(torch.float8_e8m0fnu), None, blocks.weight)
+    w = blocks.prepare(w)
     x = randn(4000, 2080, device=gpu)
     x = x if blocks.x is None else bs.quantize_fp8(x, block=(1, blocks.x))
     with bs.options(batch_invariant=True):

@@ -36,11 +36,13 @@ struct Config {
   static constexpr int kWidth = tile().width();
   static constexpr int kWarpgroups = tile().warpgroups;
   static constexpr int kSlabs = tile().slabs;
-  static constexpr int kStageK = tile().stage_k;
+  static constexpr int kStageParts = plan::stage_parts(kPairing, tile());
+  static constexpr int kStageK = tile().stage_k / kStageParts;
   static constexpr int kBlocksPerSm = tile().blocks_per_sm;
   static constexpr int kBoxColumns = shared_tile::kRowBytes / (kIsFp8 ? 1 : 2);
   static constexpr int kStageBoxes = kStageK / kBoxColumns;
-  static constexpr int kWeightBoxes = kWidens ? kStageBoxes / 2 : kStageBoxes;
+  static constexpr int kWeightRowBytes = shared_tile::kRowBytes / kStageParts;  // in a box
+  static constexpr int kWeightBoxes = kWidens ? kStageK / kWeightRowBytes : kStageBoxes;
   static constexpr int kStageUnits = kStageK / slab::kUnitK;
   static constexpr int kRowBlocks = kJoinsScales ? ceil_div(kRows, 128) : 1;  // of weight scales
 
@@ -84,7 +86,7 @@ struct Config {
   using Box = uint8_t[kTokens * shared_tile::kRowBytes];  // of x, or of the output
   using StageX = Box[kStageBoxes];
   using StageWeights = std::conditional_t<kIsPacked, Unit[kWarpgroups * kSlabs][kStageUnits],
-                                          uint8_t[kWeightBoxes][kRows * shared_tile::kRowBytes]>;
+                                          uint8_t[kWeightBoxes][kRows * kWeightRowBytes]>;
   static constexpr uint32_t kStageBytes = sizeof(StageX) + sizeof(StageWeights);
 
   // Scales travel in chunks of this many blocks of K. Each is the product of a token's scale and

@@ -53,7 +53,6 @@ __device__ __forceinline__ void consume_token_slabs(const GemmParams& params,
 template <class C>
 __device__ __forceinline__ void multiply_by_rows(const GemmParams& params, SharedStorage<C>& shared,
                                                  const Work& work, Consumer me,
-                                                 const WidenedTurns<C>& turns,
                                                  plan::StageRange range,
                                                  RingPosition<C::kStages>& position,
                                                  ScaleReader<C>& scales, typename C::Sums& sums) {
@@ -61,11 +60,7 @@ __device__ __forceinline__ void multiply_by_rows(const GemmParams& params, Share
   const RowScaleSource rows{params, work, me, first_column_of<C>(params, range.begin),
                             stages * C::kStageK};
   if constexpr (C::kWidens) {
-    if (params.weight_shift == 7) {
-      multiply_widened<1>(shared, me, turns, stages, position, rows, sums);
-    } else {
-      multiply_widened<4>(shared, me, turns, stages, position, rows, sums);
-    }
+    multiply_widened(shared, me, position, rows, sums);
   } else if constexpr (!C::kIsFine) {
     multiply_row_scaled(shared, me, stages, position, scales, rows, sums);
   } else if (params.scale_shift == 7) {
@@ -78,11 +73,10 @@ __device__ __forceinline__ void multiply_by_rows(const GemmParams& params, Share
 template <class C>
 __device__ __forceinline__ void consume_weight_slabs(const GemmParams& params,
                                                      SharedStorage<C>& shared, Consumer me) {
-  const plan::StageRange stages = my_stages(params);
+  const plan::StageRange stages = my_stages<C>(params);
   RingPosition<C::kStages> position;
   ScaleReader<C> scales(shared);
   const Exchange<C> exchange(shared, params.exchange);
-  const WidenedTurns<C> turns(me.warpgroup);
   wait_for_inputs(params);
   for_each_work(shared, [&](const Work& work) {
     typename C::Sums sums;
@@ -92,7 +86,7 @@ __device__ __forceinline__ void consume_weight_slabs(const GemmParams& params,
     const bool is_extreme =
         C::kMayBeExtreme && __any_sync(~0U, footer_of(params, work.group)->is_extreme != 0);
     if constexpr (C::kHasRowScales) {
-      multiply_by_rows(params, shared, work, me, turns, stages, position, scales, sums);
+      multiply_by_rows(params, shared, work, me, stages, position, scales, sums);
     } else if constexpr (!C::kIsPacked && !C::kIsFp8) {
       multiply_plain(shared, me, stages.end - stages.begin, position, sums);
     } else if constexpr (!C::kIsPacked) {
@@ -107,7 +101,6 @@ __device__ __forceinline__ void consume_weight_slabs(const GemmParams& params,
     epilogue.run(shared, is_extreme, sums);
     return true;
   });
-  turns.end();
   if (me.thread == 0) wait_for_staged_stores();
 }
 
@@ -144,7 +137,7 @@ __global__ void __maxnreg__(C::kRegisters) gemm_kernel(const __grid_constant__ G
   const int warp = uniform(threadIdx.x / kWarpThreads);
   initialize(params, shared, warp);
   LoaderStart start;
-  if (warp == C::kWarps) start.find(params);
+  if (warp == C::kWarps) start.find<C>(params);
   __syncthreads();
   if constexpr (!C::kHasTokenSlabs) Exchange<C>(shared, params.exchange).begin();
   if (warp >= C::kWarps) {

@@ -114,7 +114,8 @@ void describe_x(const Gemm& gemm, Fetch fetch, GemmParams& params) {
   }
 }
 
-void describe_weights(const Gemm& gemm, const plan::Tile& tile, Fetch fetch, GemmParams& params) {
+void describe_weights(const Gemm& gemm, Pairing pairing, const plan::Tile& tile, Fetch fetch,
+                      GemmParams& params) {
   const int64_t step = gemm.weight_steps.data;
   params.weights_stacked = step != 0 ? 1 : 0;
   if (const auto* packed = std::get_if<PackedView>(&gemm.weight)) {
@@ -123,13 +124,13 @@ void describe_weights(const Gemm& gemm, const plan::Tile& tile, Fetch fetch, Gem
     params.footer = reinterpret_cast<const char*>(slab::footer(*packed));
     params.footer_step = step;
   } else {
-    params.weights = matrix_map(weight_stack(gemm), tile.rows(), fetch);
+    params.weights =
+        matrix_map(weight_stack(gemm), tile.rows(), fetch, plan::stage_parts(pairing, tile) == 2);
     if (params.few_tokens > 0 && tile.form == plan::Form::kTokenSlabs)
       params.few_weights = matrix_map(weight_stack(gemm), tile.rows(), Fetch::kTwoLines);
     if (const auto* fp8 = std::get_if<Fp8View>(&gemm.weight)) {
       params.weight_scales = scale_grid(*fp8, gemm.weight_steps);
       params.fp8_weight = *fp8;
-      params.weight_shift = column_shift(*fp8);
     }
   }
 }
@@ -183,7 +184,7 @@ void linear(const Stream& stream, const Gemm& gemm, Pairing pairing, const plan:
   const Fetch fetch =
       tile.form == plan::Form::kTokenSlabs && !is_memory_bound ? Fetch::kOneLine : Fetch::kTwoLines;
   describe_x(gemm, fetch, params);
-  describe_weights(gemm, tile, fetch, params);
+  describe_weights(gemm, pairing, tile, fetch, params);
   if (plan.staged) {
     const bool by_warps = tile.form == plan::Form::kTokenSlabs;
     params.out = matrix_map(out_stack(gemm), by_warps ? 16 : plan.schedule.tiling.tile_tokens);

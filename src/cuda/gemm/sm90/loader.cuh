@@ -16,8 +16,10 @@
 namespace blockscale::gpu::sm90 {
 
 // The grid is (split, clusters).
+template <class C>
 __device__ __forceinline__ plan::StageRange my_stages(const GemmParams& params) {
-  return params.schedule.stage_range(blockIdx.x);
+  const plan::StageRange planned = params.schedule.stage_range(blockIdx.x);
+  return {planned.begin * C::kStageParts, planned.end * C::kStageParts};
 }
 
 __device__ __forceinline__ void wait_for_inputs(const GemmParams& params) {
@@ -134,8 +136,9 @@ struct LoaderStart {
   plan::StageRange stages = {};
   Work batched = {};
 
+  template <class C>
   __device__ void find(const GemmParams& params) {
-    stages = my_stages(params);
+    stages = my_stages<C>(params);
     if (params.groups.kind == Grouping::kBatched)
       batched = params.schedule.tiling.batched_work(params.groups, blockIdx.y);
   }

@@ -10,20 +10,12 @@
 
 namespace blockscale::gpu::sm90 {
 
-// sums += part * its token's scale * its row's.
-template <class C>
-__device__ __forceinline__ void add_twice_scaled(const float (&part)[C::kWidth / 2],
-                                                 const float* tokens, float2 rows,
-                                                 typename C::Sums& sums) {
-  BS_UNROLL
-  for (int first = 0; first < C::kWidth / 2; first += 8) {
-    const float4 four = reinterpret_cast<const float4*>(tokens)[first / 2 + lane_index() % 4];
-    const float mine[4] = {four.x, four.y, four.z, four.w};
-    BS_UNROLL
-    for (int i = first; i < smaller(first + 8, C::kWidth / 2); ++i)
-      sums[0][i] = fmaf(part[i], mine[i / 4 % 2 * 2 + i % 2] * of_sum(rows, i), sums[0][i]);
-  }
-  pin(sums[0]);
+// For a count from 0 to 3 that unrolling makes a constant.
+__device__ __forceinline__ void wgmma_wait_for(int pending) {
+  if (pending == 0) wgmma_wait<0>();
+  if (pending == 1) wgmma_wait<1>();
+  if (pending == 2) wgmma_wait<2>();
+  if (pending == 3) wgmma_wait<3>();
 }
 
 template <class C>
@@ -40,14 +32,14 @@ __device__ __forceinline__ void multiply_row_scaled(SharedStorage<C>& shared, Co
                                                     const RowScaleSource& source,
                                                     typename C::Sums& sums) {
   RowScaleReader<1> rows(source);
-  float product[C::kWidth / 2];
+  typename C::Sums product;
   const float* token_scales = nullptr;
   float2 row_scales = {};
   run_stages<C::kStageBoxes>(
       shared, stages, position,
       [&](int slot, int box) {
         start_box(describe_slab(shared, me, slot, box), describe(shared.x, slot, box * C::kTokens),
-                  product);
+                  product[0]);
       },
       [&](int) {
         token_scales = scales.next();
@@ -55,68 +47,66 @@ __device__ __forceinline__ void multiply_row_scaled(SharedStorage<C>& shared, Co
         row_scales = rows.of_block(0);
       },
       [&](int) {
-        pin(product);
-        add_twice_scaled<C>(product, token_scales, row_scales, sums);
+        pin(product[0]);
+        add_scaled<C>(product, token_scales, sums, row_scales);
+        pin(sums[0]);
       });
 }
 
-// Either side has a scale for 32 columns. Narrow tiles have the registers to multiply a whole box
-// at once, and the sums are the same.
+// Either side has a scale for 32 columns. A product takes the tensor cores less time than its sums
+// take to add, so the next ones are under way meanwhile. None is in flight between two stages.
 template <bool kIsXFine, class C>
 __device__ __forceinline__ void multiply_fine(SharedStorage<C>& shared, Consumer me, int stages,
                                               RingPosition<C::kStages>& position,
                                               ScaleReader<C>& scales, const RowScaleSource& source,
                                               typename C::Sums& sums) {
-  constexpr int kTogether = C::kWidth <= 64 ? 4 : 1;
-  constexpr int kBoxParts = 4 / kTogether;
+  constexpr int kInFlight = C::kWidth * C::kBlocksPerSm <= 64 ? 4 : 2;
+  constexpr int kBlocks = 4 * C::kStageBoxes;
   RowScaleReader<4, !kIsXFine> rows(source);
-  float products[kTogether][C::kWidth / 2];
+  typename C::Sums products[kInFlight];
   typename C::Sums box_sums;
-  float2 row_scales[kTogether];
-  const float* token_scales = nullptr;
-  const auto block_of = [](int part, int n) { return part % kBoxParts * kTogether + n; };
-  [[maybe_unused]] const auto add_to_box = [&](int block, const auto& product, float2 scales) {
-    BS_UNROLL
-    for (int i = 0; i < C::kWidth / 2; ++i) {
-      box_sums[0][i] = block == 0 ? product[i] * of_sum(scales, i)
-                                  : fmaf(product[i], of_sum(scales, i), box_sums[0][i]);
-    }
-    pin(box_sums[0]);
-    if (block < 3) return;
-    if (rows.has_units()) return add_twice_scaled<C>(box_sums[0], token_scales, rows.unit(), sums);
-    add_scaled<C>(box_sums, token_scales, sums);
-    pin(sums[0]);
+  const auto start = [&](int block) {
+    const int offset = block % 4 * kStepBytes / 16;
+    wgmma_fence();
+    wgmma_e4m3(products[block % kInFlight][0],
+               describe_slab(shared, me, position.slot, block / 4) + offset,
+               describe(shared.x, position.slot, block / 4 * C::kTokens) + offset, false);
+    wgmma_commit();
   };
-  run_stages<C::kStageBoxes * kBoxParts>(
-      shared, stages, position,
-      [&](int slot, int part) {
-        const uint64_t weights = describe_slab(shared, me, slot, part / kBoxParts);
-        const uint64_t x = describe(shared.x, slot, part / kBoxParts * C::kTokens);
-        wgmma_fence();
+#pragma unroll 1
+  do {
+    shared.stage_ring.wait_until_full(position);
+    BS_UNROLL
+    for (int block = 0; block < kInFlight; ++block) start(block);
+    const float* token_scales = nullptr;
+    BS_UNROLL
+    for (int block = 0; block < kBlocks; ++block) {
+      if (block % 4 == 0) rows.next_box();
+      if (kIsXFine || block % 4 == 0) token_scales = scales.next();
+      const float2 row_scales = rows.of_block(block % 4);
+      wgmma_wait_for(smaller(kInFlight, kBlocks - block) - 1);
+      if (block + 1 == kBlocks) release_stage(shared, position.slot);
+      auto& product = products[block % kInFlight];
+      pin(product[0]);
+      if constexpr (kIsXFine) {
+        add_scaled<C>(product, token_scales, sums, row_scales);
+      } else {
         BS_UNROLL
-        for (int n = 0; n < kTogether; ++n) {
-          const int offset = block_of(part, n) * kStepBytes / 16;
-          wgmma_e4m3(products[n], weights + offset, x + offset, false);
+        for (int i = 0; i < C::kWidth / 2; ++i) {
+          box_sums[0][i] = block % 4 == 0
+                               ? product[0][i] * of_sum(row_scales, i)
+                               : fmaf(product[0][i], of_sum(row_scales, i), box_sums[0][i]);
         }
-        wgmma_commit();
-      },
-      [&](int part) {
-        if (part % kBoxParts == 0) rows.next_box();
-        BS_UNROLL
-        for (int n = 0; n < kTogether; ++n) row_scales[n] = rows.of_block(block_of(part, n));
-        if (!kIsXFine && (part + 1) % kBoxParts == 0) token_scales = scales.next();
-      },
-      [&](int part) {
-        BS_UNROLL
-        for (int n = 0; n < kTogether; ++n) {
-          pin(products[n]);
-          if constexpr (kIsXFine) {
-            add_twice_scaled<C>(products[n], scales.next(), row_scales[n], sums);
-          } else {
-            add_to_box(block_of(part, n), products[n], row_scales[n]);
-          }
-        }
-      });
+      }
+      pin(kIsXFine ? sums[0] : box_sums[0]);
+      if (block + kInFlight < kBlocks) start(block + kInFlight);
+      if (kIsXFine || block % 4 != 3) continue;
+      rows.has_units() ? add_scaled<C>(box_sums, token_scales, sums, rows.unit())
+                       : add_scaled<C>(box_sums, token_scales, sums);
+      pin(sums[0]);
+    }
+    position.advance();
+  } while (--stages > 0);
 }
 
 }  // namespace blockscale::gpu::sm90

@@ -1,12 +1,15 @@
 // The main loop for FP8 weights and a bfloat16 x. Codes are widened in registers, 32 columns while
-// the tensor cores multiply the 32 before. Block scales are applied to the sums, in float32.
+// the tensor cores multiply the 32 before.
+//
+// A block scale is a power of two times a mantissa. The power goes into the widened codes, which
+// stay exact. The sums are kept in units of the current block's mantissa, and change units between
+// blocks. So there is only one set of sums, and under E8M0 scales nothing interrupts the products.
 #pragma once
 
 #include <cuda_fp8.h>
 
 #include "cuda/device/pairs.cuh"
 #include "cuda/gemm/sm90/row_scales.cuh"
-#include "cuda/sm90/turns.cuh"
 
 namespace blockscale::gpu::sm90 {
 
@@ -14,87 +17,149 @@ namespace blockscale::gpu::sm90 {
 struct WidenedBatch {
   uint32_t steps[2][4];
 
-  // `place` is that of the thread's first code in a swizzled box.
-  __device__ static WidenedBatch read(const uint8_t* box, int place, int batch) {
+  // Of a thread's first code, in a swizzled box whose rows have that many bytes.
+  template <int kRowBytes>
+  static __device__ int place_of(Consumer me) {
+    const int row = me.warp * 16 + lane_index() / 4;
+    return row * kRowBytes + row % 8 * kRowBytes / 128 * 16 + lane_index() % 4 * 2;
+  }
+
+  template <int kRowBytes>
+  static __device__ WidenedBatch read(const uint8_t* box, int place, int batch) {
     WidenedBatch codes;
     BS_UNROLL
     for (int i = 0; i < 8; ++i) {
       const uint8_t* step = box + (place ^ (batch * 2 + i / 4) * 16);
-      codes.steps[i / 4][i % 4] = *reinterpret_cast<const uint16_t*>(
-          step + i % 2 * 8 * shared_tile::kRowBytes + i % 4 / 2 * 8);
+      codes.steps[i / 4][i % 4] =
+          *reinterpret_cast<const uint16_t*>(step + i % 2 * 8 * kRowBytes + i % 4 / 2 * 8);
     }
     return codes;
   }
 
-  __device__ void widen_from(const WidenedBatch& codes) {
+  // `powers` has one for each of the thread's rows.
+  __device__ void widen_from(const WidenedBatch& codes, __nv_bfloat162 powers) {
     BS_UNROLL
     for (int i = 0; i < 8; ++i) {
       const auto pair = static_cast<__nv_fp8x2_storage_t>(codes.steps[i / 4][i % 4]);
       const float2 values = __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
-      steps[i / 4][i % 4] = bf16_pair(values.x, values.y);
+      reinterpret_cast<__nv_bfloat162&>(steps[i / 4][i % 4]) =
+          __hmul2(__float22bfloat162_rn(values),
+                  i % 2 == 0 ? __low2bfloat162(powers) : __high2bfloat162(powers));
     }
     pin(steps[0]);
     pin(steps[1]);
   }
 };
 
-// The epilogue's barriers come first.
-template <class C>
-using WidenedTurns = Turns<C::kWidens && C::kWidth >= 128 ? C::kWarpgroups : 1, 1 + C::kWarpgroups>;
+// The unit of one row's sums.
+class Mantissa {
+ public:
+  // Moves on to that scale's, and leaves its power of two. Returns the factor for the sums so far.
+  // Zero, subnormal and non-finite scales have a mantissa of 1.
+  __device__ float take_from(float& scale) {
+    constexpr uint32_t kFraction = (1 << 23) - 1;
+    const bool is_normal = fabsf(scale) >= 0x1p-126F && fabsf(scale) < INFINITY;
+    const uint32_t fraction = is_normal ? float_bits(scale) & kFraction : 0;
+    scale = bits_float(float_bits(scale) ^ fraction);
+    const float before = value_;
+    value_ = bits_float(float_bits(1.0F) | fraction);
+    const float inverse = __fdividef(1, value_);
+    const float estimate = before * inverse;
+    return fmaf(fmaf(-estimate, value_, before), inverse, estimate);
+  }
 
-// A box has kBlocks scales. With four, the warpgroups leave each other gaps enough without turns.
-template <int kBlocks, class C>
+  __device__ float value() const { return value_; }
+
+ private:
+  float value_ = 1;
+};
+
+template <int kCount>
+__device__ __forceinline__ void scale_rows(float (&sums)[kCount], float2 factors) {
+  wgmma_wait<0>();
+  pin(sums);
+  BS_UNROLL
+  for (int i = 0; i < kCount; ++i) sums[i] *= of_sum(factors, i);
+  pin(sums);
+}
+
+// 128 columns have kBlocks scales.
+template <int kBlocks, bool kHasMantissas, class C>
 __device__ __forceinline__ void multiply_widened(SharedStorage<C>& shared, Consumer me,
-                                                 const WidenedTurns<C>& turns, int stages,
                                                  RingPosition<C::kStages>& position,
                                                  const RowScaleSource& source,
                                                  typename C::Sums& sums) {
-  constexpr int kBatches = 4 * C::kWeightBoxes;
-  const int place = shared_tile::byte_offset(me.warp * 16 + lane_index() / 4, lane_index() % 4 * 2);
+  constexpr int kRowBytes = C::kWeightRowBytes;
+  constexpr int kBoxBatches = kRowBytes / 32;
+  constexpr int kStageBatches = C::kStageK / 32;
+  constexpr int kBatches = larger(kStageBatches, 4);
+  const int place = WidenedBatch::place_of<kRowBytes>(me);
+  const auto read = [&](int batch) {
+    return WidenedBatch::read<kRowBytes>(shared.weights[position.slot][batch / kBoxBatches], place,
+                                         batch % kBoxBatches);
+  };
   RowScaleReader<kBlocks> rows(source);
-  float product[C::kWidth / 2];
+  Mantissa units[2];
+  WidenedBatch codes;
   WidenedBatch operands[2];
+  __nv_bfloat162 powers;
+  int prior_slot = -1;
+  int left = source.columns;
 #pragma unroll 1
   do {
-    shared.stage_ring.wait_until_full(position);
-    const auto read = [&](int batch) {
-      return WidenedBatch::read(shared.weights[position.slot][batch / 4], place, batch % 4);
-    };
-    operands[0].widen_from(read(0));
-    const uint64_t x = describe(shared.x, position.slot, 0);
     BS_UNROLL
     for (int batch = 0; batch < kBatches; ++batch) {
-      const bool is_first = kBlocks == 4 || batch % 4 == 0;
-      const bool is_last = kBlocks == 4 || batch % 4 == 3;
-      const WidenedBatch codes = batch + 1 < kBatches ? read(batch + 1) : WidenedBatch{};
-      if (kBlocks == 1 && is_first) turns.take();
+      const int in_stage = batch % kStageBatches;
+      const bool starts_block = kBlocks == 4 || batch % 4 == 0;
+      float2 factors = {};
+      if (batch % 4 == 0) rows.next_box();
+      if (starts_block) {
+        float2 scales = rows.of_block(batch % kBlocks);
+        if (kHasMantissas) factors = {units[0].take_from(scales.x), units[1].take_from(scales.y)};
+        powers = __float22bfloat162_rn(scales);
+      }
+      if (in_stage == 0) {
+        shared.stage_ring.wait_until_full(position);
+        codes = read(0);
+      }
+      const WidenedBatch current = codes;
+      if (in_stage + 1 < kStageBatches) codes = read(in_stage + 1);
+      operands[batch % 2].widen_from(current, powers);
+      if (kHasMantissas && starts_block) scale_rows(sums[0], factors);
+      const uint64_t x = describe(shared.x, position.slot, in_stage / 2 * C::kTokens);
       wgmma_fence();
       BS_UNROLL
       for (int step = 0; step < 2; ++step) {
-        const int offset =
-            batch / 2 * sizeof(typename C::Box) + (batch % 2 * 2 + step) * kStepBytes;
-        wgmma_bf16(product, operands[batch % 2].steps[step], x + offset / 16,
-                   !is_first || step > 0);
+        wgmma_bf16(sums[0], operands[batch % 2].steps[step],
+                   x + (in_stage % 2 * 2 + step) * kStepBytes / 16, true);
       }
       wgmma_commit();
-      if (kBlocks == 1 && is_last) turns.pass();
-      if (batch % 4 == 0) rows.next_box();
-      const float2 scales = is_last ? rows.of_block(batch % kBlocks) : float2{};
-      if (batch + 1 < kBatches) {
-        if (!is_first) wgmma_wait<1>();
-        operands[1 - batch % 2].widen_from(codes);
-      }
-      if (!is_last) continue;
-      wgmma_wait<0>();
-      if (batch + 1 == kBatches) release_stage(shared, position.slot);
-      pin(product);
-      BS_UNROLL
-      for (int i = 0; i < C::kWidth / 2; ++i)
-        sums[0][i] = fmaf(product[i], of_sum(scales, i), sums[0][i]);
-      pin(sums[0]);
+      wgmma_wait<1>();
+      if (in_stage == 0 && prior_slot >= 0) release_stage(shared, prior_slot);
+      if (in_stage + 1 < kStageBatches) continue;
+      prior_slot = position.slot;
+      position.advance();
     }
-    position.advance();
-  } while (--stages > 0);
+  } while ((left -= kBatches * 32) > 0);
+  wgmma_wait<0>();
+  release_stage(shared, prior_slot);
+  pin(sums[0]);
+  if (kHasMantissas) scale_rows(sums[0], {units[0].value(), units[1].value()});
+}
+
+template <class C>
+__device__ __forceinline__ void multiply_widened(SharedStorage<C>& shared, Consumer me,
+                                                 RingPosition<C::kStages>& position,
+                                                 const RowScaleSource& source,
+                                                 typename C::Sums& sums) {
+  const Fp8View& weight = source.params.fp8_weight;
+  if (weight.scale_type == ScaleType::kE8m0) {
+    weight.block_columns == 32 ? multiply_widened<4, false>(shared, me, position, source, sums)
+                               : multiply_widened<1, false>(shared, me, position, source, sums);
+  } else {
+    weight.block_columns == 32 ? multiply_widened<4, true>(shared, me, position, source, sums)
+                               : multiply_widened<1, true>(shared, me, position, source, sums);
+  }
 }
 
 }  // namespace blockscale::gpu::sm90

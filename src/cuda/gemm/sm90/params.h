@@ -60,7 +60,6 @@ struct GemmParams {
   bool leads_next;
   int most_tiles;           // that any index can ask for
   Fp8View fp8_weight = {};  // for its shape and blocks, if its rows have scales of their own
-  int weight_shift = 0;     // from a column to such a scale
 };
 
 // One for each of plan::tiles(kPairing). Their functions take a GemmParams.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/gemm/sm90/loader.cuh"
+#include "cuda/sm90/token_scales.cuh"
 
 namespace blockscale::gpu::sm90 {
 
@@ -78,7 +79,8 @@ class RowScaleReader {
   // Blocks beyond K multiply zeros, so they take any scale.
   __device__ int64_t offset_of(int column) const {
     const int last = static_cast<int>(params_.fp8_weight.columns) - 1;
-    return (smaller(column, last) >> params_.weight_shift) * params_.weight_scales.column_stride;
+    return (smaller(column, last) >> column_shift(params_.fp8_weight)) *
+           params_.weight_scales.column_stride;
   }
 
   __device__ void fetch() {
@@ -111,10 +113,5 @@ class RowScaleReader {
   float scales_[2][kBlocks] = {};
   float units_[2] = {};
 };
-
-// A thread's sums[i] is for its row i / 2 % 2.
-__device__ __forceinline__ float of_sum(float2 rows, int i) {
-  return i / 2 % 2 == 0 ? rows.x : rows.y;
-}
 
 }  // namespace blockscale::gpu::sm90

@@ -142,7 +142,7 @@ __device__ __forceinline__ void fill_terms(const GemmParams& params, const Work&
 template <class C>
 __device__ __forceinline__ void run_scale_warp(const GemmParams& params, SharedStorage<C>& shared) {
   const int thread = static_cast<int>(threadIdx.x) - (C::kWarps + 1) * kWarpThreads;
-  const plan::StageRange blocks = scale_range<C>(params, my_stages(params));
+  const plan::StageRange blocks = scale_range<C>(params, my_stages<C>(params));
   uint32_t filled = 0;  // chunks; a register less than a position
   for_each_work(shared, [&](const Work& work) {
     const ScaleShare<C> share(params, work, thread);
