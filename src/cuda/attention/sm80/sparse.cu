@@ -54,6 +54,13 @@ struct alignas(16) Part {
 __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
 __device__ __forceinline__ int warp() { return threadIdx.x / 32; }
 
+__device__ __forceinline__ float warp_top(float top) {
+  BS_UNROLL
+  for (int distance = 16; distance > 0; distance /= 2)
+    top = fmaxf(top, __shfl_xor_sync(~0U, top, distance));
+  return top;
+}
+
 // As load_matrices(), but each matrix arrives transposed.
 __device__ __forceinline__ void load_columns(uint32_t (&values)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -165,6 +172,12 @@ struct Fetched {
 __device__ __forceinline__ void decode_entries(const Source& source, int slot,
                                                SharedStorage& shared) {
   constexpr int kInFlight = 4;
+  // Four lanes share a slot. Its scales lie apart, and all of it comes from memory.
+  if (slot >= 0 && !is_plain(source)) {
+    const uint8_t* values = values_of(source.cache, slot) + lane() / kWarpEntries * 128;
+    prefetch_to_l2(values);
+    prefetch_to_l2(lane() < kWarpEntries ? scales_of(source.cache, slot) : values + 191);
+  }
 #pragma unroll 1
   for (int first = 0; first < kWarpEntries; first += kInFlight) {
     Fetched fetched[kInFlight];
@@ -204,11 +217,7 @@ __device__ __forceinline__ void score_entries(int slot, float scale, SharedStora
 __device__ __forceinline__ void weigh_entries(Softmax& softmax, int row, float scale,
                                               SharedStorage& shared) {
   const float scores[2] = {shared.scores[row][lane()], shared.scores[row][lane() + 32]};
-  float top = fmaxf(scores[0], scores[1]);
-  BS_UNROLL
-  for (int distance = 16; distance > 0; distance /= 2)
-    top = fmaxf(top, __shfl_xor_sync(~0U, top, distance));
-  const float factor = softmax.raise_top(top, scale);
+  const float factor = softmax.raise_top(warp_top(fmaxf(scores[0], scores[1])), scale);
   if (lane() == 0) shared.factors[row] = factor;
   const float weights[2] = {softmax.weight(scores[0], scale), softmax.weight(scores[1], scale)};
   softmax.sum += warp_sum(weights[0] + weights[1]);
@@ -317,26 +326,27 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
   }
 }
 
-// A warp takes one head of one token.
+// A warp takes one head of one token. Lane l weighs part l.
 __global__ void __launch_bounds__(32)
     join_parts_kernel(const __grid_constant__ SparseProblem problem, const Part* all, int count) {
   const int head = blockIdx.y;
   const Part* parts = all + first_part(problem, head, count);
+  if (problem.sink != nullptr) prefetch_to_l2(problem.sink + head);
   begin_kernel();
-  Softmax whole;
+  const Softmax mine = lane() < count ? parts[lane()].softmax : Softmax{};
+  Softmax whole{.top = warp_top(mine.top)};
+  const float my_weight = whole.weight(mine.top, problem.scale);
+  whole.sum = warp_sum(mine.sum * my_weight);
   float values[kChunk] = {};
-#pragma unroll 5
-  for (int number = 0; number < count; ++number) {
-    const Part& part = parts[number];
-    const float before = whole.raise_top(part.softmax.top, problem.scale);
-    const float weight = whole.weight(part.softmax.top, problem.scale);
-    whole.sum += part.softmax.sum * weight;
+  BS_UNROLL
+  for (int number = 0; number < kMostParts; ++number) {
+    const float weight = __shfl_sync(~0U, my_weight, number);
     BS_UNROLL
     for (int c = 0; c < kChunk; c += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(part.sums + lane() * kChunk + c);
-      const float sums[4] = {four.x, four.y, four.z, four.w};
+      const uint4 four = load_or_zero(number < count, parts[number].sums + lane() * kChunk + c);
+      const uint32_t sums[4] = {four.x, four.y, four.z, four.w};
       BS_UNROLL
-      for (int i = 0; i < 4; ++i) values[c + i] = fmaf(sums[i], weight, values[c + i] * before);
+      for (int i = 0; i < 4; ++i) values[c + i] = fmaf(bits_float(sums[i]), weight, values[c + i]);
     }
   }
   finish(problem, head, whole, values);

@@ -104,12 +104,22 @@ __device__ __forceinline__ void store_band(const PrenormArguments& arguments, in
   __syncthreads();
 }
 
+__device__ __forceinline__ void prefetch_weight(const MatrixView& weight, int first, int end) {
+  constexpr int kLanes = kWarps * 32 / kRows;
+  const int64_t row = blockIdx.z * kRows + threadIdx.x / kLanes;
+  if (row >= weight.rows) return;
+#pragma unroll 1
+  for (int column = first + threadIdx.x % kLanes * 32; column < end; column += kLanes * 32)
+    prefetch_to_l2(static_cast<const float*>(weight.data) + row * weight.row_stride + column);
+}
+
 __global__ void __launch_bounds__(kWarps * 32, 1)
     prenorm_kernel(const PrenormArguments arguments, int64_t part) {
   const int first_token = blockIdx.x * 16 * kBands;
   const auto first = static_cast<int>(smaller(blockIdx.y * part, arguments.x.columns));
   const auto end = static_cast<int>(smaller(first + part, arguments.x.columns));
   Sums sums[kBands] = {};
+  if (gridDim.x == 1) prefetch_weight(arguments.weight, first, end);
   begin_kernel();
 #pragma unroll 1
   for (int step = first + threadIdx.x / 32 * kPrenormStep; step < end;

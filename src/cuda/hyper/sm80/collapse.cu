@@ -1,5 +1,6 @@
 // After prenorm_linear has multiplied the streams by fn, a block takes one token. It adds up the
 // parts of the products, collapses the streams into x, and then normalizes what it wrote there.
+// A second block works out the token's gates meanwhile.
 #include "core/gemm/prenorm.h"
 #include "core/quantize/rmsnorm.h"
 #include "cuda/device/elementwise.cuh"
@@ -20,6 +21,7 @@ constexpr int kMaxParts = 32;
 __device__ float logit_of(const Mixer& mixer, const PrenormArguments& product, int mix) {
   float sum = 0;
   float squares = 0;
+#pragma unroll 16
   for (int part = 0; part < product.splits; ++part) {
     const int64_t index = part * product.x.rows + blockIdx.x;
     sum += product.products[index * mixer.fn.rows + mix];
@@ -47,26 +49,36 @@ __device__ void normalize_token(const CollapseProblem& problem, float squares) {
   }
 }
 
-__global__ void __launch_bounds__(kWarps * 32)
-    hyper_finish_kernel(const CollapseProblem problem, const PrenormArguments product) {
-  __shared__ float logits[kMixes];
-  const Mixer& mixer = problem.mixer;
-  begin_kernel();
-  if (threadIdx.x < mixer.fn.rows) logits[threadIdx.x] = logit_of(mixer, product, threadIdx.x);
-  __syncthreads();
+__device__ void collapse_token(const CollapseProblem& problem, const MatrixView& all_streams,
+                               const float (&logits)[kMixes]) {
   float pre[kStreams];
   BS_UNROLL
-  for (int i = 0; i < kStreams; ++i) pre[i] = pre_weight(logits[i], mixer.eps);
+  for (int i = 0; i < kStreams; ++i) pre[i] = pre_weight(logits[i], problem.mixer.eps);
   float squares = 0;
+#pragma unroll 2
   for (int column = threadIdx.x * kRun; column < problem.width(); column += kBlockColumns) {
     StreamRuns streams;
-    streams.load(product.x, blockIdx.x, column);
+    streams.load(all_streams, blockIdx.x, column);
     const Run x = streams.collapsed(pre);
     squares = add_squares(squares, x);
     store_run(problem.input.x, blockIdx.x, column, x);
   }
   if (problem.has_norm()) normalize_token(problem, squares);
-  if (!problem.has_gates() || threadIdx.x != 0) return;
+}
+
+__global__ void __launch_bounds__(kWarps * 32)
+    hyper_finish_kernel(const CollapseProblem problem, const PrenormArguments product) {
+  __shared__ float logits[kMixes];
+  const Mixer& mixer = problem.mixer;
+  if (blockIdx.x == 0) {
+    prefetch_to_l2(threadIdx.x == 0 ? mixer.scale : mixer.base);
+    if (problem.has_norm()) prefetch_chunk<false>(mixer.norm_weight, 0, threadIdx.x * 32);
+  }
+  begin_kernel();
+  if (threadIdx.x < mixer.fn.rows) logits[threadIdx.x] = logit_of(mixer, product, threadIdx.x);
+  __syncthreads();
+  if (blockIdx.y == 0) return collapse_token(problem, product.x, logits);
+  if (threadIdx.x != 0) return;
   float later[kMixes - kFirstPost];
   BS_UNROLL
   for (int mix = kFirstPost; mix < kMixes; ++mix) later[mix - kFirstPost] = logits[mix];
@@ -85,7 +97,8 @@ void collapse(const Target& target, const Stream& stream, const hyper::CollapseP
 
   if (problem.has_update()) run(target, PostProblem{problem.streams, problem.update});
   run(target, product);
-  launch(stream, hyper_finish_kernel, {dim3(problem.tokens()), kWarps * 32}, problem, product);
+  launch(stream, hyper_finish_kernel,
+         {dim3(problem.tokens(), problem.has_gates() ? 2 : 1), kWarps * 32}, problem, product);
   if (problem.has_fp8())
     run(target, Fp8Problem{read_only(problem.input.x), problem.input.fp8, kInputRule});
 }
