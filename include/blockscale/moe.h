@@ -44,7 +44,8 @@ struct Projection {
   MatrixView bias = {};  // a row for each expert, or no data
 };
 
-// Hopper's fused kernel takes interleaved FP4 weights that were packed for their activations.
+// Hopper's fused kernel takes interleaved FP4 weights that were packed for their activations, and
+// FP8 weights in blocks of 128 x 128 with FP8 activations.
 struct Experts {
   std::int64_t count = 0;
   Projection gate_up;  // [2 I, H]

@@ -26,7 +26,7 @@ inline constexpr int kExpertBlockK = 128;
 inline constexpr int kExpertBlockUnits = kExpertBlockK / slab::kUnitK;
 // Blocks of weights in the ring. More in flight would only lengthen the memory's queues.
 inline constexpr int kMostExpertBlocks = 24;
-inline constexpr int kExpertRingBytes = 204 << 10;  // for the stages, and the sums of a split K
+inline constexpr int kMostFp8ExpertBlocks = 64;  // in K: their scales stay in shared memory
 
 struct ExpertKernel {
   Pairing pairing;
@@ -34,6 +34,7 @@ struct ExpertKernel {
   Breadth breadth;
 
   constexpr bool is_narrow() const { return breadth == Breadth::kNarrow; }
+  constexpr bool has_fp8_weights() const { return pairing == Pairing::kFp8Fp8; }
   constexpr int warpgroups() const { return is_narrow() ? 4 : 2; }  // that multiply
   constexpr int splits() const { return is_narrow() ? 3 : 1; }      // 1, 2, 4
 
@@ -50,7 +51,11 @@ struct ExpertKernel {
 
   constexpr int block_row_bytes() const { return kExpertBlockK * (has_fp8_input(pairing) ? 1 : 2); }
 
+  // For the stages, and the sums of a split K.
+  constexpr int ring_bytes() const { return (has_fp8_weights() ? 200 : 204) << 10; }
+
   constexpr int unit_bytes() const {
+    if (has_fp8_weights()) return slab::kRows * slab::kUnitK;
     if (has_fp8_input(pairing)) return sizeof(slab::E4m3Unit);
     return static_cast<int>(slab::unit_bytes_of(packed_format(pairing)));
   }
@@ -103,11 +108,13 @@ BS_INLINE constexpr ExpertSchedule candidate_schedule(const ExpertKernel& kernel
   schedule.weight_offset = (schedule.rows * kernel.block_row_bytes() +
                             (kernel.has_block_scales ? 2 * schedule.scale_bytes() : 0))
                            << shift;
+  if (kernel.has_fp8_weights())
+    schedule.weight_offset = round_up(schedule.weight_offset, shared_tile::kAlignment);
   schedule.stage_bytes = round_up(
       schedule.weight_offset + kernel.warpgroups() * kExpertBlockUnits * kernel.unit_bytes(),
       shared_tile::kAlignment);
   schedule.slots = smaller(
-      (kExpertRingBytes - kernel.warpgroups() * schedule.inbox_bytes()) / schedule.stage_bytes,
+      (kernel.ring_bytes() - kernel.warpgroups() * schedule.inbox_bytes()) / schedule.stage_bytes,
       kMostExpertBlocks / kernel.warpgroups());
   return schedule;
 }

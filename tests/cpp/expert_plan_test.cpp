@@ -16,6 +16,8 @@ std::vector<ExpertKernel> all_kernels() {
     for (const Pairing pairing : {Pairing::kNvfp4Bf16, Pairing::kMxfp4Bf16, Pairing::kMxfp4Fp8})
       kernels.push_back({pairing, false, breadth});
     kernels.push_back({Pairing::kMxfp4Fp8, true, breadth});
+    kernels.push_back({Pairing::kFp8Fp8, false, breadth});
+    kernels.push_back({Pairing::kFp8Fp8, true, breadth});
   }
   return kernels;
 }
@@ -39,7 +41,7 @@ void expect_fit(const ExpertKernel& kernel, const ExpertShape& shape, const RowS
   EXPECT_GE(schedule.rows, summary.widest);
   EXPECT_GE(schedule.slots, 3);
   EXPECT_LE(schedule.slots * schedule.stage_bytes + kernel.warpgroups() * schedule.inbox_bytes(),
-            kExpertRingBytes);
+            kernel.ring_bytes());
   EXPECT_GE(schedule.slab_tiles * kernel.warpgroups() / schedule.split(), shape.slabs);
   EXPECT_EQ(schedule.stages, ceil_div(shape.units, kExpertBlockUnits * schedule.split()));
   EXPECT_TRUE(shape.may_split || schedule.split() == 1);

@@ -173,14 +173,15 @@ def add_experts():
     add("route-groups", checks.route, "sigmoid", groups=(4, 2))
     # The fused kernels have a main loop for each width of a tile.
     widths = {"narrow": [5, 0, 13, 21, 29, 40], "broad": list(range(13, 224, 16))}
-    for kind in [*PACKED_KINDS, "mxfp4-coarse"]:
+    fused = {kind: KINDS[kind] for kind in [*PACKED_KINDS, "mxfp4-coarse", "fp8"]}
+    for kind, formats in (fused | {"fp8-rows": (("fp8", "fp8"), BF16)}).items():
         for breadth, counts in widths.items():
-            arguments = checks.masked_moe, *KINDS[kind], counts
+            arguments = checks.masked_moe, *formats, counts
             add(f"experts-{kind}-{breadth}", *arguments, under={"num_sms": 4})
-        add(f"experts-{kind}-split", checks.moe, *KINDS[kind], 3, hidden=1056)
+        add(f"experts-{kind}-split", checks.moe, *formats, 3, hidden=1056)
     arguments = checks.moe, *KINDS["mxfp4-coarse"], 1024
     add("experts-picking", *arguments, top_k=8, all_experts=19, under={"num_sms": 2})
-    add("experts-unfused", checks.moe, KINDS["fp8"][0], BF16, 9, biases=True)
+    add("experts-unfused", checks.moe, *KINDS["fp8-bf16"], 9, biases=True)
     add("experts-portable", checks.moe, *KINDS["nvfp4"], 9, under=PORTABLE)
     for x_type in (BF16, FP16, "fp8"):
         tag, arguments = X_NAMES[x_type], (KINDS["mxfp4-fp8"][0], x_type)
@@ -198,7 +199,7 @@ def add_shared_experts():
         call(f"gathered-{X_NAMES[x_type]}", "mxfp4-fp8", "fp8", x_type, 9)
         call(f"staged-{X_NAMES[x_type]}", "nvfp4", "fp8", x_type, 9, biases=True)
     call("sorted", "mxfp4-fp8", "mxfp4-fp8", BF16, 33, top_k=64)
-    call("unfused", "fp8", "nvfp4", BF16, 9)
+    call("unfused", "fp8-bf16", "nvfp4", BF16, 9)
 
 
 def add_thin_experts():

@@ -92,8 +92,8 @@ inline MoeProblem expert_range(MoeProblem problem, int64_t first, int64_t count)
   return problem;
 }
 
-// Of the gate and up sums, unfused. For FP8 experts, which never fuse, memory traffic matters, and
-// h is about to be rounded far more.
+// Of the gate and up sums. Unfused, FP8 experts save memory traffic so, and their h is about to be
+// rounded far more. The fused kernel rounds them alike.
 template <class AnyExperts>
 DType sum_type(const AnyExperts& experts) {
   const bool is_fp8 = std::holds_alternative<Fp8View>(experts.gate_up.weight) &&

@@ -39,7 +39,7 @@ class Chunk {
       launch.gate_up(kernels.gate_up, nullptr);
     }
     const bool quantizes = buffers_.h.format != Activations::kBf16;
-    const bool is_joint = quantizes && shared_ && source.rows() <= kMostJointRows;
+    const bool is_joint = quantizes && may_stage_jointly();
     start_shared(gathers_shared_x(), is_joint ? &buffers_ : nullptr, true);
     if (quantizes && !is_joint) stage_hidden(stream_, problem_, buffers_, true);
     const MutableMatrixView& out = problem_.out;
@@ -58,8 +58,9 @@ class Chunk {
     const RowPlan& plan = buffers_.plan;
     gather_rows(stream_, problem_, buffers_, 0, gathers_shared_x());
     run(target_, expert_product(problem_, plan, experts.gate_up, buffers_.x, buffers_.sums));
-    start_shared(gathers_shared_x(), nullptr);
-    stage_hidden(stream_, problem_, buffers_, false);
+    const bool is_joint = may_stage_jointly() && experts.gate_up.bias.data == nullptr;
+    start_shared(gathers_shared_x(), is_joint ? &buffers_ : nullptr);
+    if (!is_joint) stage_hidden(stream_, problem_, buffers_, false);
     run(target_, expert_product(problem_, plan, experts.down, buffers_.h, buffers_.results));
     finish();
   }
@@ -71,6 +72,8 @@ class Chunk {
 
  private:
   bool gathers_shared_x() const { return shared_ && shared_->continues_x; }
+
+  bool may_stage_jointly() const { return shared_ && problem_.source.rows() <= kMostJointRows; }
 
   bool picks_rows(const plan::ExpertKernel& kernel) const {
     const RowSource& source = problem_.source;
@@ -99,7 +102,7 @@ class Chunk {
     if (!shared_) return;
     if (!has_x) stage_tokens(stream_, problem_, shared_->x);
     multiply_shared(shared_->gate_up(), is_fused && has_x);
-    stage_shared_hidden(stream_, problem_, *shared_, joint);
+    stage_shared_hidden(stream_, problem_, *shared_, joint, is_fused);
   }
 
   void finish(bool is_fused = false) const {

@@ -81,25 +81,35 @@ __global__ void __launch_bounds__(kFlatThreads)
   for_each_used_row(source, plan, [&](int row, int) { quantize_row(h, row, out); });
 }
 
-struct FusedRows {
-  const RowSummary* summary;
-  MatrixView h;
+struct HiddenRows {
+  MatrixView sums;
+  Activation activation;
   StagedRows out;
+};
+
+struct JointRows {
+  HiddenRows shared;
+  HiddenRows routed;  // without a bias
+  const RowSummary* summary;
+  bool is_fused;
 };
 
 // A block for each of the shared expert's rows. Any further ones take a routed row each, whose
 // number they read ahead, as for_each_used_row() does.
 __global__ void __launch_bounds__(kFlatThreads)
-    activate_shared_kernel(const MatrixView sums, const Activation activation, const StagedRows out,
-                           const FusedRows routed) {
-  const int routed_row = static_cast<int>(blockIdx.x) - static_cast<int>(sums.rows);
+    activate_shared_kernel(const __grid_constant__ JointRows joint) {
+  const auto shared_rows = static_cast<int>(joint.shared.sums.rows);
+  const bool is_routed = blockIdx.x >= shared_rows;
+  const int row = static_cast<int>(blockIdx.x) - (is_routed ? shared_rows : 0);
+  const HiddenRows& mine = is_routed ? joint.routed : joint.shared;
   allow_next_kernel();
-  const int count = routed_row < 0 ? 0 : __ldcg(&routed.summary->rows);
+  const int count = is_routed ? __ldcg(&joint.summary->rows) : shared_rows;
   wait_for_prior_kernel();
-  if (routed_row < 0) {
-    activate_row(sums, activation, false, 0, blockIdx.x, out);
-  } else if (routed_row < count) {
-    quantize_row(routed.h, routed_row, routed.out);
+  if (row >= count) return;
+  if (is_routed && joint.is_fused) {
+    quantize_row(joint.routed.sums, row, joint.routed.out);
+  } else {
+    activate_row(mine.sums, mine.activation, false, 0, row, mine.out);
   }
 }
 
@@ -124,15 +134,21 @@ void stage_hidden(const Stream& stream, const MoeProblem& problem, const ExpertB
 }
 
 void stage_shared_hidden(const Stream& stream, const MoeProblem& problem,
-                         const SharedBuffers& shared, const ExpertBuffers* fused) {
-  FusedRows routed{};
-  if (fused != nullptr) routed = {fused->plan.summary, read_only(fused->sums), fused->h};
-  const Grid grid{dim3(static_cast<unsigned>(shared.sums.rows + routed.h.rows)),
-                  row_threads(larger(shared.h.columns, routed.out.columns))};
-  const GateUpOrder order = shared.expert.weight_order;
-  launch(stream, activate_shared_kernel, grid, read_only(shared.sums),
-         {problem.experts.activation_kind, problem.experts.activation, order, {}, order}, shared.h,
-         routed);
+                         const SharedBuffers& shared, const ExpertBuffers* routed, bool is_fused) {
+  const Experts& experts = problem.experts;
+  const auto rows_of = [&](const auto& buffers, GateUpOrder order) {
+    return HiddenRows{read_only(buffers.sums),
+                      {experts.activation_kind, experts.activation, order, {}, order},
+                      buffers.h};
+  };
+  JointRows joint{rows_of(shared, shared.expert.weight_order), {}, nullptr, is_fused};
+  if (routed != nullptr) {
+    joint.routed = rows_of(*routed, experts.weight_order);
+    joint.summary = routed->plan.summary;
+  }
+  const Grid grid{dim3(static_cast<unsigned>(shared.sums.rows + joint.routed.sums.rows)),
+                  row_threads(larger(shared.h.columns, joint.routed.out.columns))};
+  launch(stream, activate_shared_kernel, grid, joint);
 }
 
 }  // namespace blockscale::gpu

@@ -23,9 +23,10 @@ void stage_tokens(const Stream& stream, const MoeProblem& problem, const StagedR
 void stage_hidden(const Stream& stream, const MoeProblem& problem, const ExpertBuffers& buffers,
                   bool is_fused);
 
-// Likewise for the shared expert. The same launch quantizes the h of `fused`, unless that is null.
+// Likewise for the shared expert. The same launch stages the h of `routed`, unless that is null.
+// Unfused, it must have no bias.
 void stage_shared_hidden(const Stream& stream, const MoeProblem& problem,
-                         const SharedBuffers& shared, const ExpertBuffers* fused);
+                         const SharedBuffers& shared, const ExpertBuffers* routed, bool is_fused);
 
 // From the results to the output, with the down projection's bias. The shared expert's results are
 // added last, if they have data.

@@ -175,6 +175,17 @@ __device__ __forceinline__ void load_box(void* destination, const CUtensorMap& m
       : "memory");
 }
 
+__device__ __forceinline__ void load_box(void* destination, const CUtensorMap& map,
+                                         const int (&corner)[5], uint64_t* barrier,
+                                         uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(shared_address(destination)),
+      "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[4]),
+      "r"(shared_address(barrier)), "l"(policy)
+      : "memory");
+}
+
 // Both places and the size are multiples of 16 bytes.
 __device__ __forceinline__ void load_bytes(void* destination, const void* source, uint32_t bytes,
                                            uint64_t* barrier, uint64_t policy) {

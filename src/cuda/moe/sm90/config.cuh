@@ -1,6 +1,8 @@
 // The expert kernel's compile-time configuration and shared memory.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/moe/sm90/params.h"
 #include "cuda/sm90/consumer.cuh"
 #include "cuda/sm90/ring.cuh"
@@ -16,8 +18,9 @@ struct ExpertConfig {
   static constexpr plan::ExpertKernel kernel() { return {kPairing, kBlockScales, kBreadth}; }
 
   static constexpr bool kIsFp8 = plan::has_fp8_input(kPairing);
-  using Unit = plan::UnitOf<kPairing>;
-  static constexpr bool kMayBeExtreme = Unit::Traits::kMayBeExtreme;
+  static constexpr bool kHasFp8Weights = kernel().has_fp8_weights();
+  using Unit = plan::UnitOf<kPairing>;  // unless they are FP8
+  static constexpr bool kMayBeExtreme = !kHasFp8Weights && Unit::Traits::kMayBeExtreme;
   static constexpr bool kHasBlockScales = kBlockScales;
   static constexpr bool kHasTokenSlabs = false;
   static constexpr bool kIsNarrow = kernel().is_narrow();
@@ -29,16 +32,23 @@ struct ExpertConfig {
   static constexpr int kMostRows = kernel().most_rows();
   static constexpr int kRowStep = kernel().row_step();
   static constexpr int kBlockRowBytes = kernel().block_row_bytes();
+  static constexpr int kRingBytes = kernel().ring_bytes();
   static constexpr int kBlockBoxes = kBlockRowBytes / shared_tile::kRowBytes;
 
   // Broad tiles take registers from the loaders, which therefore have to be a whole warpgroup.
-  static constexpr int kThreads = (kWarps + (kIsNarrow ? 2 : 4)) * kWarpThreads;
+  static constexpr int kThreads = (kWarps + (!kIsNarrow       ? 4
+                                             : kHasFp8Weights ? 3
+                                                              : 2)) *
+                                  kWarpThreads;
   // Narrow blocks leave room on their SM for the small kernels before and after them.
   static constexpr int kRegisters = kIsNarrow ? 80 : 168;
   static constexpr int kConsumerRegisters = kIsNarrow ? kRegisters : 232;
   static constexpr int kLoaderRegisters = 40;
 
-  using StageWeights = Unit[1][plan::kExpertBlockUnits];  // a warpgroup's
+  // A warpgroup's.
+  using StageWeights =
+      std::conditional_t<kHasFp8Weights, uint8_t[slab::kRows * plan::kExpertBlockK],
+                         Unit[1][plan::kExpertBlockUnits]>;
   using Sums = float[kMostRows / 2];
 
   // Broad results leave through shared memory, this many rows at a time.
@@ -75,11 +85,12 @@ struct alignas(16) ExpertSlot {
   slab::Footer footer;
   float factors[C::kWarpgroups * slab::kRows];
   float row_scales[C::kMostRows];
+  float2 weight_scales[C::kWarpgroups][C::kHasFp8Weights ? plan::kMostFp8ExpertBlocks : 1];
 };
 
 template <class C>
 struct alignas(shared_tile::kAlignment) ExpertStorage {
-  uint8_t ring[plan::kExpertRingBytes];
+  uint8_t ring[C::kRingBytes];
   uint8_t staging[C::kWarpgroups][2][C::kIsNarrow ? 16 : C::kStagedRows * shared_tile::kRowBytes];
   ExpertSlot<C> slots[kExpertQueueSlots];
   plan::ExpertSchedule schedule;  // written before the first announcement

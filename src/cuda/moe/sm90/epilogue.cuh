@@ -81,7 +81,10 @@ class ExpertEpilogue {
   __device__ uint2 finish(const typename C::Sums& sums, int j, float2 bias, uint32_t mask) const {
     const float* quad = &sums[4 * j];
     const auto value = [&](int r, int t) {
-      return fmaf(quad[2 * r + t], r == 0 ? factors_.x : factors_.y, r == 0 ? bias.x : bias.y);
+      const float factor = r == 0 ? factors_.x : factors_.y;
+      const float term = r == 0 ? bias.x : bias.y;
+      if (!C::kHasFp8Weights || !Ending::kActivates) return fmaf(quad[2 * r + t], factor, term);
+      return bits_float(bf16_pair(0, quad[2 * r + t] * factor)) + term;  // as sum_type() says
     };
     const auto result = [&](int r, int t) {
       if constexpr (Ending::kActivates) {

@@ -9,15 +9,33 @@ namespace {
 
 using plan::Pairing;
 
-std::optional<Pairing> find_pairing(const Projection& projection) {
-  const auto* packed = std::get_if<PackedView>(&projection.weight);
+// A slab may have only one block of scales for the first rows of its pairs, and one for the second.
+bool suits_kernel(const Fp8View& weight, const Steps& steps, int64_t count, GateUpOrder order) {
+  const bool has_whole_slabs = order == GateUpOrder::kInterleaved || weight.rows % slab::kRows == 0;
+  return has_whole_slabs && weight.matrices == 1 && weight.block_rows == plan::kExpertBlockK &&
+         weight.columns <= int64_t{plan::kMostFp8ExpertBlocks} * plan::kExpertBlockK &&
+         ByteStack(weight, count, steps.data).suits_tma();
+}
+
+std::optional<Pairing> find_pairing(const Projection& projection, int64_t count,
+                                    GateUpOrder order) {
   const bool is_fp8 = projection.activations == Activations::kFp8;
-  if (packed == nullptr || is_fp8 != (packed->input_format == InputFormat::kFp8))
+  if (const auto* fp8 = std::get_if<Fp8View>(&projection.weight)) {
+    if (!is_fp8 || !suits_kernel(*fp8, projection.steps, count, order)) return std::nullopt;
+    return Pairing::kFp8Fp8;
+  }
+  const auto* packed = std::get_if<PackedView>(&projection.weight);
+  if (packed == nullptr || order != GateUpOrder::kInterleaved ||
+      is_fp8 != (packed->input_format == InputFormat::kFp8))
     return std::nullopt;
   return plan::pairing_of(*packed);
 }
 
 Kernel kernel_of(const plan::ExpertKernel& choice) {
+  if (choice.has_fp8_weights()) {
+    return choice.has_block_scales ? expert_kernel<Pairing::kFp8Fp8, true>(choice.breadth)
+                                   : expert_kernel<Pairing::kFp8Fp8, false>(choice.breadth);
+  }
   static constexpr std::array kMakers = {
       expert_kernel<Pairing::kNvfp4Bf16, false>, expert_kernel<Pairing::kMxfp4Bf16, false>,
       expert_kernel<Pairing::kMxfp4Fp8, false>, expert_kernel<Pairing::kMxfp4Fp8, true>};
@@ -25,10 +43,22 @@ Kernel kernel_of(const plan::ExpertKernel& choice) {
   return kMakers.at(number)(choice.breadth);
 }
 
+void set_weights(ExpertParams& params, const Projection& projection, int64_t count,
+                 GateUpOrder order) {
+  const Steps& steps = projection.steps;
+  if (const auto* fp8 = std::get_if<Fp8View>(&projection.weight)) {
+    params.weights.slabs = static_cast<int>(ceil_div(fp8->rows, slab::kRows));
+    params.fp8 = {
+        row_pair_stack_map(ByteStack(*fp8, count, steps.data), order == GateUpOrder::kHalves), *fp8,
+        steps, order};
+  } else {
+    params.weights = describe_weights(std::get<PackedView>(projection.weight), steps.data);
+  }
+}
+
 // `weight_rows` are those that cover the columns of `out`.
 ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& kernel,
-                         const Projection& projection, const StagedRows& x,
-                         const MutableMatrixView& out, int64_t weight_rows) {
+                         const StagedRows& x, const MutableMatrixView& out, int64_t weight_rows) {
   const int64_t rows = launch.problem.source.rows();
   const auto map = [&](int box_rows, int blocks) {
     return row_octet_map(x.data, rows + ExpertWorkspace::kSpareRows, x.row_bytes(), box_rows,
@@ -41,7 +71,6 @@ ExpertParams make_params(const ExpertLaunch& launch, const plan::ExpertKernel& k
   params.summary = launch.buffers.plan.summary;
   params.tiles = launch.buffers.plan.tiles;
   params.last_tile = static_cast<int>(rows) - 1;
-  params.weights = describe_weights(std::get<PackedView>(projection.weight), projection.steps.data);
   params.shape = {.slabs = static_cast<int>(ceil_div(weight_rows, slab::kRows)),
                   .units = ceil_div(x.columns, slab::kUnitK),
                   .blocks = usable_sms(launch.stream, launch.options),
@@ -65,11 +94,13 @@ void run(const Stream& stream, const Kernel& kernel, ExpertParams& params) {
 
 std::optional<ExpertKernels> choose_kernels(const MoeProblem& problem) {
   const Experts& experts = problem.experts;
-  const std::optional<Pairing> gate_up = find_pairing(experts.gate_up);
-  const std::optional<Pairing> down = find_pairing(experts.down);
-  if (!gate_up || !down || experts.weight_order != GateUpOrder::kInterleaved) return std::nullopt;
+  const auto gate_up = find_pairing(experts.gate_up, experts.count, experts.weight_order);
+  const auto down = find_pairing(experts.down, experts.count, GateUpOrder::kInterleaved);
+  // The kernel for FP8 weights always rounds its sums.
+  if (!gate_up || !down || (gate_up == Pairing::kFp8Fp8 && sum_type(experts) != DType::kBFloat16))
+    return std::nullopt;
   const auto* x = std::get_if<Fp8View>(&problem.x);
-  const bool has_block_scales = x != nullptr && gate_up == Pairing::kMxfp4Fp8;
+  const bool has_block_scales = x != nullptr && plan::has_fp8_input(*gate_up);
   if (has_block_scales && x->block_columns != plan::kExpertBlockK) return std::nullopt;
   const plan::Breadth breadth = plan::choose_breadth(problem.source.expected_rows);
   return ExpertKernels{{*gate_up, has_block_scales, breadth}, {*down, false, breadth}};
@@ -80,7 +111,8 @@ void ExpertLaunch::gate_up(const plan::ExpertKernel& kernel, const ListedRows* l
   out.columns = out.row_stride;
   const Experts& experts = problem.experts;
   ExpertParams params =
-      make_params(*this, kernel, experts.gate_up, buffers.x, out, problem.sum_columns(out.columns));
+      make_params(*this, kernel, buffers.x, out, problem.sum_columns(out.columns));
+  set_weights(params, experts.gate_up, experts.count, experts.weight_order);
   params.activates = true;
   params.activation_kind = experts.activation_kind;
   params.row_pairs = static_cast<int>(problem.sum_columns(problem.width) / 2);
@@ -97,8 +129,8 @@ void ExpertLaunch::gate_up(const plan::ExpertKernel& kernel, const ListedRows* l
 
 void ExpertLaunch::down(const plan::ExpertKernel& kernel, const MutableMatrixView& out,
                         int64_t step) const {
-  ExpertParams params =
-      make_params(*this, kernel, problem.experts.down, buffers.h, out, out.columns);
+  ExpertParams params = make_params(*this, kernel, buffers.h, out, out.columns);
+  set_weights(params, problem.experts.down, problem.experts.count, GateUpOrder::kInterleaved);
   params.out_step = step;
   // The first product lets later kernels start only once all before it have ended.
   params.is_sorted_early = true;

@@ -11,9 +11,11 @@
 #pragma once
 
 #include "cuda/moe/sm90/epilogue.cuh"
+#include "cuda/moe/sm90/fp8_weights.cuh"
 #include "cuda/moe/sm90/loaders.cuh"
 #include "cuda/moe/sm90/picker.cuh"
 #include "cuda/sm90/packed_loop.cuh"
+#include "cuda/sm90/turns.cuh"
 
 namespace blockscale::gpu::sm90 {
 
@@ -24,7 +26,8 @@ class ExpertStages {
   static constexpr bool kLooksAhead = false;
 
   __device__ ExpertStages(ExpertStorage<C>& shared, Consumer me)
-      : shared_(shared),
+      : turns(me.warpgroup),
+        shared_(shared),
         slots_(uniform(shared.schedule.slots)),
         stage_bytes_(uniform(shared.schedule.stage_bytes)),
         part_(C::kIsNarrow ? me.warpgroup & (uniform(shared.schedule.split()) - 1) : 0),
@@ -33,6 +36,7 @@ class ExpertStages {
                        me.warpgroup * sizeof(typename C::StageWeights)) {}
 
   __device__ int part() const { return part_; }
+  __device__ int split() const { return boxes_ / C::kBlockBoxes; }
   __device__ int slot() const { return position_.slot; }
   __device__ void wait() { shared_.stage_ring.wait_until_full(position_); }
   __device__ void advance() { position_.advance(slots_); }
@@ -46,10 +50,16 @@ class ExpertStages {
     return *reinterpret_cast<const typename C::StageWeights*>(shared_.ring + start() +
                                                               weight_offset_);
   }
+  __device__ uint64_t fp8_weights() const {
+    return shared_tile::descriptor(shared_address(shared_.ring), (start() + weight_offset_) >> 4);
+  }
   __device__ const float* scales() const {
     return reinterpret_cast<const float*>(shared_.ring + start() +
                                           scale_offset(shared_.schedule, part_, position_.phase));
   }
+
+  // The epilogue's barriers come first.
+  const Turns<C::kHasFp8Weights && !C::kIsNarrow ? C::kWarpgroups : 1, 1 + C::kWarpgroups> turns;
 
  private:
   __device__ uint32_t start() const { return position_.slot * stage_bytes_; }
@@ -100,7 +110,12 @@ __device__ __forceinline__ void multiply_tile(ExpertStages<C>& stages, Consumer 
   if constexpr (kIsCompiled) {
     if (kIsLast || __any_sync(~0U, rows <= L::kWidth)) {
       typename L::Sums own = {};
-      multiply_rows<kIsExtreme, L>(stages, me, count, own);
+      if constexpr (C::kHasFp8Weights) {
+        const int slab = me.warpgroup >> (C::kIsNarrow ? __ffs(stages.split()) - 1 : 0);
+        multiply_fp8_rows<L>(stages, count, slot.weight_scales[slab], own);
+      } else {
+        multiply_rows<kIsExtreme, L>(stages, me, count, own);
+      }
       BS_UNROLL
       for (int j = 0; j < C::kMostRows / 8; ++j) {
         const float2 scales =
@@ -123,7 +138,7 @@ __device__ __forceinline__ void add_parts(ExpertStorage<C>& shared, Consumer me,
   const plan::ExpertSchedule& schedule = shared.schedule;
   const int split = schedule.split();
   const int stride = schedule.inbox_bytes() / sizeof(float4);
-  float4* mine = reinterpret_cast<float4*>(shared.ring + plan::kExpertRingBytes) -
+  float4* mine = reinterpret_cast<float4*>(shared.ring + C::kRingBytes) -
                  (C::kWarpgroups - me.warpgroup) * stride + me.thread;
   const auto meet = [&] { named_barrier(1 + me.warpgroup - part, split * kWarpgroupThreads); };
   meet();  // the last sums have been read
@@ -157,7 +172,7 @@ __device__ __forceinline__ void consume_experts(const ExpertParams& params,
     shared.queue.wait_until_full(entry);
     const ExpertSlot<C>& slot = shared.slots[entry.slot];
     const int rows = uniform(slot.work.tile.rows);
-    if (rows == 0) return;
+    if (rows == 0) return stages.turns.end();
     const int shift = C::kIsNarrow ? shared.schedule.split_shift : 0;
     const int count = uniform(shared.schedule.stages);
     ExpertEpilogue<C> epilogue(params, slot, me, me.warpgroup >> shift);
@@ -178,6 +193,7 @@ __device__ __forceinline__ void initialize_experts(const ExpertParams& params,
                                                    ExpertStorage<C>& shared, int warp) {
   if (!C::kPicksRows && warp == C::kWarps && elect_one()) {
     for (int i = 0; i < (C::kIsNarrow ? 3 : 2); ++i) prefetch_tensor_map(params.boxes[i]);
+    if (C::kHasFp8Weights) prefetch_tensor_map(params.fp8.map);
   }
   constexpr int kConsumers = C::kWarps * kWarpThreads;
   // Each loader arrives once, and for its small copies also with every lane. The relay arrives with
@@ -186,7 +202,8 @@ __device__ __forceinline__ void initialize_experts(const ExpertParams& params,
       C::kPicksRows ? kWarpThreads : 1 + (C::kHasBlockScales ? kWarpThreads : 0);
   if (warp == 0) shared.stage_ring.initialize(1 + kXArrivals, kConsumers);
   if (warp == 1)
-    shared.queue.initialize(1 + kWarpThreads, kConsumers + (C::kPicksRows ? kPickers : 0));
+    shared.queue.initialize(1 + (C::kHasFp8Weights ? 2 : 1) * kWarpThreads,
+                            kConsumers + (C::kPicksRows ? kPickers : 0));
   if (C::kPicksRows && warp == 2 && elect_one()) {
     for (uint64_t& barrier : shared.picked) cuda::ptx::mbarrier_init(&barrier, kPickers);
   }
@@ -213,6 +230,9 @@ __global__ void __maxnreg__(C::kRegisters)
       if (warp > C::kWarps + 1) run_picker(params, shared);
     } else {
       if (warp == C::kWarps + 1) run_x_loader(params, shared);
+    }
+    if constexpr (C::kHasFp8Weights) {
+      if (warp == C::kWarps + 2) run_scale_loader(params, shared);
     }
   } else {
     if constexpr (!C::kIsNarrow) grow_registers<C::kConsumerRegisters>();

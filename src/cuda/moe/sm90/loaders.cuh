@@ -7,6 +7,7 @@
 #include <cuda/ptx>
 
 #include "cuda/device/elementwise.cuh"
+#include "cuda/moe/sm90/fp8_weights.cuh"
 #include "cuda/moe/sm90/walk.cuh"
 #include "cuda/sm90/token_scales.cuh"
 
@@ -51,7 +52,11 @@ __device__ __forceinline__ void run_weight_loader(const ExpertParams& params,
   walk.start();
   StagePosition position;
   for (ExpertWork work; (work = walk.next()).tile.rows > 0;) {
-    load_weights(params.weights, shared, walk.schedule, work, walk.slabs_of(work), position);
+    if constexpr (C::kHasFp8Weights) {
+      load_fp8_weights(params.fp8, shared, walk.schedule, work, walk.slabs_of(work), position);
+    } else {
+      load_weights(params.weights, shared, walk.schedule, work, walk.slabs_of(work), position);
+    }
   }
 }
 
@@ -67,8 +72,9 @@ __device__ __forceinline__ void announce(const ExpertParams& params, const Exper
   }
   arrive_after_words(full);
   // Lane 0 copies the footer, and lane 1 the factors.
-  const int footer_bytes = tile.rows > 0 ? sizeof(slab::Footer) : 0;
-  const int factor_bytes = tile.rows > 0 ? slabs * kSlabFactorBytes : 0;
+  const bool has_both = !C::kHasFp8Weights && tile.rows > 0;
+  const int footer_bytes = has_both ? sizeof(slab::Footer) : 0;
+  const int factor_bytes = has_both ? slabs * kSlabFactorBytes : 0;
   const bool is_first = lane_index() == 0;
   const int bytes = is_first ? footer_bytes : factor_bytes;
   const char* source =

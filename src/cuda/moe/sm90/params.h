@@ -30,14 +30,21 @@ inline ExpertWeights describe_weights(const PackedView& weight, int64_t step) {
           .slab_bytes = static_cast<int>(layout.units * layout.unit_bytes)};
 }
 
+struct Fp8ExpertWeights {
+  CUtensorMap map;  // by row_pair_stack_map()
+  Fp8View first;
+  Steps steps;
+  GateUpOrder order;
+};
+
 struct ExpertParams {
   // Of x, by row_octet_map(): one for each split; or if broad, one of short and one of long boxes.
   CUtensorMap boxes[3];
   const RowSummary* summary;
   const RowTile* tiles;
-  int last_tile;         // that there is room for
-  bool is_sorted_early;  // whether those and the weights are final when the kernel starts
-  ExpertWeights weights;
+  int last_tile;          // that there is room for
+  bool is_sorted_early;   // whether those and the weights are final when the kernel starts
+  ExpertWeights weights;  // of FP8 ones, only the slabs
   plan::ExpertShape shape;
 
   const float* row_scales;  // or null
@@ -61,6 +68,8 @@ struct ExpertParams {
   const uint8_t* x;
   const uint16_t* row_tokens;
   uint32_t last_token;
+
+  Fp8ExpertWeights fp8;
 };
 
 // Its function takes an ExpertParams.
