@@ -60,7 +60,7 @@ __device__ __forceinline__ void multiply_fine(SharedStorage<C>& shared, Consumer
                                               RingPosition<C::kStages>& position,
                                               ScaleReader<C>& scales, const RowScaleSource& source,
                                               typename C::Sums& sums) {
-  constexpr int kInFlight = C::kWidth * C::kBlocksPerSm <= 64 ? 4 : 2;
+  constexpr int kInFlight = C::kWidth <= 64 ? 4 : 2;
   constexpr int kBlocks = 4 * C::kStageBoxes;
   RowScaleReader<4, !kIsXFine> rows(source);
   typename C::Sums products[kInFlight];
