@@ -16,9 +16,11 @@ KeyFormat format_of(int64_t bytes) {
 
 MutableCacheView cache_view(const Call& call, const Tensor& cache) {
   const Rows<std::uint8_t> pages = call.rows<std::uint8_t>("cache", cache, -1, -1);
-  const KeyFormat format = format_of(pages.columns / kPageKeys - kScaleBytes);
-  call.require(pages.columns == page_bytes(format), "cache", "have whole pages", cache);
-  return {format, pages.data, pages.count, pages.stride};
+  const bool is_fp8 = pages.columns % page_bytes(KeyFormat::kFp8, kShortPageKeys) == 0;
+  const KeyFormat format = is_fp8 ? KeyFormat::kFp8 : KeyFormat::kMxfp4;
+  const int keys = pages.columns == page_bytes(format) ? kPageKeys : kShortPageKeys;
+  call.require(pages.columns == page_bytes(format, keys), "cache", "have whole pages", cache);
+  return {format, pages.data, pages.count, pages.stride, keys};
 }
 
 MutableKeysView keys_view(const Call& call, const Tensor& codes, const Tensor& scales) {
@@ -83,13 +85,15 @@ void gather_cache_op(const Tensor& codes, const Tensor& scales, const Tensor& ca
 }
 
 void top_k_op(const Tensor& out, const OptionalTensor& slots, const Tensor& logits,
-              const OptionalTensor& starts, const Tensor& ends, const OptionalTensor& table) {
+              const OptionalTensor& starts, const Tensor& ends, const OptionalTensor& table,
+              bool has_short_pages) {
   const Call call("top_k", logits);
   const MatrixView values = read_only(call.matrix("logits", logits));
-  top_k(call.context(),
-        {values, call.numbers("starts", starts, values.rows),
-         call.numbers("ends", ends, values.rows), table_view(call, table, values.rows)},
-        selection(call, out, slots, values.rows));
+  top_k(
+      call.context(),
+      {values, call.numbers("starts", starts, values.rows), call.numbers("ends", ends, values.rows),
+       table_view(call, table, values.rows), has_short_pages ? kShortPageKeys : kPageKeys},
+      selection(call, out, slots, values.rows));
 }
 
 // With a workspace size, `out` gets the selection; else the logits.
@@ -188,7 +192,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
       "gather_cache(Tensor(a!) codes, Tensor(b!) scales, Tensor cache, Tensor slots) -> ()");
   library.def(
       "top_k(Tensor(a!) out, Tensor(b!)? slots, Tensor logits, Tensor? starts, Tensor ends, "
-      "Tensor? table) -> ()");
+      "Tensor? table, bool has_short_pages=False) -> ()");
   library.def(("paged_indexer(Tensor(a!) out, Tensor(b!)? slots, " + q +
                "Tensor cache, Tensor lengths, Tensor table, SymInt max_len, bool fill, SymInt? "
                "workspace_bytes) -> ()")

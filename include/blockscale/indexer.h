@@ -15,6 +15,7 @@ namespace blockscale::indexer {
 
 inline constexpr int kKeySize = 128;  // values in a key, and in a query's head
 inline constexpr int kPageKeys = 64;
+inline constexpr int kShortPageKeys = 32;
 inline constexpr std::int64_t kMaxHeads = 512;
 inline constexpr std::int64_t kMaxSelected = 4096;
 inline constexpr std::int64_t kMaxRows = std::int64_t{1} << 26;
@@ -26,19 +27,21 @@ inline constexpr int kScaleBytes = 4;
 constexpr int code_bytes(KeyFormat format) {
   return format == KeyFormat::kFp8 ? kKeySize : kKeySize / 2;
 }
-constexpr int page_bytes(KeyFormat format) {
-  return kPageKeys * (code_bytes(format) + kScaleBytes);
+constexpr int page_bytes(KeyFormat format, int page_keys = kPageKeys) {
+  return page_keys * (code_bytes(format) + kScaleBytes);
 }
 
 // Strides below count bytes. Scales are aligned to 4 of them.
 
-// A page holds the codes of 64 keys, then their scales. Key t of page p is in slot 64 p + t.
+// A page holds the codes of its keys, then their scales. Key t of page p is in slot
+// p * page_keys + t.
 template <Access kAccess>
 struct BasicCacheView {
   KeyFormat format = KeyFormat::kFp8;
   Pointer<kAccess, std::uint8_t> bytes = nullptr;
   std::int64_t pages = 0;
   std::int64_t page_stride = 0;
+  int page_keys = kPageKeys;  // or kShortPageKeys
 };
 using CacheView = BasicCacheView<Access::kRead>;
 using MutableCacheView = BasicCacheView<Access::kWrite>;
@@ -56,7 +59,7 @@ using KeysView = BasicKeysView<Access::kRead>;
 using MutableKeysView = BasicKeysView<Access::kWrite>;
 
 constexpr CacheView read_only(const MutableCacheView& view) {
-  return {view.format, view.bytes, view.pages, view.page_stride};
+  return {view.format, view.bytes, view.pages, view.page_stride, view.page_keys};
 }
 
 constexpr KeysView read_only(const MutableKeysView& view) {
@@ -140,7 +143,8 @@ struct TopKArguments {
   MatrixView logits;                     // float32
   const std::int32_t* starts = nullptr;  // or all 0
   const std::int32_t* ends = nullptr;
-  BlockTable table = {};  // for the slots
+  BlockTable table = {};      // for the slots
+  int page_keys = kPageKeys;  // likewise, as in a cache
 };
 
 // Ties go to the lower position, -0 equals +0, and NaN ranks last.

@@ -60,25 +60,31 @@ void load_queries(const FloatKernels& isa, const RaggedLogitsProblem& problem, i
   }
 }
 
-// `buffer` holds the row's queries and weights.
+// `buffer` holds the row's queries and weights. Short pages are scored in pairs.
 void score(const FloatKernels& isa, const KeySource& keys, const std::int32_t* table, int64_t heads,
            Range part, float* out, float* buffer) {
   float* weights = buffer + heads * kKeySize;
   float* page_values = weights + heads;
   std::fill_n(page_values, kKeySize * kPageKeys, 0);
-  for (int position = part.start; position < part.end;) {
-    const int page = table == nullptr ? position / kPageKeys : table[position / kPageKeys];
-    const int first = position % kPageKeys;
-    const int end = smaller(kPageKeys, first + part.end - position);
-    float sums[kPageKeys];
-    const bool exists = keys.has(page);
-    if (exists) {
-      for (int key = first; key < end; ++key)
-        decode(keys.format, keys.place(page, key), page_values + key, kPageKeys);
-      isa.score_page(buffer, weights, heads, page_values, sums);
+  const auto place_at = [&](int position) -> KeyPlace<Access::kRead> {
+    const int index = keys.paging.page_of(position);
+    const int page = table == nullptr ? index : table[index];
+    if (!keys.has(page)) return {};
+    return keys.place(page, keys.paging.key_of(position));
+  };
+  for (int base = part.start - part.start % kPageKeys; base < part.end; base += kPageKeys) {
+    const int first = larger(part.start - base, 0);
+    const int end = smaller(kPageKeys, part.end - base);
+    for (int key = first; key < end; ++key) {
+      if (const KeyPlace place = place_at(base + key); place.codes != nullptr)
+        decode(keys.format, place, page_values + key, kPageKeys);
     }
-    for (int key = first; key < end; ++key, ++position)
-      *out++ = exists ? sums[key] * key_scale(keys.format, keys.place(page, key)) : -INFINITY;
+    float sums[kPageKeys];
+    isa.score_page(buffer, weights, heads, page_values, sums);
+    for (int key = first; key < end; ++key) {
+      const KeyPlace place = place_at(base + key);
+      *out++ = place.codes != nullptr ? sums[key] * key_scale(keys.format, place) : -INFINITY;
+    }
   }
 }
 

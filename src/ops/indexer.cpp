@@ -49,7 +49,7 @@ LogitsProblem make_problem(const Checks& checks, const Paged& paged, Inputs& inp
   return {paged.q,
           paged_keys(cache, paged.table),
           {nullptr, paged.lengths,
-           static_cast<int>(smaller(paged.max_len, paged.table.width * kPageKeys))},
+           static_cast<int>(smaller(paged.max_len, paged.table.width * cache.page_keys))},
           paged.precision};
 }
 
@@ -136,7 +136,7 @@ void run_select(const Checks& checks, const Context& context, const LogitsProble
       if (out.slots != nullptr) chosen.slots += first * out.slot_stride;
       dispatch(context,
                TopKProblem{part.out, part.out_stride, part.rows(), part.ranges, chosen,
-                           part.keys.table, part.keys.pages},
+                           part.keys.table, part.keys.paging, part.keys.pages},
                options);
     }
   };
@@ -174,6 +174,7 @@ void top_k(const Context& context, const TopKArguments& arguments, const Selecti
   inputs.add_numbers("ends", arguments.ends, logits.rows);
   if (arguments.starts != nullptr) inputs.add_numbers("starts", arguments.starts, logits.rows);
   if (out.slots != nullptr) check_table(checks, arguments.table, logits.rows, inputs);
+  check_page_keys(checks, arguments.page_keys);
   check_selection(checks, out, logits.rows, inputs);
   if (logits.rows == 0 || out.k == 0) return;
   dispatch(context,
@@ -182,7 +183,9 @@ void top_k(const Context& context, const TopKArguments& arguments, const Selecti
                        static_cast<int>(logits.rows),
                        {arguments.starts, arguments.ends, static_cast<int>(logits.columns)},
                        out,
-                       arguments.table});
+                       arguments.table,
+                       Paging(arguments.page_keys),
+                       most_pages(arguments.page_keys)});
 }
 
 void paged_select(const Context& context, const Paged& arguments, const Selection& out,

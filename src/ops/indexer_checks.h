@@ -51,10 +51,16 @@ inline void check_output_rows(const Checks& checks, const char* name, const std:
       name, grid_extent(numbers, sizeof(std::int32_t), {{shape.rows, stride}, {shape.columns, 1}}));
 }
 
+inline void check_page_keys(const Checks& checks, int keys) {
+  checks.require(keys == kPageKeys || keys == kShortPageKeys, "a page must hold ", kShortPageKeys,
+                 " or ", kPageKeys, " keys, got ", keys);
+}
+
 inline Extent check_cache(const Checks& checks, const CacheView& cache) {
-  check_count(checks, "the cache's pages", cache.pages, (int64_t{1} << 31) / kPageKeys);
+  check_page_keys(checks, cache.page_keys);
+  check_count(checks, "the cache's pages", cache.pages, most_pages(cache.page_keys));
   checks.memory("cache", cache.bytes, cache.pages, kScaleBytes);
-  const int bytes = page_bytes(cache.format);
+  const int bytes = page_bytes(cache.format, cache.page_keys);
   checks.require(
       cache.pages <= 1 || (cache.page_stride >= bytes && cache.page_stride % kScaleBytes == 0),
       "cache must have a page stride of at least ", bytes, " that is a multiple of 4, got ",

@@ -100,8 +100,9 @@ void select_slots(const Context& context, const Ragged& arguments, const SlotLis
   check_lists(checks, out, tokens, inputs);
 
   // With k = 0 every list is empty, as if there were no keys.
-  const int64_t limit = std::min({out.k == 0 ? 0 : arguments.max_len, table.width * kPageKeys,
-                                  arguments.slot_table.width * arguments.page_size});
+  const int64_t limit =
+      std::min({out.k == 0 ? 0 : arguments.max_len, table.width * arguments.cache.page_keys,
+                arguments.slot_table.width * arguments.page_size});
   const bool has_logits = limit > out.k && table.requests > 0;
   const int64_t row_bytes = has_logits ? limit * int64_t{sizeof(float)} : 0;
   checks.require(workspace_bytes >= row_bytes, "workspace_bytes must be at least ", row_bytes,

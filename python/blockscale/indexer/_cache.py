@@ -1,4 +1,4 @@
-"""The paged cache of keys. A page has the codes of 64 keys, then four bytes of scales for each."""
+"""The paged cache of keys. A page has the codes of its keys, then four bytes of scales for each."""
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from blockscale._tensors.qtensor import QTensor
 
 KEY_SIZE = 128
 PAGE_KEYS = 64
+PAGE_SIZES = (32, PAGE_KEYS)
 SCALE_BYTES = 4
 _KEY_BYTES = {"fp8": KEY_SIZE + SCALE_BYTES, "mxfp4": KEY_SIZE // 2 + SCALE_BYTES}
 
@@ -27,27 +28,39 @@ _gather_cache = operator("gather_cache")
 _write_cache = operator("write_cache")
 
 
+def check_page_size(operation: str, page_size: int) -> None:
+    check_count(operation, "page_size", page_size, 1)
+    check_choice(operation, "page_size", page_size, PAGE_SIZES)
+
+
 def new_cache(
-    pages: int, *, format: str = "fp8", device: torch.device | str | int | None = None
+    pages: int,
+    *,
+    format: str = "fp8",
+    page_size: int = PAGE_KEYS,
+    device: torch.device | str | int | None = None,
 ) -> Tensor:
-    """Zeros of uint8 [pages, 64, 1, 132], or 68 for "mxfp4"."""
-    check_count("new_cache", "pages", pages, 0, (1 << 31) // PAGE_KEYS)
+    """Zeros of uint8 [pages, page_size, 1, 132], or 68 for "mxfp4"."""
+    check_page_size("new_cache", page_size)
+    check_count("new_cache", "pages", pages, 0, (1 << 31) // page_size)
     check_choice("new_cache", "format", format, _KEY_BYTES)
-    return torch.zeros((pages, PAGE_KEYS, 1, _KEY_BYTES[format]), dtype=torch.uint8, device=device)
+    return torch.zeros((pages, page_size, 1, _KEY_BYTES[format]), dtype=torch.uint8, device=device)
 
 
 def as_pages(operation: str, cache: Tensor) -> Tensor:
     """The cache as [pages, bytes]. Engines that have no head dimension may leave it out."""
     check_tensor(operation, "cache", cache, (torch.uint8,))
-    shapes = [(PAGE_KEYS, *one, size) for size in _KEY_BYTES.values() for one in ((1,), ())]
-    if tuple(cache.shape[1:]) not in shapes:
-        raise bad(operation, "cache", "have shape [pages, 64, 1, 132], or 68 for MXFP4", cache)
+    keys = [(*one, size) for size in _KEY_BYTES.values() for one in ((1,), ())]
+    if tuple(cache.shape[2:]) not in keys or cache.shape[1] not in PAGE_SIZES:
+        raise bad(
+            operation, "cache", "have shape [pages, 32 or 64, 1, 132], or 68 for MXFP4", cache
+        )
     size = cache.shape[-1]
     if cache.shape[0] > 0 and (cache.stride(1), cache.stride(-1)) != (size, 1):
         raise ValueError(
             f"{operation}: cache must have contiguous pages, got strides {list(cache.stride())}"
         )
-    return cache.view(cache.shape[0], PAGE_KEYS * size)
+    return cache.view(cache.shape[0], cache.shape[1] * size)
 
 
 def write_cache(
@@ -58,7 +71,7 @@ def write_cache(
     pow2_scales: bool = True,
     amax_floor: float = 1e-4,
 ) -> None:
-    """Quantizes keys [T, 128] into their slots, page * 64 + position % 64.
+    """Quantizes keys [T, 128] into their slots, page * page_size + position % page_size.
 
     A slot outside the cache is skipped. The options are `quantize_fp8`'s; an MXFP4 cache gets what
     `quantize_mxfp4` gives.

@@ -9,6 +9,7 @@ from blockscale._ops.products import as_index
 from blockscale._tensors.matrices import with_contiguous_rows
 from blockscale._tensors.qtensor import QTensor
 from blockscale.indexer._arguments import as_table, paged, result, unpaged
+from blockscale.indexer._cache import PAGE_KEYS, check_page_size
 
 MOST_SELECTED = 4096
 _WORKSPACE_BYTES = 256 << 20
@@ -40,6 +41,7 @@ def top_k(
     *,
     starts: Tensor | None = None,
     block_table: Tensor | None = None,
+    page_size: int = PAGE_KEYS,
     out: Tensor | None = None,
     slots_out: Tensor | None = None,
 ) -> Tensor:
@@ -57,9 +59,10 @@ def top_k(
     starts = None if starts is None else as_index("top_k", "starts", starts, rows, device)
     if (block_table is None) != (slots_out is None):
         raise ValueError("top_k: block_table and slots_out must be given together, got only one")
+    check_page_size("top_k", page_size)
     table = None if block_table is None else as_table("top_k", block_table, device)
     out, slots = _results("top_k", rows, k, device, out, slots_out)
-    _top_k(out, slots, with_contiguous_rows(logits), starts, ends, table)
+    _top_k(out, slots, with_contiguous_rows(logits), starts, ends, table, page_size != PAGE_KEYS)
     return out
 
 

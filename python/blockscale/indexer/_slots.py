@@ -16,7 +16,7 @@ from blockscale._native import operator
 from blockscale._ops.products import as_index
 from blockscale._tensors.matrices import with_contiguous_rows
 from blockscale.indexer._arguments import as_table, result
-from blockscale.indexer._cache import KEY_SIZE, PAGE_KEYS, as_pages
+from blockscale.indexer._cache import KEY_SIZE, as_pages
 from blockscale.indexer._select import MOST_BYTES, MOST_SELECTED
 
 _NAME = "select_slots"
@@ -63,7 +63,7 @@ def select_slots(
     window_slots: Tensor | None = None,
     ratio: int = 4,
     slot_table: Tensor | None = None,
-    page_size: int = PAGE_KEYS,
+    page_size: int | None = None,
     precision: str = "exact",
     workspace_bytes: int = _WORKSPACE_BYTES,
     out: Tensor | None = None,
@@ -75,7 +75,7 @@ def select_slots(
     call rotates q by `rope`, quantizes it, and scales the weights. A token at position p sees the
     first (p + 1) // ratio keys of its request, at most `max_len`, and none if its window slot is
     negative. Slots are those of a cache with `page_size` entries a page, through `slot_table`, or
-    else through `block_table`.
+    else those of `cache`.
     """
     queries = _queries(q, weights, rope)
     count, device = q.shape[0], q.device
@@ -90,9 +90,10 @@ def select_slots(
     check_count(_NAME, "max_len", max_len, 0)
     check_count(_NAME, "k", k, 0, MOST_SELECTED)
     check_count(_NAME, "ratio", ratio, 1)
+    page_size = cache.shape[1] if page_size is None else page_size
     check_count(_NAME, "page_size", page_size, 1)
-    if slot_table is None and page_size != PAGE_KEYS:
-        raise bad(_NAME, "page_size", "be 64 unless slot_table is given", page_size)
+    if slot_table is None and page_size != cache.shape[1]:
+        raise bad(_NAME, "page_size", f"be {cache.shape[1]} unless slot_table is given", page_size)
     slot_pages = table if slot_table is None else as_table(_NAME, slot_table, device, "slot_table")
     check_choice(_NAME, "precision", precision, ("exact", "fast"))
     check_count(_NAME, "workspace_bytes", workspace_bytes, 1, MOST_BYTES)

@@ -11,19 +11,15 @@ from blockscale.reference._quantize import dequantize, quantize_fp8
 
 __all__ = ["gather_cache", "logits", "paged_logits", "prepare_queries", "select_slots", "top_k"]
 
-_PAGE_KEYS = 64
-
 
 def gather_cache(cache: Tensor, slots: Tensor) -> QTensor:
-    size = cache.shape[-1] - 4
-    exists = (slots >= 0) & (slots < len(cache) * _PAGE_KEYS)
+    page_keys, size = cache.shape[1], cache.shape[-1] - 4
+    exists = (slots >= 0) & (slots < len(cache) * page_keys)
     inside = slots[exists].long()
-    pages = cache.flatten(1).split([_PAGE_KEYS * size, _PAGE_KEYS * 4], 1)
+    pages = cache.flatten(1).split([page_keys * size, page_keys * 4], 1)
     codes, scales = (cache.new_zeros((*slots.shape, each)) for each in (size, 4))
     for part, source in zip((codes, scales), pages, strict=True):
-        part[exists] = source.unflatten(1, (_PAGE_KEYS, -1))[
-            inside // _PAGE_KEYS, inside % _PAGE_KEYS
-        ]
+        part[exists] = source.unflatten(1, (page_keys, -1))[inside // page_keys, inside % page_keys]
     if size == 64:
         return QTensor("mxfp4", codes, scales)
     return QTensor("fp8", codes.view(torch.float8_e4m3fn), scales.view(torch.float32))
@@ -53,13 +49,13 @@ def paged_logits(
     block_table: Tensor,
     max_len: int,
 ) -> Tensor:
-    next_n, heads = q.shape[1:3]
+    next_n, heads, page_keys = q.shape[1], q.shape[2], cache.shape[1]
     result = cache.new_full((lengths.numel(), max_len), -math.inf, dtype=torch.float64)
-    limit = min(max_len, block_table.shape[1] * _PAGE_KEYS)
+    limit = min(max_len, block_table.shape[1] * page_keys)
     for row, length in enumerate(lengths.flatten().clamp(0, limit).tolist()):
         positions = torch.arange(length, device=cache.device)
-        pages = block_table[row // next_n, positions // _PAGE_KEYS].long()
-        keys = gather_cache(cache, pages * _PAGE_KEYS + positions % _PAGE_KEYS)
+        pages = block_table[row // next_n, positions // page_keys].long()
+        keys = gather_cache(cache, pages * page_keys + positions % page_keys)
         scores = _score(q[row // next_n, row % next_n], keys, weights.reshape(-1, heads)[row])
         result[row, :length] = scores.where((pages >= 0) & (pages < len(cache)), -math.inf)
     return result
@@ -125,10 +121,11 @@ def select_slots(
     window_slots: Tensor | None = None,
     ratio: int = 4,
     slot_table: Tensor | None = None,
-    page_size: int = _PAGE_KEYS,
+    page_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     slot_table = block_table if slot_table is None else slot_table
-    limit = min(max_len, block_table.shape[1] * _PAGE_KEYS, slot_table.shape[1] * page_size)
+    page_size = page_size or cache.shape[1]
+    limit = min(max_len, block_table.shape[1] * cache.shape[1], slot_table.shape[1] * page_size)
     codes, folded = prepare_queries(q, weights, positions, rope)
     slots = q.new_full((len(q), k), -1, dtype=torch.int32)
     lengths = slots.new_zeros(len(q))

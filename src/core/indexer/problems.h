@@ -17,13 +17,37 @@ struct KeyPlace {
   Pointer<kAccess, uint8_t> scales;
 };
 
+// Divides by a page's keys. No position is negative.
+class Paging {
+ public:
+  BS_INLINE constexpr explicit Paging(int keys = kPageKeys) : shift_(keys == kPageKeys ? 6 : 5) {}
+
+  BS_INLINE constexpr int keys() const { return 1 << shift_; }
+  template <class Integer>
+  BS_INLINE constexpr Integer page_of(Integer position) const {
+    return position >> shift_;
+  }
+  BS_INLINE constexpr int key_of(int64_t position) const {
+    return static_cast<int>(position) & (keys() - 1);
+  }
+
+ private:
+  int shift_;
+};
+static_assert(Paging(kPageKeys).keys() == kPageKeys &&
+              Paging(kShortPageKeys).keys() == kShortPageKeys);
+
+// So that slots have 32 bits.
+constexpr int64_t most_pages(int page_keys) { return (int64_t{1} << 31) / page_keys; }
+
 template <Access kAccess>
 BS_INLINE KeyPlace<kAccess> place_of(const BasicCacheView<kAccess>& cache, int64_t slot) {
-  if (slot < 0 || slot / kPageKeys >= cache.pages) return {};
-  const auto page = cache.bytes + slot / kPageKeys * cache.page_stride;
+  const Paging paging(cache.page_keys);
+  if (slot < 0 || paging.page_of(slot) >= cache.pages) return {};
+  const auto page = cache.bytes + paging.page_of(slot) * cache.page_stride;
   const int64_t bytes = code_bytes(cache.format);
-  return {page + slot % kPageKeys * bytes,
-          page + kPageKeys * bytes + slot % kPageKeys * kScaleBytes};
+  const int64_t key = paging.key_of(slot);
+  return {page + key * bytes, page + cache.page_keys * bytes + key * kScaleBytes};
 }
 
 // One key, as the quantizers' output.
@@ -61,7 +85,7 @@ BS_INLINE float at_least_zero(float value) {
 #endif
 }
 
-// Paged or not, keys come 64 at a time. Strides count bytes.
+// Unpaged keys count as pages of 64. Strides count bytes.
 struct KeySource {
   KeyFormat format;
   const uint8_t* codes;
@@ -72,6 +96,7 @@ struct KeySource {
   int64_t scale_stride;
   int pages;
   BlockTable table;  // without pages, all rows share one sequence, whose pages are in order
+  Paging paging = Paging();
 
   BS_INLINE const std::int32_t* pages_of(int row) const {
     if (table.pages == nullptr) return nullptr;
@@ -93,7 +118,7 @@ inline KeySource paged_keys(const CacheView& cache, const BlockTable& table) {
           first.scales, stride,
           stride,       code_bytes(cache.format),
           kScaleBytes,  static_cast<int>(cache.pages),
-          table};
+          table,        Paging(cache.page_keys)};
 }
 
 struct Range {
@@ -160,19 +185,20 @@ struct TopKProblem {
   RowRanges ranges;
   Selection out;
   BlockTable table;
-  int64_t pages = (int64_t{1} << 31) / kPageKeys;  // beyond them, a slot is -1
+  Paging paging;
+  int64_t pages;  // beyond them, a slot is -1
 
   // `position` counts from the row's start, or is -1.
   BS_INLINE void write(int64_t row, int index, int position) const {
     out.positions[row * out.position_stride + index] = position;
     if (out.slots == nullptr) return;
     int page = -1;
-    if (position >= 0 && position / kPageKeys < table.width) {
+    if (position >= 0 && paging.page_of(position) < table.width) {
       const int sequence = static_cast<int>(row) / static_cast<int>(table.rows_per_sequence);
-      page = table.pages[sequence * table.stride + position / kPageKeys];
+      page = table.pages[sequence * table.stride + paging.page_of(position)];
     }
     out.slots[row * out.slot_stride + index] =
-        page >= 0 && page < pages ? page * kPageKeys + position % kPageKeys : -1;
+        page >= 0 && page < pages ? page * paging.keys() + paging.key_of(position) : -1;
   }
 };
 

@@ -209,7 +209,7 @@ __device__ __forceinline__ void pool_short(const AppendProblem& problem, int fir
   const bool is_key = warp_index() == kStrips;
   const int strip = warp_index() % kStrips;
   const Pooling& pooling = problem.poolings[is_key];
-  const int64_t slots = is_key ? problem.key_cache.pages * indexer::kPageKeys
+  const int64_t slots = is_key ? problem.key_cache.pages * problem.key_cache.page_keys
                                : problem.cache.pages * problem.cache.page_size;
   const TicketPlace place(problem.tokens, pooling.slots, first - kBefore + lane(), end);
   begin(place);

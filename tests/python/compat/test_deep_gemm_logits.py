@@ -53,11 +53,14 @@ def test_unpaged_in_the_order_of_either_release(device, format):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("next_n", [1, 3, 4])
-def test_paged_with_padded_pages_and_any_schedule(device, format, next_n):
+@pytest.mark.parametrize("size", [32, 64])
+def test_paged_with_padded_pages_and_any_schedule(device, format, next_n, size):
     lengths = torch.randint(500, (3, next_n))
-    q, *rest, max_len = arguments = random_paged(lengths, 64, device, (format, format), stride=8640)
+    q, *rest, max_len = arguments = random_paged(
+        lengths, 64, device, (format, format), size, stride=8640
+    )
     expected = reference.paged_logits(*arguments)
-    own = deep_gemm.get_paged_mqa_logits_metadata(rest[2], 64, 132)
+    own = deep_gemm.get_paged_mqa_logits_metadata(rest[2], size, 132)
     assert (own.shape, own.dtype) == ((133, 2), torch.int32)
     for schedule in (own, torch.randint_like(own[:67], -9, 1 << 30)):
         got = deep_gemm.fp8_fp4_paged_mqa_logits(
@@ -97,7 +100,7 @@ def test_other_sizes_of_head_and_page_are_not_offered():
     q, cache, *rest, max_len = random_paged([[9]], 32, "cpu")
     with pytest.raises(NotImplementedError, match="other than 128 values"):
         deep_gemm.fp8_paged_mqa_logits(q[..., :64], cache, *rest, None, max_len)
-    with pytest.raises(NotImplementedError, match="pages of 32 keys"):
-        deep_gemm.fp8_paged_mqa_logits(q, cache[:, :32], *rest, None, max_len)
-    with pytest.raises(NotImplementedError, match="pages of 32 keys"):
-        deep_gemm.get_paged_mqa_logits_metadata(rest[1], 32, 132)
+    with pytest.raises(NotImplementedError, match="pages of 16 keys"):
+        deep_gemm.fp8_paged_mqa_logits(q, cache[:, :16], *rest, None, max_len)
+    with pytest.raises(NotImplementedError, match="pages of 128 keys"):
+        deep_gemm.get_paged_mqa_logits_metadata(rest[1], 128, 132)

@@ -140,7 +140,7 @@ GOOD = {
             {"cache": CACHE[:1].expand(2, -1, -1, -1)},
             "cache must have a page stride",
         ),
-        ("gather_cache", {"cache": CACHE[:, :32]}, "cache must have shape"),
+        ("gather_cache", {"cache": CACHE[:, :16]}, "cache must have shape"),
         ("gather_cache", {"cache": CACHE[..., :68]}, "cache must have contiguous pages"),
         ("gather_cache", {"slots": SCORES}, "slots must be a tensor of int32"),
         ("paged_logits", {"q": torch.zeros(2, 1, 8, 128)}, "q must be a tensor of float8_e4m3fn"),

@@ -18,29 +18,35 @@ def random_keys(format, count, device):
     )
 
 
-def poisoned_cache(pages, format, device, stride=None, offset=0):
+def poisoned_cache(pages, format, device, stride=None, offset=0, page_size=64):
     """Every byte is NaN, as a code and as a scale."""
     size = 132 if format == "fp8" else 68
-    stride = stride or 64 * size
+    stride = stride or page_size * size
     buffer = torch.full((offset + pages * stride,), 0xFF, dtype=torch.uint8, device=device)
-    return buffer.as_strided((pages, 64, 1, size), (stride, size, size, 1), offset)
+    return buffer.as_strided((pages, page_size, 1, size), (stride, size, size, 1), offset)
 
 
-def random_paged(lengths, heads, device, formats=("fp8", "fp8"), **layout):
+def slots_of(table, positions, page_size):
+    return table.long()[:, positions // page_size] * page_size + positions % page_size
+
+
+def random_paged(lengths, heads, device, formats=("fp8", "fp8"), page_size=64, **layout):
     """The arguments of paged_logits. Pages are shuffled, and what no row sees is poisoned."""
     lengths = torch.as_tensor(lengths, dtype=torch.int32, device=device)
     contexts = lengths.amax(1).clamp(min=0)
-    width = (int(contexts.max()) + 63) // 64 + 1
-    is_used = torch.arange(width, device=device) * 64 < contexts[:, None]
-    cache = poisoned_cache(int(is_used.sum()) + 1, formats[1], device, **layout)
+    width = (int(contexts.max()) + page_size - 1) // page_size + 1
+    is_used = torch.arange(width, device=device) * page_size < contexts[:, None]
+    cache = poisoned_cache(
+        int(is_used.sum()) + 1, formats[1], device, page_size=page_size, **layout
+    )
     table = torch.full(is_used.shape, 2**31 - 1, dtype=torch.int32, device=device)
     table[is_used] = torch.randperm(len(cache), device=device)[1:].int()
-    positions = torch.arange(width * 64, device=device)
-    slots = (table.long()[:, positions // 64] * 64 + positions % 64)[positions < contexts[:, None]]
+    positions = torch.arange(width * page_size, device=device)
+    slots = slots_of(table, positions, page_size)[positions < contexts[:, None]]
     bs.indexer.write_cache(cache, randn(len(slots), 128, device=device), slots)
     q = random_queries(formats[0], *lengths.shape, heads, device=device)
     weights = torch.randn(lengths.numel(), heads, device=device)
-    return q, cache, weights, lengths, table, width * 64 - 27
+    return q, cache, weights, lengths, table, width * page_size - 27
 
 
 def unit_paged(lengths, table, device, pages=3):

@@ -6,7 +6,7 @@ import torch
 
 import blockscale as bs
 from support.common import INF, NAN, assert_equal, randn
-from support.indexer import poisoned_cache
+from support.indexer import poisoned_cache, slots_of
 
 # Of the largest logit. Keys that are this near the k-th may change places.
 TOLERANCES = {"exact": 1e-5, "fast": 3e-3}
@@ -17,7 +17,9 @@ def random_rope(positions):
     return torch.cat([angles.cos(), angles.sin()], 1)
 
 
-def random_ragged(chunks, k, heads=64, *, ratio=4, page_size=16, padding=0, **layout):
+def random_ragged(
+    chunks, k, heads=64, *, ratio=4, page_size=16, key_page_size=64, padding=0, **layout
+):
     """The arguments on the CPU, for requests that each have (first position, tokens).
 
     Pages are shuffled. Unused table entries name page 0, which is NaN like all keys that no token
@@ -31,9 +33,11 @@ def random_ragged(chunks, k, heads=64, *, ratio=4, page_size=16, padding=0, **la
         pages = torch.randperm(int(is_used.sum())).int() + 1
         return torch.zeros(is_used.shape, dtype=torch.int32).masked_scatter(is_used, pages)
 
-    block_table, keys = table(64), torch.arange(longest)
-    cache = poisoned_cache(int(block_table.max()) + 1, "fp8", "cpu", **layout)
-    slots = (block_table[:, keys // 64] * 64 + keys % 64)[keys < counts[:, None]]
+    block_table, keys = table(key_page_size), torch.arange(longest)
+    cache = poisoned_cache(
+        int(block_table.max()) + 1, "fp8", "cpu", page_size=key_page_size, **layout
+    )
+    slots = slots_of(block_table, keys, key_page_size)[keys < counts[:, None]]
     bs.indexer.write_cache(cache, randn(len(slots), 128, device="cpu"), slots)
 
     tokens = [(r, first + i) for r, (first, size) in enumerate(chunks) for i in range(size)]
@@ -117,6 +121,17 @@ def add_ragged_calls(add):
     for precision, heads in itertools.product(TOLERANCES, (24, 40)):
         arguments = check_ragged, mixed, 40, heads, precision
         add(f"slots-{precision}-{heads}", *arguments, padding=2, under={"num_sms": 2})
+    for backend in ("auto", "portable"):
+        under = {"backend": backend, "num_sms": 2}
+        add(
+            f"slots-short-pages-{backend}",
+            check_ragged,
+            mixed,
+            40,
+            24,
+            key_page_size=32,
+            under=under,
+        )
     add("slots-cluster", check_ragged, [(33000, 1), (90, 1)], 40, 8, ratio=1)
     add("slots-many-tokens", check_ragged, [(0, 150)], 30, 8)
     add("portable-slots", check_ragged, mixed, 40, 24, padding=2, under={"backend": "portable"})

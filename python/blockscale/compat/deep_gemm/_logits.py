@@ -14,7 +14,7 @@ from blockscale import QTensor, indexer
 from blockscale.checks import bad, check_choice, check_count, check_tensor
 from blockscale.compat.deep_gemm._runtime import INDEX_TYPES, not_offered
 from blockscale.compat.deep_gemm.utils.math import align
-from blockscale.indexer import KEY_SIZE, PAGE_KEYS
+from blockscale.indexer import KEY_SIZE, PAGE_SIZES
 
 Pair = Sequence[Tensor | None]
 
@@ -51,6 +51,11 @@ def _values(operation: str, name: str, pair: Pair) -> Tensor | QTensor:
         if is_fp8
         else QTensor("mxfp4", codes, scales.view(torch.uint8))
     )
+
+
+def _check_page_size(operation: str, keys: int) -> None:
+    if keys not in PAGE_SIZES:
+        raise not_offered(operation, f"pages of {keys} keys, only of 32 and 64")
 
 
 def _result(operation: str, q: Tensor | QTensor, columns: int, dtype: torch.dtype) -> Tensor:
@@ -114,8 +119,7 @@ def get_paged_mqa_logits_metadata(
     name = "get_paged_mqa_logits_metadata"
     check_tensor(name, "context_lens", context_lens, INDEX_TYPES)
     check_count(name, "num_sms", num_sms, 0)
-    if block_kv != PAGE_KEYS:
-        raise not_offered(name, f"pages of {block_kv} keys, only of {PAGE_KEYS}")
+    _check_page_size(name, block_kv)
     return context_lens.new_zeros((num_sms + 1, 2), dtype=torch.int32)
 
 
@@ -135,8 +139,8 @@ def fp8_fp4_paged_mqa_logits(
     name = "fp8_fp4_paged_mqa_logits"
     queries = _values(name, "q", q)
     check_tensor(name, "kv_cache", kv_cache, (torch.uint8,))
-    if kv_cache.dim() > 2 and kv_cache.shape[1] != PAGE_KEYS:
-        raise not_offered(name, f"pages of {kv_cache.shape[1]} keys, only of {PAGE_KEYS}")
+    if kv_cache.dim() > 2:
+        _check_page_size(name, kv_cache.shape[1])
     out = _result(name, queries, max_context_len, logits_dtype)
     logits = indexer.paged_logits(
         queries,

@@ -18,7 +18,7 @@ using namespace blockscale::indexer;
 constexpr int kWarps = 4;
 constexpr int kBlocksPerSm = 4;
 constexpr int kHeads = 64;
-constexpr int kWarpKeys = 32;
+constexpr int kWarpKeys = kShortPageKeys;  // so they lie in one page
 constexpr int kRoundKeys = kWarps * kWarpKeys;
 constexpr int kLaneColumns = kKeySize / 4;
 
@@ -106,7 +106,7 @@ struct WarpKeys {
     if (!mine.has_page) return mine;
     const auto place = [&](int i) {
       const int position = smaller(larger(first + lane() / 4 + 8 * i, range.start), range.end - 1);
-      return keys.place(page, static_cast<unsigned>(position) % kPageKeys);
+      return keys.place(page, keys.paging.key_of(position));
     };
     BS_UNROLL
     for (int i = 0; i < 4; ++i) mine.quarters[i] = Quarter::of(kFormat, place(i), are_aligned);
@@ -154,7 +154,7 @@ __device__ __forceinline__ void score_run(const LogitsProblem& problem, int row,
                                           Range run, bool are_aligned, Storage& shared) {
   const std::int32_t* table = problem.keys.pages_of(row);
   const auto page_of = [&](int position) {
-    const int index = smaller(position, run.end - 1) / kPageKeys;
+    const int index = problem.keys.paging.page_of(smaller(position, run.end - 1));
     return table == nullptr ? index : table[index];
   };
   float* out = problem.out + row * problem.out_stride - problem.origin(range);

@@ -1,6 +1,6 @@
 // The logits of ragged tokens on any GPU. A block prepares one token's query in shared memory, and
-// takes every n-th of its pages. A warp's 16 keys are mma's A operand, and 8 heads at a time its N.
-// Both are bfloat16, which holds every E4M3 value. Keys come word by word, as a cache may be
+// takes every n-th 64 of its keys. A warp's 16 keys are mma's A operand, and 8 heads at a time its
+// N. Both are bfloat16, which holds every E4M3 value. Keys come word by word, as a cache may be
 // aligned to only 4 bytes.
 #include "cuda/device/elementwise.cuh"
 #include "cuda/indexer/raw_queries.cuh"
@@ -86,20 +86,22 @@ __global__ void __launch_bounds__(kThreads)
   begin_kernel();
   const int row = blockIdx.x;
   const TokenKeys seen = problem.rows.scored_by(load_token(problem.rows, row));
-  const int pages = ceil_div(seen.count, kPageKeys);
-  if (static_cast<int>(blockIdx.y) >= pages) return;
+  const int start = blockIdx.y * kPageKeys;
+  if (start >= seen.count) return;
   prepare_query(problem, problem.rows.first + row, shared);
   __syncthreads();
   const KeySource& keys = problem.keys;
   const std::int32_t* table = keys.pages_of(seen.request);
-  const int key = threadIdx.x / 32 * kWarpKeys + threadIdx.x % 32 / 4;
   float* out = problem.out + problem.rows.start_of(row);
 #pragma unroll 1
-  for (int index = blockIdx.y; index < pages; index += gridDim.y) {
-    const int page = table[index];
-    const float logit =
-        keys.has(page) ? score(keys, page, key, problem.heads(), shared) : -INFINITY;
-    const int position = index * kPageKeys + key + threadIdx.x % 2 * 8;
+  for (int first = start + threadIdx.x / 32 * kWarpKeys; first < seen.count;
+       first += gridDim.y * kPageKeys) {
+    const int page = table[keys.paging.page_of(first)];
+    const int mine = first + threadIdx.x % 32 / 4;
+    const float logit = keys.has(page)
+                            ? score(keys, page, keys.paging.key_of(mine), problem.heads(), shared)
+                            : -INFINITY;
+    const int position = mine + threadIdx.x % 2 * 8;
     if (threadIdx.x % 4 < 2 && position < seen.count) out[position] = logit;
   }
 }

@@ -65,7 +65,7 @@ struct alignas(shared_tile::kAlignment) LogitsStorage {
   uint8_t codes[C::kWarpgroups][C::kDepth][indexer::kPageKeys * C::kKeyBytes];
   struct {
     uint32_t scales[indexer::kPageKeys];
-    int exists;  // else the page is outside the cache
+    alignas(8) int exists[2];  // for each half; else it is outside the cache
   } notes[C::kWarpgroups][C::kDepth];
   // A thread needs those of heads 8 j + 2 quarter and the next, which lie together for two j.
   float4 weights[4 * plan::kMostHeadTiles][4];

@@ -19,29 +19,46 @@ class PageLoader {
         turn_(warpgroup) {}
 
   __device__ __forceinline__ void load(int family, indexer::Range pages) {
+    if (params_.problem.keys.paging.keys() == indexer::kPageKeys) {
+      load_in_parts<1>(family, pages);
+    } else {
+      load_in_parts<2>(family, pages);
+    }
+  }
+
+ private:
+  // A part is a page of the cache. Each lane looks one up.
+  template <int kParts>
+  __device__ __forceinline__ void load_in_parts(int family, indexer::Range pages) {
     const indexer::BlockTable& table = params_.problem.keys.table;
     const auto lanes_page = [&](int first) {
-      const int index = first + lane_index() * C::kWarpgroups;
+      const int index = first + lane_index() / kParts * C::kWarpgroups;
       if (table.pages == nullptr || index >= pages.end) return index;
-      return table.pages[family * table.stride + index];
+      const int entry = index * kParts + lane_index() % kParts;
+      if (kParts > 1 && entry >= static_cast<int>(table.width)) return -1;
+      return table.pages[family * table.stride + entry];
     };
     int index = pages.start + turn_;
     int coming = lanes_page(index);
 #pragma unroll 1
     while (index < pages.end) {
       const int mine = coming;
-      coming = lanes_page(index + kWarpThreads * C::kWarpgroups);
+      coming = lanes_page(index + kWarpThreads / kParts * C::kWarpgroups);
 #pragma unroll 1
       for (int lane = 0; lane < kWarpThreads && index < pages.end;
-           ++lane, index += C::kWarpgroups) {
-        load_page(__shfl_sync(~0U, mine, lane));
+           lane += kParts, index += C::kWarpgroups) {
+        const int page = __shfl_sync(~0U, mine, lane);
+        if constexpr (kParts == 1) {
+          load_page(page);
+        } else {
+          load_halves({page, __shfl_sync(~0U, mine, lane + 1)});
+        }
         let_queries_pass();
       }
     }
     turn_ = index - pages.end;
   }
 
- private:
   __device__ void let_queries_pass() {
     if (++loaded_ == C::kPages) shared_.first_queries.wait_until_full({});
   }
@@ -59,7 +76,7 @@ class PageLoader {
     uint64_t* barrier = &ring.full[at_.slot];
     ring.wait_until_empty(at_);
     if (elect_one()) {
-      notes.exists = exists;
+      notes.exists[0] = notes.exists[1] = exists;
       arrive_expecting(barrier, sizeof shared_.codes[0][0]);
       load_box(shared_.codes[warpgroup_][at_.slot], params_.codes,
                {0, first_row, is_paged ? (exists ? page : keys.pages) : 0}, barrier, policy_);
@@ -68,6 +85,33 @@ class PageLoader {
     for (int first = 0; first < indexer::kPageKeys; first += kWarpThreads) {
       const int key = first + lane_index();
       if (exists && key < count) copy_word(&notes.scales[key], scales + first * keys.scale_stride);
+    }
+    arrive_after_words(barrier);
+    at_.advance();
+  }
+
+  __device__ __forceinline__ void load_halves(const int (&pages)[2]) {
+    constexpr int kKeys = indexer::kShortPageKeys;
+    static_assert(kKeys == kWarpThreads);
+    const indexer::KeySource& keys = params_.problem.keys;
+    auto& ring = shared_.rings[warpgroup_];
+    auto& notes = shared_.notes[warpgroup_][at_.slot];
+    uint64_t* barrier = &ring.full[at_.slot];
+    ring.wait_until_empty(at_);
+    if (elect_one()) {
+      notes.exists[0] = keys.has(pages[0]), notes.exists[1] = keys.has(pages[1]);
+      arrive_expecting(barrier, sizeof shared_.codes[0][0]);
+      BS_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        load_box(shared_.codes[warpgroup_][at_.slot] + half * kKeys * C::kKeyBytes, params_.codes,
+                 {0, 0, keys.has(pages[half]) ? pages[half] : keys.pages}, barrier, policy_);
+      }
+    }
+    BS_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (keys.has(pages[half]))
+        copy_word(&notes.scales[half * kKeys + lane_index()],
+                  keys.place(pages[half], lane_index()).scales);
     }
     arrive_after_words(barrier);
     at_.advance();

@@ -1,7 +1,8 @@
 // The indexer's Hopper kernel. One persistent block an SM follows plan::LogitsPlan.
 //
 // A page of 64 keys is wgmma's A operand, and 64 heads at a time, a tile, are its N. The warpgroups
-// take pages in turn, and meet only when the entry changes.
+// take pages in turn, and meet only when the entry changes. The loaders join pages of 32 keys in
+// pairs, so all else knows only pages of 64.
 //
 // With one tile, memory bounds the kernel; with more than two in 16 bits, the tensor cores do.
 #include "cuda/indexer/sm90/logits.h"
@@ -62,7 +63,7 @@ __global__ void __maxnreg__(C::kRegisters)
   } else {
     grow_registers<C::kScorerRegisters>();
     QueryStager<C> stager(params, shared, warp / 4);
-    Scorer<C> scorer(params, shared, warp / 4);
+    Scorer<C> scorer(params, shared, warp);
     for_each_entry(params, share, [&](plan::RowRun rows, Range range, Range pages) {
       stager.stage(rows, range);
       if (share.left > 0) stager.prefetch(params.plan.rows_of(share.entry));
@@ -94,7 +95,7 @@ void launch_logits(const Stream& stream, int blocks, const LogitsParams& params)
 ByteStack codes_of(const LogitsProblem& problem) {
   const KeySource& keys = problem.keys;
   const bool is_paged = keys.table.pages != nullptr;
-  const Fp8View first{is_paged ? kPageKeys : problem.ranges.limit, code_bytes(keys.format),
+  const Fp8View first{is_paged ? keys.paging.keys() : problem.ranges.limit, code_bytes(keys.format),
                       keys.codes, keys.code_stride};
   return {first, keys.pages, is_paged ? keys.code_page_stride : 0};
 }
@@ -114,9 +115,10 @@ bool takes(const LogitsProblem& problem) {
 LogitsParams make_params(const LogitsProblem& problem, int blocks) {
   const plan::LogitsPlan plan(problem);
   const ByteStack codes = codes_of(problem);
+  const int box_rows = problem.keys.paging.keys();
   const bool is_read_once = problem.keys.table.pages != nullptr && plan.family_entries == 1;
-  return {problem.keys.format == KeyFormat::kFp8 ? matrix_map(codes, kPageKeys)
-                                                 : plain_map(codes, kPageKeys),
+  return {problem.keys.format == KeyFormat::kFp8 ? matrix_map(codes, box_rows)
+                                                 : plain_map(codes, box_rows),
           problem,
           plan,
           0,

@@ -118,7 +118,7 @@ __global__ void __maxnreg__(C::kRegisters)
   } else {
     grow_registers<C::kScorerRegisters>();
     RawQueryStager<C> stager(params, shared, warp / 4);
-    Scorer<C> scorer(params.logits, shared, warp / 4);
+    Scorer<C> scorer(params.logits, shared, warp);
     const auto score = [&](plan::RowRun rows, Range range, Range pages, bool has_more) {
       stager.stage(rows, range);
       // The next entry most often is as large as this one.

@@ -145,12 +145,13 @@ __device__ __forceinline__ void prefetch_ragged_start(const RaggedParams& params
     const int page = index < keys.table.width ? __ldcg(entry_of(guess)) : -1;
     const indexer::TokenPlace token = load_token<true>(rows, row);
     const indexer::TokenKeys scored = rows.scored_by(token);
-    if (index < ceil_div(scored.count, indexer::kPageKeys)) {
+    if (index * keys.paging.keys() < scored.count) {
       if (index == 0) prefetch_turns(attention::rope_row(problem.q.rope, token.position));
       if (scored.request != guess) {
         prefetch_to_l2(entry_of(scored.request));
       } else if (count <= kSmallBatch && keys.has(page)) {
-        prefetch_bytes_to_l2(keys.place(page, 0).codes, indexer::page_bytes(keys.format));
+        prefetch_bytes_to_l2(keys.place(page, 0).codes,
+                             indexer::page_bytes(keys.format, keys.paging.keys()));
       }
     }
   }

@@ -13,8 +13,12 @@ namespace blockscale::gpu::sm90 {
 template <class C>
 class Scorer {
  public:
-  __device__ Scorer(const LogitsParams& params, LogitsStorage<C>& shared, int warpgroup)
-      : params_(params), shared_(shared), warpgroup_(warpgroup), turn_(warpgroup) {}
+  __device__ Scorer(const LogitsParams& params, LogitsStorage<C>& shared, int warp)
+      : params_(params),
+        shared_(shared),
+        warpgroup_(warp / 4),
+        half_(warp >> 1 & 1),
+        turn_(warp / 4) {}
 
   __device__ __forceinline__ void score(int rows, indexer::Range pages) {
     const int tiles = C::kMostTiles == 1 ? 1 : params_.plan.tiles_of(rows);
@@ -77,7 +81,7 @@ class Scorer {
     if (page == 0 || second() != 0) {
       position_ = index * indexer::kPageKeys + own_key_;
       scale_ = C::Key::kIsFp8 ? bits_float(notes.scales[own_key_]) : 1;
-      exists_ = notes.exists;
+      exists_ = notes.exists[half_];
     }
 
     if constexpr (C::kOperand != indexer::Operand::kE4m3) {
@@ -214,6 +218,7 @@ class Scorer {
   const LogitsParams& params_;
   LogitsStorage<C>& shared_;
   int warpgroup_;
+  int half_;  // of a page, that the warp's keys lie in
   int turn_;  // pages that other warpgroups take first
   RingPosition<C::kDepth> at_;
   int own_key_ = held(key() + threadIdx.x % 2 * 8);

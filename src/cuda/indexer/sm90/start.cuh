@@ -83,8 +83,9 @@ __device__ __forceinline__ void prefetch_start(const LogitsParams& params, int w
     if (index < table.width) {
       const int length = __ldcg(problem.ranges.ends + sequence * table.rows_per_sequence);
       const int page = __ldcg(table.pages + sequence * table.stride + index);
-      if (static_cast<int>(index * indexer::kPageKeys) < length && keys.has(page))
-        prefetch_bytes_to_l2(keys.place(page, 0).codes, indexer::page_bytes(keys.format));
+      if (static_cast<int>(index) * keys.paging.keys() < length && keys.has(page))
+        prefetch_bytes_to_l2(keys.place(page, 0).codes,
+                             indexer::page_bytes(keys.format, keys.paging.keys()));
     }
   }
   __syncwarp();
