@@ -101,20 +101,24 @@ Tensor plain_linear_op(const Tensor& x, const Tensor& w, int64_t layout,
   return out;
 }
 
-enum class Grouping : std::uint8_t { kBatched, kMasked, kGrouped, kIndexed };
+enum class Grouping : std::uint8_t { kBatched, kMasked, kGrouped, kIndexed, kPadded };
 
 struct ProductFacts {
   const char* name;
   int axis;  // of the groups, in x and out
 };
-constexpr std::array<ProductFacts, 4> kProducts = {
-    {{"batched_linear", 1}, {"masked_linear", 0}, {"grouped_linear", -1}, {"indexed_linear", -1}}};
+constexpr std::array<ProductFacts, 5> kProducts = {{{"batched_linear", 1},
+                                                    {"masked_linear", 0},
+                                                    {"grouped_linear", -1},
+                                                    {"indexed_linear", -1},
+                                                    {"padded_linear", -1}}};
+constexpr std::array kZeros = {Zeros::kNone, Zeros::kTails, Zeros::kAll};
 
 void grouped_linear_op(const Tensor& out, const Tensor& x, const OptionalTensor& x_scales,
                        const OptionalTensor& x_global_scale, int64_t x_format, const Tensor& w,
                        const OptionalTensor& w_scales, const OptionalTensor& w_global_scale,
                        int64_t w_format, bool fp8_input, int64_t product,
-                       const OptionalTensor& index, int64_t expected_rows) {
+                       const OptionalTensor& index, int64_t expected_rows, int64_t zeros) {
   const auto [name, axis] = kProducts.at(product);
   const Call call(name, out);
   const Operand input{"x", {x, axis}, {x_scales, axis}, {x_global_scale, axis}, x_format};
@@ -137,7 +141,10 @@ void grouped_linear_op(const Tensor& out, const Tensor& x, const OptionalTensor&
     case Grouping::kGrouped:
       return grouped_linear(context, arguments, numbers("offsets", arguments.groups + 1));
     case Grouping::kIndexed:
-      return indexed_linear(context, arguments, numbers("row_experts", arguments.out.rows));
+      return indexed_linear(context, arguments, numbers("row_experts", arguments.out.rows),
+                            kZeros.at(zeros));
+    case Grouping::kPadded:
+      return padded_linear(context, arguments, numbers("ends", arguments.groups), kZeros.at(zeros));
   }
 }
 
@@ -161,9 +168,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
   library.def(
       "plain_linear(Tensor x, Tensor w, int layout, Tensor? w_scales=None,"
       " Tensor? w_global_scale=None, Tensor? x_scales=None, Tensor? bias=None) -> Tensor");
-  library.def(
-      ("grouped_linear" + operands + "int product, Tensor? index, SymInt expected_rows) -> ()")
-          .c_str());
+  library.def(("grouped_linear" + operands +
+               "int product, Tensor? index, SymInt expected_rows, int zeros=0) -> ()")
+                  .c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {

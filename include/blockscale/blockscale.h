@@ -12,6 +12,7 @@
 #include "blockscale/moe.h"
 #include "blockscale/options.h"
 #include "blockscale/pack.h"
+#include "blockscale/padded.h"
 #include "blockscale/prenorm.h"
 #include "blockscale/quantize.h"
 #include "blockscale/rmsnorm.h"

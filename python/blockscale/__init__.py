@@ -4,7 +4,13 @@ from blockscale import _old_paths as _old_paths
 from blockscale import attention, checks, distributed, hf, hyper, indexer, reference, v4
 from blockscale._ops.activation import Activation, GeGLU, ReLU2, SwiGLU
 from blockscale._ops.experts_module import Experts
-from blockscale._ops.grouped import batched_linear, grouped_linear, indexed_linear, masked_linear
+from blockscale._ops.grouped import (
+    batched_linear,
+    grouped_linear,
+    indexed_linear,
+    masked_linear,
+    padded_linear,
+)
 from blockscale._ops.linear import linear, multi_linear
 from blockscale._ops.linear_module import BatchedLinear, Linear
 from blockscale._ops.moe import masked_moe, moe, moe_workspace_bytes
@@ -60,6 +66,7 @@ __all__ = [
     "multi_linear",
     "options",
     "pack",
+    "padded_linear",
     "prenorm_linear",
     "quantize_fp8",
     "quantize_mxfp4",

@@ -2,7 +2,8 @@
 
 #include <vector>
 
-#include "core/gemm/linear.h"
+#include "core/gemm/padding.h"
+#include "core/scratch.h"
 #include "ops/checks.h"
 #include "ops/dispatch.h"
 
@@ -163,21 +164,32 @@ bool complete(const Checks& checks, const Context& context, LinearProblem& probl
   return true;
 }
 
+LinearProblem grouped_problem(const Checks& checks, const GroupedArguments& arguments,
+                              Grouping kind, const std::int32_t* index) {
+  checks.require(arguments.groups >= 0 && arguments.groups <= kMaxDimension,
+                 "groups must be from 0 to ", kMaxDimension, ", got ", arguments.groups);
+  return {.groups = {.kind = kind, .count = static_cast<int>(arguments.groups), .index = index},
+          .x = arguments.x,
+          .x_steps = arguments.x_steps,
+          .weight = arguments.weight,
+          .weight_steps = arguments.weight_steps,
+          .epilogue = {.out = arguments.out, .out_step = arguments.out_step},
+          .fp8_columns = fp8_columns(arguments.x, arguments)};
+}
+
 void multiply_groups(const char* name, const Context& context, const GroupedArguments& arguments,
                      Grouping kind, const std::int32_t* index, int64_t expected_rows = 0) {
   const Checks checks(name, context);
-  checks.require(arguments.groups >= 0 && arguments.groups <= kMaxDimension,
-                 "groups must be from 0 to ", kMaxDimension, ", got ", arguments.groups);
+  LinearProblem problem = grouped_problem(checks, arguments, kind, index);
   checks.require(expected_rows >= 0, "expected_rows must not be negative, got ", expected_rows);
-  LinearProblem problem{
-      .groups = {.kind = kind, .count = static_cast<int>(arguments.groups), .index = index},
-      .x = arguments.x,
-      .x_steps = arguments.x_steps,
-      .weight = arguments.weight,
-      .weight_steps = arguments.weight_steps,
-      .epilogue = {.out = arguments.out, .out_step = arguments.out_step},
-      .fp8_columns = fp8_columns(arguments.x, arguments)};
   if (complete(checks, context, problem, expected_rows)) dispatch(context, problem);
+}
+
+// `problem` is complete. Even without a group, it has padding.
+void multiply_padded(const Context& context, const LinearProblem& problem, Zeros zeros) {
+  if (problem.groups.tokens == 0 || problem.rows == 0) return;
+  if (zeros != Zeros::kNone) return dispatch(context, ZeroPaddedProblem{problem, zeros});
+  if (problem.groups.count > 0) dispatch(context, problem);
 }
 
 }  // namespace
@@ -232,7 +244,33 @@ void grouped_linear(const Context& context, const GroupedArguments& arguments,
 
 void indexed_linear(const Context& context, const GroupedArguments& arguments,
                     const std::int32_t* row_groups) {
-  multiply_groups("indexed_linear", context, arguments, Grouping::kIndexed, row_groups);
+  indexed_linear(context, arguments, row_groups, Zeros::kNone);
+}
+
+void indexed_linear(const Context& context, const GroupedArguments& arguments,
+                    const std::int32_t* row_groups, Zeros zeros) {
+  const Checks checks("indexed_linear", context);
+  LinearProblem problem = grouped_problem(checks, arguments, Grouping::kIndexed, row_groups);
+  complete(checks, context, problem);
+  multiply_padded(context, problem, zeros);
+}
+
+void padded_linear(const Context& context, const GroupedArguments& arguments,
+                   const std::int32_t* ends, Zeros zeros) {
+  const Checks checks("padded_linear", context);
+  LinearProblem problem = grouped_problem(checks, arguments, Grouping::kIndexed, nullptr);
+  checks.memory("ends", ends, arguments.groups, sizeof(std::int32_t));
+  checks.view("out", arguments.out);
+  const auto multiply = [&](void* scratch) {
+    auto* index = static_cast<std::int32_t*>(scratch);
+    const Groups& groups = problem.groups;
+    problem.groups.index = index;
+    complete(checks, context, problem);
+    if (groups.tokens > 0)
+      dispatch(context, MarkRowsProblem{ends, groups.count, groups.tokens, index});
+    multiply_padded(context, problem, zeros);
+  };
+  dispatch(context, ScratchProblem{arguments.out.rows * int64_t{sizeof(std::int32_t)}, multiply});
 }
 
 }  // namespace blockscale

@@ -35,7 +35,8 @@ Tiling make_tiling(const LinearShape& shape, const Tile& size) {
       shape.grouping == Grouping::kBatched || shape.grouping == Grouping::kIndexed;
   int64_t tokens =
       is_known ? ceil_div(most, ceil_div(most, size.tokens)) : smaller<int64_t>(most, size.tokens);
-  if (size.form == Form::kTokenSlabs) tokens = round_up(tokens, 16);  // a warp's share
+  if (size.form == Form::kTokenSlabs) tokens = round_up(tokens, 16);       // a warp's share
+  if (shape.grouping == Grouping::kIndexed) tokens = round_up(tokens, 8);  // for zero_padding()
   const int rows = size.rows();
   return {.tile_rows = rows,
           .tile_tokens = static_cast<int>(tokens),

@@ -99,6 +99,7 @@ TEST(Plan, EveryGroupingHasAPlanOnOneSm) {
             plan_linear({tokens, 512, 512, true, false, 1, pairing, false, kind, 40, 1}, kH100);
         EXPECT_EQ(plan.schedule.clusters * plan.schedule.split, 1);
         EXPECT_GT(plan.likely_tiles(), 0);
+        EXPECT_TRUE(kind != Grouping::kIndexed || plan.schedule.tiling.tile_tokens % 8 == 0);
       }
     }
   }

@@ -5,9 +5,11 @@ import vllm_support  # noqa: F401
 
 import torch
 from vllm.model_executor.layers.quantization.utils import fp8_utils
+from vllm.model_executor.layers.sparse_attn_indexer import kv_cache_as_quant_view
 from vllm.utils import deep_gemm as wrappers
 
 import blockscale as bs
+from blockscale.compat.vllm import _stand_in
 from checkpoints import assert_close
 
 
@@ -21,7 +23,7 @@ def test_products():
         fp8_utils.deepgemm_post_process_fp8_weight_block(w.data, w.scales, (128, 128), False),
     )
     stack, zeros = (b[0][None], b[1][None]), torch.zeros(128, dtype=torch.int32)
-    results = torch.zeros(4, 128, 192, dtype=torch.bfloat16)
+    results = torch.zeros(5, 128, 192, dtype=torch.bfloat16)
     wrappers.fp8_gemm_nt(a, b, results[0])
     wrappers.fp8_einsum(
         "bhr,hdr->bhd",
@@ -35,7 +37,10 @@ def test_products():
     ):
         wrappers.m_grouped_fp8_gemm_nt_contiguous(a, stack, results[2], zeros)
     wrappers.fp8_m_grouped_gemm_nt_masked(
-        (a[0][None], a[1][None]), stack, results[3:], zeros[:1] + 128, 100
+        (a[0][None], a[1][None]), stack, results[3:4], zeros[:1] + 128, 100
+    )
+    wrappers.m_grouped_fp8_gemm_nt_contiguous(
+        a, stack, results[4], zeros[:1] + 128, use_psum_layout=True
     )
     for result in results:
         assert_close(result, bs.reference.linear(x, w))
@@ -64,3 +69,25 @@ def test_logits():
         (q[None], None), cache, weights, lengths, zeros[None, :1], schedule, max_model_len=64
     )
     assert (logits[:, :2] == 8192).all()
+
+
+def test_v41s_decode_stays_with_the_stand_in(monkeypatch):
+    """Its layers of ratio 2 have 32 keys in a block, and pages lie among those of other layers."""
+    monkeypatch.setattr(_stand_in, "_BUNDLED", "no_such_module")
+    pool = torch.zeros(3, 9000 * 16, dtype=torch.uint8)
+    cache = pool[:, 576:][:, : 32 * 132].unflatten(1, (32, 132))
+    bs.indexer.write_cache(cache, torch.ones(64, 128), torch.arange(32, 96))
+    q, lengths = torch.ones(1, 2, 32, 128).to(torch.float8_e4m3fn), torch.tensor([[39, 40]]).int()
+    scales, weights = wrappers.mqa_logits_mx_inputs(q, None, torch.ones(2, 32), torch.float32)
+    logits = wrappers.fp8_fp4_paged_mqa_logits(
+        (q, scales),
+        kv_cache_as_quant_view(cache, 128, False),
+        weights,
+        lengths,
+        torch.tensor([[2, 1, 0]]).int(),
+        wrappers.get_paged_mqa_logits_metadata(lengths, 32, 132, indices=None),
+        max_model_len=4096,
+        indices=None,
+    )
+    assert (logits[:, :39] == 4096).all()
+    assert logits[1, 39] == 4096

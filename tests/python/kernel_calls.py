@@ -81,6 +81,9 @@ def add_other_products():
         add(f"{grouping}-{kind}", *arguments, **keywords, under={"num_sms": 2})
         if kind in ("nvfp4", "fp8"):
             add(f"portable-{grouping}-{kind}", *arguments, **keywords, under=PORTABLE)
+    arguments = checks.product, *KINDS["fp8"], (4, 293, 520, 352)
+    for name, index in (("indexed", indices["indexed"][1]), ("padded", [0, 70, 128, 133])):
+        add(f"{name}-zeros", *arguments, name=f"{name}_linear", index=index, zeros="all")
     # Full tiles load their stages in pairs, and blocks take equal shares.
     arguments = checks.product, *KINDS["fp8"], (3, 125, 248, 480)
     add("masked-full", *arguments, name="masked_linear", index=[125, 3, 70], under={"num_sms": 4})
@@ -235,6 +238,9 @@ def add_indexer():
         arguments = checks.paged_logits, *operands[operand], *rows[form]
         add(f"logits-{operand}-{form}", *arguments, under={"num_sms": 2})
     for format in ("fp8", "mxfp4"):
+        arguments = checks.paged_logits, (format, format), "exact", *rows["paired"], 32
+        add(f"logits-{format}-short-pages", *arguments, under={"num_sms": 2})
+        add(f"portable-logits-{format}-short-pages", *arguments, under=PORTABLE)
         add(f"logits-{format}-unpaged", checks.logits, format, under={"num_sms": 5})
         add(f"portable-logits-{format}", checks.logits, format, under=PORTABLE)
     add("top-k", checks.top_k, [5001, 30, 0], 100)

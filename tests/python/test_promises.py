@@ -65,6 +65,7 @@ def every_grouped_call(x, w, offsets):
         bs.masked_linear(stacked, w, offsets[1:], expected_rows=2, out=out),
         bs.grouped_linear(x, w, offsets),
         bs.indexed_linear(x, w, offsets[2].expand(x.shape[0])),
+        bs.padded_linear(x, w, offsets[1:], zeros="all"),
     ]
 
 

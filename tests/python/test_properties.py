@@ -70,7 +70,7 @@ def quantized(case, format, *shape):
     return random_fp8(*shape, device=case.device, block=block, e8m0=case.random() < 0.5)
 
 
-def product(case, name, x_shape, w_shape, *index):
+def product(case, name, x_shape, w_shape, *index, **options):
     """The result, the reference's, and the sums of the terms' magnitudes."""
     w = quantized(case, case.choice(["fp8", "nvfp4", "mxfp4"]), *w_shape)
     input_format = case.choice([None, "bf16", "fastest"])
@@ -80,7 +80,7 @@ def product(case, name, x_shape, w_shape, *index):
     if case.random() < 0.5:
         x = quantized(case, case.choice(["fp8", "fp8", "nvfp4", "mxfp4"]), *x_shape)
     out = case.output(*x_shape[:-1], w_shape[-2])
-    getattr(bs, name)(case.scatter(x), prepared, *index, out=out)
+    getattr(bs, name)(case.scatter(x), prepared, *index, out=out, **options)
     reference = getattr(bs.reference, name)
     return out, reference(x, w, *index), reference(magnitudes(x), magnitudes(w), *index)
 
@@ -166,6 +166,13 @@ def test_grouped_linear(for_each_case):
     for_each_case(check)
 
 
+def assert_padded(got, expected, terms, is_real, zeros):
+    assert_sums(got[is_real], expected[is_real], terms[is_real])
+    is_in_a_real_run = is_real[::128].repeat_interleave(128)[: len(is_real)]
+    if zeros is not None:
+        assert (got[~is_real & (is_in_a_real_run | (zeros == "all"))] == 0).all()
+
+
 def test_indexed_linear(for_each_case):
     def check(case):
         groups, _, n, k = sizes(case)
@@ -175,8 +182,24 @@ def test_indexed_linear(for_each_case):
             marks += [expert] * rows + [-1] * (128 - rows)
         marks = marks[: len(marks) - case.size(127)]
         index = torch.tensor(marks, dtype=torch.int32, device=case.device)
-        results = product(case, "indexed_linear", (len(marks), k), (groups, n, k), index)
-        assert_sums(*(each[(index >= 0) & (index < groups)] for each in results))
+        zeros = case.choice([None, "tails", "all"])
+        results = product(
+            case, "indexed_linear", (len(marks), k), (groups, n, k), index, zeros=zeros
+        )
+        assert_padded(*results, (index >= 0) & (index < groups), zeros)
+
+    for_each_case(check)
+
+
+def test_padded_linear(for_each_case):
+    def check(case):
+        (groups, _, n, k), rows = sizes(case), case.size(600)
+        ends, zeros = case.indices(groups, rows), case.choice([None, "tails", "all"])
+        ends = ends.sort().values if case.random() < 0.7 else ends
+        results = product(case, "padded_linear", (rows, k), (groups, n, k), ends, zeros=zeros)
+        ones = torch.ones(groups, max(rows, 1), 1, device=case.device)
+        is_real = bs.reference.padded_linear(ones[0, :rows], ones[:, :1], ends)[:, 0] > 0
+        assert_padded(*results, is_real, zeros)
 
     for_each_case(check)
 
@@ -228,9 +251,10 @@ def test_paged_logits_and_selection(for_each_case):
         batch, next_n, heads = case.size(5, 1), case.size(9, 1), case.choice([8, 24, 32, 64, 72])
         formats = (case.choice(FORMATS), case.choice(FORMATS))
         contexts = [[case.size(400) for _ in range(next_n)] for _ in range(batch)]
-        layout = {"stride": 64 * 132 + 4 * case.size(40), "offset": 4 * case.size(8)}
+        size, unit = case.choice([32, 64]), case.choice([4, 16])
+        layout = {"stride": size * 132 + unit * case.size(40), "offset": unit * case.size(8)}
         q, cache, weights, lengths, table, max_len = random_paged(
-            contexts, heads, case.device, formats, **layout
+            contexts, heads, case.device, formats, size, **layout
         )
         for row in range(batch):
             table[row, case.randrange(table.shape[1])] = case.choice([len(cache), *WILD_INDICES])
@@ -241,10 +265,15 @@ def test_paged_logits_and_selection(for_each_case):
         check_logits(case, lambda **o: bs.indexer.paged_logits(*arguments, **o), expected)
 
         k = case.size(200, 1)
-        chosen = case.output(batch * next_n, k, dtype=torch.int32)
-        bs.indexer.paged_select(*arguments, k, out=chosen)
+        chosen, slots = (case.output(batch * next_n, k, dtype=torch.int32) for _ in "ab")
+        bs.indexer.paged_select(*arguments, k, out=chosen, slots_out=slots)
         ours = bs.indexer.paged_logits(*arguments)
         assert_equal(chosen, bs.reference.indexer.top_k(ours, lengths.flatten(), k))
+        pages = (
+            table.repeat_interleave(next_n, 0).long().gather(1, chosen.long().clamp(min=0) // size)
+        )
+        exists = (chosen >= 0) & (pages >= 0) & (pages < len(cache))
+        assert_equal(slots.long(), (pages * size + chosen % size).where(exists, -1))
 
     for_each_case(check)
 

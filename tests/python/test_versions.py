@@ -36,6 +36,11 @@ WRITES = {
         BF16,
         lambda o, t: bs.indexed_linear(o.x, o.down, o.numbers(TOKENS, 0), out=t),
     ),
+    "padded_linear": (
+        ROWS,
+        BF16,
+        lambda o, t: bs.padded_linear(o.x, o.down, o.numbers(EXPERTS, 0), zeros="all", out=t),
+    ),
     "moe": (ROWS, BF16, lambda o, t: bs.moe(o.x, *o.experts, *o.routing, out=t)),
     "moe-workspace": (
         (1 << 16,),

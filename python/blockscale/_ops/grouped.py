@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from blockscale._checks import check_choice
 from blockscale._native import operator
 from blockscale._ops.products import (
     Weight,
@@ -20,7 +21,9 @@ _PRODUCT_NUMBERS = {
     "masked_linear": 1,
     "grouped_linear": 2,
     "indexed_linear": 3,
+    "padded_linear": 4,
 }
+_ZEROS = (None, "tails", "all")
 
 _grouped_linear = operator("grouped_linear")
 
@@ -81,18 +84,40 @@ def indexed_linear(
     w: Weight,
     row_experts: Tensor,
     *,
+    zeros: str | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """[M, K] x [E, N, K] -> [M, N]. Row m uses w[row_experts[m]].
 
     Each expert's rows start at a multiple of 128. -1 marks padding, whose results are unspecified.
+    `zeros="all"` sets them to zero, and "tails" those in a run of 128 rows that has an expert.
     """
     check_operands("indexed_linear", x, w, "ENK")
     if len(x.shape) != 2:
         raise _bad_input("indexed_linear", "[M, K]", x)
     row_experts = as_index("indexed_linear", "row_experts", row_experts, x.shape[0], w.device)
-    return _multiply("indexed_linear", x, w, row_experts, out, out_dtype)
+    return _multiply("indexed_linear", x, w, row_experts, out, out_dtype, zeros=zeros)
+
+
+def padded_linear(
+    x: Tensor | QTensor,
+    w: Weight,
+    ends: Tensor,
+    *,
+    zeros: str | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`indexed_linear`, given only where each expert's rows end.
+
+    They start at the first multiple of 128 that no earlier expert has. All others are padding.
+    """
+    experts = check_operands("padded_linear", x, w, "ENK")[0]
+    if len(x.shape) != 2:
+        raise _bad_input("padded_linear", "[M, K]", x)
+    ends = as_index("padded_linear", "ends", ends, experts, w.device)
+    return _multiply("padded_linear", x, w, ends, out, out_dtype, zeros=zeros)
 
 
 def _bad_input(operation: str, shape: str, x: Tensor | QTensor) -> ValueError:
@@ -107,9 +132,13 @@ def _multiply(
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     expected_rows: int = 0,
+    zeros: str | None = None,
 ) -> Tensor:
+    check_choice(operation, "zeros", zeros, _ZEROS)
     out = make_output(operation, x, w.shape[1], out, out_dtype)
     check_writable(operation, "out", out)
     operands = native_operands(operation, x, w, is_stacked=out.dim() == 3)
-    _grouped_linear(out, *operands, _PRODUCT_NUMBERS[operation], index, expected_rows)
+    _grouped_linear(
+        out, *operands, _PRODUCT_NUMBERS[operation], index, expected_rows, _ZEROS.index(zeros)
+    )
     return out

@@ -90,7 +90,12 @@ def projection(tokens: int, groups: int, n: int, k: int) -> tuple[Rival, ...]:
     return _rival(_projection, blank, warm_bytes=tokens * groups * (k + 2 * n))
 
 
-def _experts(rows: int, inputs: tuple[Any, ...], turns: list[tuple[Any, ...]] | None) -> Call:
+def _experts(
+    rows: int,
+    options: dict[str, bool],
+    inputs: tuple[Any, ...],
+    turns: list[tuple[Any, ...]] | None,
+) -> Call:
     """The stand-in's own arguments, but for a result that holds nothing of ours."""
     library = _library()
     result = torch.full_like(inputs[2], torch.nan)
@@ -99,26 +104,29 @@ def _experts(rows: int, inputs: tuple[Any, ...], turns: list[tuple[Any, ...]] | 
         if d.dim() == 3:
             library.fp8_m_grouped_gemm_nt_masked(a, b, d, index, rows)
         else:
-            library.m_grouped_fp8_gemm_nt_contiguous(a, b, d, index)
+            library.m_grouped_fp8_gemm_nt_contiguous(a, b, d, index, **options)
         return d
 
     own = [(a, b, result, index) for a, b, _, index in turns or [inputs]]
     return Call(product, own[0], own if turns else None)
 
 
-def _blank_experts(leading: _Shape, weight: _Shape, device: torch.device) -> tuple[Any, ...]:
+def _blank_experts(
+    leading: _Shape, weight: _Shape, entries: int, device: torch.device
+) -> tuple[Any, ...]:
     x, w = _blank_factors((*leading, weight[2]), weight, device)
     d = torch.empty((*leading, weight[1]), dtype=torch.bfloat16, device=device)
-    index = torch.zeros(leading[0], dtype=torch.int32, device=device)
+    index = torch.zeros(entries, dtype=torch.int32, device=device)
     return (_rows(x), (w.data, w.scales), d, index), None
 
 
-def experts(is_masked: bool, rows: int, count: int, n: int, k: int) -> tuple[Rival, ...]:
+def experts(form: str, rows: int, count: int, n: int, k: int) -> tuple[Rival, ...]:
     capacity = rows + -rows % _BLOCK
-    leading = (count, capacity) if is_masked else (count * capacity,)
+    leading = (count, capacity) if form == "masked" else (count * capacity,)
+    options = {"use_psum_layout": True} if form == "psum" else {}
     return _rival(
-        functools.partial(_experts, rows),
-        functools.partial(_blank_experts, leading, (count, n, k)),
+        functools.partial(_experts, rows, options),
+        functools.partial(_blank_experts, leading, (count, n, k), count if options else leading[0]),
         warm_bytes=count * (n * k + capacity * (k + 4 * n)),
     )
 
@@ -142,8 +150,8 @@ def _paged(
     return Call(lambda *each: library.fp8_paged_mqa_logits(*each, max_len, False), inputs)
 
 
-def _blank_paged(queries: _Shape, device: torch.device) -> tuple[Any, ...]:
-    cache = bs.indexer.new_cache(4, device=device)
+def _blank_paged(queries: _Shape, page_size: int, device: torch.device) -> tuple[Any, ...]:
+    cache = bs.indexer.new_cache(4, page_size=page_size, device=device)
     keys = len(cache) * cache.shape[1]
     return (
         _blank(queries, 1, device).data,
@@ -155,8 +163,8 @@ def _blank_paged(queries: _Shape, device: torch.device) -> tuple[Any, ...]:
     )
 
 
-def paged_logits(queries: _Shape) -> tuple[Rival, ...]:
-    return _rival(_paged, functools.partial(_blank_paged, queries), _LOGITS_TOLERANCE)
+def paged_logits(queries: _Shape, page_size: int) -> tuple[Rival, ...]:
+    return _rival(_paged, functools.partial(_blank_paged, queries, page_size), _LOGITS_TOLERANCE)
 
 
 def _unpaged(q: Tensor, keys: bs.QTensor, weights: Tensor, starts: Tensor, ends: Tensor) -> Call:

@@ -19,6 +19,13 @@ from blockscale.compat import deep_gemm
 _Pair = tuple[Tensor, Tensor]
 _RUN = deep_gemm.get_mk_alignment_for_contiguous_layout()
 _STREAMS, _MIXES = 4, 24
+# The forms in which most runs of rows are padding, and the options of their calls.
+_MOSTLY_PADDING = {
+    "padded": {},
+    "padded, no zeros": {"ensure_zero_padding": False},
+    "psum": {"use_psum_layout": True},
+    "psum, no zeros": {"use_psum_layout": True, "ensure_zero_padding": False},
+}
 
 
 def _as_engines_do(floats: Tensor) -> _Pair:
@@ -31,8 +38,8 @@ def _masked(expected: int, a: _Pair, b: _Pair, d: Tensor, counts: Tensor) -> Ten
     return d
 
 
-def _contiguous(a: _Pair, b: _Pair, d: Tensor, layout: Tensor) -> Tensor:
-    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, d, layout)
+def _contiguous(a: _Pair, b: _Pair, d: Tensor, layout: Tensor, **options: Any) -> Tensor:
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, d, layout, **options)
     return d
 
 
@@ -42,17 +49,27 @@ def _layout(first_expert: int, experts: int, rows: int, runs: int, device: torch
     return layout.flatten()
 
 
-def _among_all_experts(inputs: tuple[Any, ...], shape: tuple[int, ...], all_experts: int) -> Call:
+def _ends(first_expert: int, experts: int, rows: int, count: int, device: torch.device) -> Tensor:
+    counts = torch.zeros(count, dtype=torch.int32, device=device)
+    counts[first_expert:][:experts] = rows
+    padding = -counts % _RUN
+    return ((counts + padding).cumsum(0) - padding).int()
+
+
+def _among_all_experts(
+    inputs: tuple[Any, ...], shape: tuple[int, ...], all_experts: int, options: dict[str, bool]
+) -> Call:
     """As vLLM decodes: a run for every expert, of which few are used. Each turn uses others."""
     a, used, d, _ = inputs
     rows, experts = shape[:2]
     b = tuple(part.new_empty((all_experts, *part.shape[1:])) for part in used)
+    layout = _ends if options.get("use_psum_layout") else _layout
     turns = []
     for turn in range(min(copy_count(used[0].nbytes), all_experts // experts)):
         for whole, part in zip(b, used, strict=True):
             whole[turn * experts :][:experts] = part
-        turns.append((a, b, d, _layout(turn * experts, experts, rows, all_experts, d.device)))
-    return Call(_contiguous, turns[0], turns)
+        turns.append((a, b, d, layout(turn * experts, experts, rows, all_experts, d.device)))
+    return Call(functools.partial(_contiguous, **options), turns[0], turns)
 
 
 def _prepare_experts(
@@ -61,15 +78,17 @@ def _prepare_experts(
     rows, experts, n, k = shape
     w, _ = make_weight("fp8", (experts, n, k), device)
     capacity = deep_gemm.align(rows, _RUN)
-    floats = random_values(all_experts if form == "padded" else experts, capacity, k, device=device)
+    floats = random_values(
+        all_experts if form in _MOSTLY_PADDING else experts, capacity, k, device=device
+    )
     x = floats if form == "masked" else floats.flatten(0, 1)
     operands = _as_engines_do(x), (w.data, w.scales), x.new_empty((*x.shape[:-1], n))
     ours = Call(_contiguous, (*operands, _layout(0, experts, rows, experts, device)))
     if form == "masked":
         counts = floats.new_full((experts,), rows, dtype=torch.int32)
         ours = Call(functools.partial(_masked, rows), (*operands, counts))
-    elif form == "padded":
-        ours = _among_all_experts(ours.inputs, shape, all_experts)
+    elif form in _MOSTLY_PADDING:
+        ours = _among_all_experts(ours.inputs, shape, all_experts, _MOSTLY_PADDING[form])
     used = floats[:experts, :rows].clone()
 
     def error(d: Tensor) -> float:
@@ -93,12 +112,13 @@ def experts(model: Model, on_gpu: bool) -> list[Case]:
     loads = [(1, 6), (8, 32), (128, 32), (512, 32)] if on_gpu else [(1, 2)]
     all_experts = model.expert_layer.experts if on_gpu else 8
     cases = []
-    for layer, load, form in itertools.product(layers, loads, ("masked", "contiguous", "padded")):
-        if form != "padded" or load == loads[0]:
+    forms = ("masked", "contiguous", *_MOSTLY_PADDING)
+    for layer, load, form in itertools.product(layers, loads, forms):
+        if form not in _MOSTLY_PADDING or load == loads[0]:
             shape = (*load, *layer)
             prepare = functools.partial(_prepare_experts, form, shape, all_experts)
-            count = all_experts if form == "padded" else load[1]
-            rivals = _deep_gemm.experts(form == "masked", load[0], count, *layer)
+            count = all_experts if form in _MOSTLY_PADDING else load[1]
+            rivals = _deep_gemm.experts(form.partition(",")[0], load[0], count, *layer)
             cases.append(Case("drop-in", form, shape, prepare, rivals))
     return cases
 

@@ -53,12 +53,17 @@ def _peer(batch: int, next_n: int, length: int, device: torch.device) -> dict[st
 
 
 def _prepare_paged(
-    format: str, precision: str, next_n: int, contexts: list[int], device: torch.device
+    format: str,
+    precision: str,
+    next_n: int,
+    contexts: list[int],
+    device: torch.device,
+    page_size: int = _PAGE_KEYS,
 ) -> Workload:
     batch, longest = len(contexts), max(contexts)
-    counts = [-(-context // _PAGE_KEYS) for context in contexts]
-    cache = bs.indexer.new_cache(sum(counts), format=format, device=device)
-    slots = torch.arange(len(cache) * _PAGE_KEYS, device=device)
+    counts = [-(-context // page_size) for context in contexts]
+    cache = bs.indexer.new_cache(sum(counts), format=format, page_size=page_size, device=device)
+    slots = torch.arange(len(cache) * page_size, device=device)
     bs.indexer.write_cache(cache, random_values(len(slots), _KEY_SIZE, device=device), slots)
     pages = torch.randperm(len(cache), device=device).int().split(counts)
     table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True, padding_value=-1)
@@ -115,11 +120,18 @@ def _prepare_prefill(precision: str, rows: int, count: int, device: torch.device
 
 
 def _paged_case(
-    variant: str, format: str, precision: str, next_n: int, contexts: list[int]
+    variant: str,
+    format: str,
+    precision: str,
+    next_n: int,
+    contexts: list[int],
+    page_size: int = _PAGE_KEYS,
 ) -> Case:
-    prepare = functools.partial(_prepare_paged, format, precision, next_n, contexts)
+    prepare = functools.partial(
+        _prepare_paged, format, precision, next_n, contexts, page_size=page_size
+    )
     queries = (len(contexts), next_n, _HEADS, _KEY_SIZE)
-    rivals = _deep_gemm.paged_logits(queries) if format == "fp8" else ()
+    rivals = _deep_gemm.paged_logits(queries, page_size) if format == "fp8" else ()
     return Case("logits", variant, (len(contexts), next_n, max(contexts)), prepare, rivals)
 
 
@@ -135,6 +147,9 @@ def logits(model: Model, on_gpu: bool) -> list[Case]:
         for batch, next_n, context in paged if on_gpu else paged[:2]:
             contexts = [context * model.context // 32768 // shrink] * batch
             cases.append(_paged_case(f"{format}, {precision}", format, precision, next_n, contexts))
+    for batch, next_n, context in [paged[0], *paged[3:]] if on_gpu else paged[:1]:
+        contexts = [context * model.context // 32768 // shrink] * batch
+        cases.append(_paged_case("pages of 32", "fp8", "exact", next_n, contexts, 32))
     contexts = [32 * model.context // shrink, *[model.context // 32 // shrink] * 63]
     cases.append(_paged_case("one long context", "fp8", "exact", 1, contexts))
     rows, count = model.context // 8 // shrink, model.context // 2 // shrink

@@ -11,6 +11,7 @@ from blockscale.reference._linear import (
     linear,
     masked_linear,
     multi_linear,
+    padded_linear,
     prenorm_linear,
 )
 from blockscale.reference._moe import masked_moe, moe, route
@@ -31,6 +32,7 @@ __all__ = [
     "masked_moe",
     "moe",
     "multi_linear",
+    "padded_linear",
     "prenorm_linear",
     "quantize_fp8",
     "quantize_mxfp4",

@@ -121,6 +121,21 @@ def indexed_linear(
     return result.to(out_dtype)
 
 
+def padded_linear(
+    x: Tensor | QTensor,
+    w: QTensor | Tensor,
+    ends: Tensor,
+    *,
+    input_format: str | None = None,
+    out_dtype: torch.dtype = torch.float64,
+) -> Tensor:
+    row_experts, start = ends.new_full(x.shape[:1], -1), 0
+    for e, end in enumerate(ends.clamp(min=0).tolist()):
+        row_experts[start:end] = e
+        start = max(start, end + -end % 128)
+    return indexed_linear(x, w, row_experts, input_format=input_format, out_dtype=out_dtype)
+
+
 def prenorm_linear(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
     """x @ w.T, and the sums of x's squares. x is not rounded."""
     return x.double() @ w.double().T, x.double().square().sum(-1)

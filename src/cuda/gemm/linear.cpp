@@ -168,18 +168,26 @@ void multiply_all(const Stream& stream, const Target& target, std::span<LinearPr
   }
 }
 
-}  // namespace
-
-void run(const Target& target, const LinearProblem& problem) {
+void run_alone(const Target& target, const LinearProblem& problem, bool leads_next) {
   const Stream stream(target.context);
   const Scratch scratch(target.context, stream, scratch_bytes(problem));
   Gemm gemm{};
   gemm.x_steps = problem.x_steps;
   gemm.overlap.joins_prior = problem.is_independent && preparation(problem) == Preparation::kNone;
+  gemm.overlap.leads_next = leads_next;
   prepare_x(stream, problem, {}, scratch.as<uint8_t>(), gemm);
   if (problem.groups.kind == Grouping::kOffsets && problem.zeroes_unused_rows)
     zero_unused_rows(stream, problem.groups, problem.epilogue.out);
   if (problem.groups.count > 0) multiply(stream, target, problem, gemm);
+}
+
+}  // namespace
+
+void run(const Target& target, const LinearProblem& problem) { run_alone(target, problem, false); }
+
+void run(const Target& target, const ZeroPaddedProblem& problem) {
+  run_alone(target, problem.product, true);
+  zero_padding(Stream(target.context), problem);
 }
 
 void run(const Target& target, const SharedInputProblem& problem) {

@@ -188,12 +188,12 @@ def test_deep_gemm_is_given_each_cases_own_problem(monkeypatch, operation):
 
 def test_a_peer_that_writes_nothing_does_not_pass_on_our_result(monkeypatch):
     names = "set_pdl", "fp8_m_grouped_gemm_nt_masked", "m_grouped_fp8_gemm_nt_contiguous"
-    idle = SimpleNamespace(**dict.fromkeys(names, lambda *arguments: None))
+    idle = SimpleNamespace(**dict.fromkeys(names, lambda *arguments, **options: None))
     monkeypatch.setitem(sys.modules, "deep_gemm", idle)
     results = _runner.run(_runner.select(["drop-in"], "v4-pro", CPU), CPU)
     assert [result.rival_failures["DeepGEMM"][:16] for result in results] == [
         "its error is nan"
-    ] * 3
+    ] * 6
 
 
 def test_copies_keep_the_padding_of_scales():

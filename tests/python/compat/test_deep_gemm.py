@@ -50,6 +50,7 @@ def layout_of(counts, rows, device):
 def assert_contiguous(d, a, b, layout):
     for e in range(len(b)):
         assert_product(d[layout == e], a[layout == e], b[e])
+    assert (d[layout < 0] == 0).all()
 
 
 @pytest.mark.parametrize(("m", "n"), [(0, 128), (1, 576), (67, 2112)])
@@ -78,8 +79,8 @@ def test_dense(device, m, n):
 def test_dense_in_blocks_of_32(auto_device):
     a = fp8(5, 96, device=auto_device, block=(1, 32))
     b, d = fp8(64, 96, device=auto_device, block=(32, 32)), result(5, 64, device=auto_device)
-    deep_gemm.fp8_fp4_gemm_nt(pair(a), pair(b), d, None, (1, 32, 32))
-    assert_product(d, a, b)
+    deep_gemm.fp8_fp4_gemm_nt(pair(a), pair(b), d, None, (1, 32, 32), alpha=0.5)
+    assert_product(d, a, b, alpha=0.5)
 
 
 def test_einsum_on_token_major_tensors_and_on_vllms_views(device):
@@ -262,7 +263,7 @@ FP4 = torch.zeros(1, 128, 64, dtype=torch.int8), torch.ones(1, 128, 4)
             {"recipe_a": (1, 128), "recipe_b": (1, 32)},
             "FP4 for b",
         ),
-        ("m_grouped_fp8_gemm_nt_contiguous", (A, B, D, IDS), {"use_psum_layout": True}, "psum"),
+        ("bf16_gemm_nt", (X, X, D), {"alpha": 2.0}, "alpha"),
         (
             "fp8_m_grouped_gemm_nt_masked",
             (A, B, D, IDS, 1),

@@ -71,7 +71,7 @@ def product(device, pairing, x_type, shape, *, name="linear", index=None, packs=
     terms = reference(magnitudes(x), magnitudes(w), *indices, input_format=input_format)
     if name == "masked_linear":
         got[torch.arange(tokens) >= indices[0][:, None]] = 0
-    elif name == "indexed_linear":
+    elif name == "indexed_linear" and "zeros" not in options:
         got[indices[0] < 0] = 0
     assert_sums(got, expected, terms)
 
@@ -219,8 +219,8 @@ def key_cache(device, format, page_padding):
     assert_same_bytes(bs.indexer.gather_cache(cache, slots.to(device)).to(CPU), expected)
 
 
-def paged_logits(device, formats, precision, heads, lengths):
-    arguments = random_paged(lengths, heads, CPU, formats)
+def paged_logits(device, formats, precision, heads, lengths, page_size=64):
+    arguments = random_paged(lengths, heads, CPU, formats, page_size)
     got = bs.indexer.paged_logits(*moved(device, *arguments), precision=precision)
     assert_logits(got.cpu(), bs.reference.indexer.paged_logits(*arguments), precision)
 

@@ -36,7 +36,11 @@ def _invariant_operands(a: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     return a.contiguous(), w.contiguous()
 
 
-def _dense(operation: str, a: Tensor, columns: Tensor, d: Tensor, c: Tensor | None) -> None:
+def _dense(
+    operation: str, a: Tensor, columns: Tensor, d: Tensor, c: Tensor | None, alpha: float | None
+) -> None:
+    if alpha is not None:
+        raise not_offered(operation, "alpha")
     _check_product(operation, a, columns, d, _RESULT_TYPES)
     if c is not None:
         check_fits(operation, "c", c, d.shape, d.device, (d.dtype,))
@@ -59,39 +63,62 @@ def _dense(operation: str, a: Tensor, columns: Tensor, d: Tensor, c: Tensor | No
 
 @unless_only_compiling
 def bf16_gemm_nt(
-    a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "nk"
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    c: Tensor | None = None,
+    compiled_dims: str = "nk",
+    alpha: float | None = None,
 ) -> None:
     _check("bf16_gemm_nt", a, b, (2, 2))
-    _dense("bf16_gemm_nt", a, b.mT, d, c)
+    _dense("bf16_gemm_nt", a, b.mT, d, c, alpha)
 
 
 @unless_only_compiling
 def bf16_gemm_nn(
-    a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "nk"
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    c: Tensor | None = None,
+    compiled_dims: str = "nk",
+    alpha: float | None = None,
 ) -> None:
     _check("bf16_gemm_nn", a, b, (2, 2))
-    _dense("bf16_gemm_nn", a, b, d, c)
+    _dense("bf16_gemm_nn", a, b, d, c, alpha)
+
+
+def _run_experts(layout: Tensor, is_psum: bool, starts: Tensor, experts: int) -> Tensor:
+    """Of the run of rows at each start, or `experts` if it has none."""
+    if is_psum:
+        return torch.searchsorted(layout.cummax(0).values, starts, right=True)
+    return layout[starts].where(layout[starts] >= 0, experts).clamp(max=experts)
 
 
 def _contiguous(
     operation: str, a: Tensor, columns: Tensor, d: Tensor, layout: Tensor, is_psum: bool
 ) -> None:
-    """Sorts the runs of rows by expert, as PyTorch wants them. Padding comes last."""
-    if is_psum:
-        raise not_offered(operation, "use_psum_layout")
+    """Sorts the runs of rows by expert, as PyTorch wants them. Padding comes last, and is 0."""
     _check_product(operation, a, columns, d, (torch.bfloat16,))
-    check_fits(operation, "grouped_layout", layout, a.shape[:1], a.device, INDEX_TYPES)
-    if d.numel() == 0 or len(columns) == 0:
+    count = len(columns)
+    check_fits(
+        operation, "grouped_layout", layout, (count if is_psum else len(a),), a.device, INDEX_TYPES
+    )
+    if d.numel() == 0 or count == 0:
+        d.zero_()
         return
     if bs.get_options().batch_invariant:
-        d.copy_(bs.indexed_linear(*_invariant_operands(a, columns), layout))
+        multiply = bs.padded_linear if is_psum else bs.indexed_linear
+        d.copy_(multiply(*_invariant_operands(a, columns), layout, zeros="all"))
         return
-    run = get_mk_alignment_for_contiguous_layout()
-    firsts = layout[::run, None].expand(-1, run).flatten()[: len(a)]
-    experts, order = firsts.where(firsts >= 0, len(columns)).sort(stable=True)
-    numbers = torch.arange(len(columns), device=a.device, dtype=experts.dtype)
+    rows = torch.arange(len(a), device=a.device)
+    starts = rows - rows % get_mk_alignment_for_contiguous_layout()
+    owners = _run_experts(layout, is_psum, starts, count)
+    is_padding = rows >= layout[owners.clamp(max=count - 1)] if is_psum else layout < 0
+    experts, order = owners.sort(stable=True)
+    numbers = torch.arange(count, device=a.device, dtype=experts.dtype)
     ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
     d.index_copy_(0, order, torch.nn.functional.grouped_mm(a[order], columns, offs=ends))
+    d.masked_fill_((is_padding | (owners == count))[:, None], 0)
 
 
 @unless_only_compiling
@@ -103,6 +130,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
     compiled_dims: str = "nk",
     use_psum_layout: bool = False,
     ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
 ) -> None:
     name = "m_grouped_bf16_gemm_nt_contiguous"
     _check(name, a, b, (2, 3))

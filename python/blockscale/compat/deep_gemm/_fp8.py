@@ -1,7 +1,6 @@
 """The FP8 GEMMs. `a` and `b` are pairs of codes and scales, and the result goes into `d`.
 
-`compiled_dims`, `disable_ue8m0_cast` and the options of the prefix-sum layout change nothing on
-Hopper, here as in DeepGEMM.
+`compiled_dims`, `disable_ue8m0_cast` and `expected_m_for_psum_layout` change nothing.
 """
 
 from collections.abc import Sequence
@@ -9,7 +8,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blockscale import FORMATS, QTensor, batched_linear, indexed_linear, linear, masked_linear
+from blockscale import (
+    FORMATS,
+    QTensor,
+    batched_linear,
+    indexed_linear,
+    linear,
+    masked_linear,
+    padded_linear,
+)
 from blockscale.checks import bad
 from blockscale.compat.deep_gemm._runtime import not_offered, unless_only_compiling
 
@@ -69,8 +76,10 @@ def fp8_gemm_nt(
     recipe_b: Recipe = None,
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
+    alpha: float | None = None,
 ) -> None:
-    linear(*_operands("fp8_gemm_nt", a, b, c, recipe, recipe_a, recipe_b), out=d)
+    operands = _operands("fp8_gemm_nt", a, b, c, recipe, recipe_a, recipe_b)
+    linear(*operands, alpha=1.0 if alpha is None else alpha, out=d)
 
 
 @unless_only_compiling
@@ -88,10 +97,16 @@ def m_grouped_fp8_gemm_nt_contiguous(
     ensure_zero_padding: bool = True,
     expected_m_for_psum_layout: int | None = None,
 ) -> None:
-    name = "m_grouped_fp8_gemm_nt_contiguous"
+    """DeepGEMM's tests count on zeros in the tails of an indexed layout, whatever the option."""
+    operands = _operands("m_grouped_fp8_gemm_nt_contiguous", a, b, None, recipe, recipe_a, recipe_b)
     if use_psum_layout:
-        raise not_offered(name, "use_psum_layout")
-    indexed_linear(*_operands(name, a, b, None, recipe, recipe_a, recipe_b), grouped_layout, out=d)
+        padded_linear(
+            *operands, grouped_layout, zeros="tails" if ensure_zero_padding else None, out=d
+        )
+    else:
+        indexed_linear(
+            *operands, grouped_layout, zeros="all" if ensure_zero_padding else "tails", out=d
+        )
 
 
 @unless_only_compiling
