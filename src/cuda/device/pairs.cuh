@@ -33,12 +33,25 @@ __device__ __forceinline__ uint32_t widen_e4m3_pair(uint32_t word, int half) {
   return widen_high_e4m3(__byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424));
 }
 
-// Two bytes of a word, each widened to 16 bits with its sign.
+// Two of the eight bytes, each widened to 16 bits with its sign.
+__device__ __forceinline__ uint32_t pick_signed_bytes(uint32_t low, uint32_t high, int first,
+                                                      int second) {
+  const uint32_t selector = (0x80 + 0x11 * first) | (0x80 + 0x11 * second) << 8;
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 template <int kFirst, int kSecond>
 __device__ __forceinline__ uint32_t signed_bytes(uint32_t word) {
-  constexpr uint32_t kSelector = (0x80 + 0x11 * kFirst) | (0x80 + 0x11 * kSecond) << 8;
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(kSelector));
-  return word;
+  return pick_signed_bytes(word, 0, kFirst, kSecond);
+}
+
+// From such a pair of E4M3 codes to bfloat16. NaN becomes 480.
+__device__ __forceinline__ uint32_t widen_signed_e4m3(uint32_t bytes) {
+  const uint32_t small = bytes << 4 & 0x87F087F0;
+  const __nv_bfloat162 pair =
+      __hmul2(reinterpret_cast<const __nv_bfloat162&>(small), __float2bfloat162_rn(0x1p120F));
+  return reinterpret_cast<const uint32_t&>(pair);
 }
 
 // Has a byte's top bit set if an E4M3 code of the word is NaN: only that changes sign by adding 1.

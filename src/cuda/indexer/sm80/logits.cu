@@ -1,7 +1,7 @@
 // The indexer's logits on any GPU. A block takes a run of one row's keys, and holds that row's
 // queries in shared memory, 64 heads at a time. A warp's 32 keys go from global memory straight
 // into registers, as mma's A operand, and 8 heads at a time are its N. Both are bfloat16, which
-// holds every value of either format.
+// holds every value of either format. The next keys are on their way meanwhile.
 //
 // The order of a sum's terms is free, so a lane has 32 neighbouring columns of its keys and heads.
 #include "cuda/indexer/sm80/logits.h"
@@ -16,7 +16,7 @@ namespace {
 using namespace blockscale::indexer;
 
 constexpr int kWarps = 4;
-constexpr int kBlocksPerSm = 4;
+constexpr int kBlocksPerSm = 3;
 constexpr int kHeads = 64;
 constexpr int kWarpKeys = kShortPageKeys;  // so they lie in one page
 constexpr int kRoundKeys = kWarps * kWarpKeys;
@@ -52,17 +52,30 @@ struct Quarter {
     return {{load(16 * number)}, place.scales[number]};
   }
 
-  // Pair i of each eight columns has their values i and i + 4.
+  __device__ uint32_t word(int i) const {
+    const uint4& four = codes[i / 4];
+    return i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
+  }
+
+  __device__ bool has_e4m3_nan() const {
+    uint32_t marks = 0;
+    BS_UNROLL
+    for (int i = 0; i < kLaneColumns / 4; ++i) marks |= nan_marks(word(i));
+    return (marks & 0x80808080) != 0;
+  }
+
+  // Pair i of each eight columns has their values i and i + 4. Without kKeepsNan, which takes twice
+  // the instructions, E4M3's becomes 480.
+  template <bool kKeepsNan = true>
   __device__ uint32_t pair(KeyFormat format, int index) const {
-    const auto word = [&](int i) {
-      const uint4& four = codes[i / 4];
-      return i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
-    };
     const int eight = index / 4;
     const int i = index % 4;
-    if (format == KeyFormat::kFp8)
-      return widen_high_e4m3(
-          __byte_perm(word(2 * eight), word(2 * eight + 1), 0x4400 + 0x1111 * i));
+    if (format == KeyFormat::kFp8) {
+      if (kKeepsNan)
+        return widen_high_e4m3(
+            __byte_perm(word(2 * eight), word(2 * eight + 1), 0x4400 + 0x1111 * i));
+      return widen_signed_e4m3(pick_signed_bytes(word(2 * eight), word(2 * eight + 1), i, 4 + i));
+    }
     const uint32_t small = (word(eight) >> 4 * i & 0x000F000F) * 0x1040 & slab::kCodeBits;
     const __nv_bfloat162 values = __hmul2(
         __hmul2(reinterpret_cast<const __nv_bfloat162&>(small), __float2bfloat162_rn(0x1p126F)),
@@ -113,16 +126,32 @@ struct WarpKeys {
     mine.scale = key_scale(kFormat, place(lane() % 4));
     return mine;
   }
+};
 
-  __device__ float weigh(const Storage& shared, int heads) const {
-    uint32_t a[2][kLaneColumns / 4][4];
+// The same keys as mma's operand.
+struct DecodedKeys {
+  uint32_t a[2][kLaneColumns / 4][4];
+  float sums[4] = {};
+  float scale;
+  bool has_page;
+
+  template <KeyFormat kFormat>
+  __device__ explicit DecodedKeys(const WarpKeys<kFormat>& keys)
+      : scale(keys.scale), has_page(keys.has_page) {
     BS_UNROLL
     for (int n = 0; n < 2 * kLaneColumns; ++n) {
       const int band = n / kLaneColumns;
       const int step = n % kLaneColumns / 4;
-      a[band][step][n % 4] = quarters[2 * band + n % 2].pair(kFormat, 2 * step + n % 4 / 2);
+      a[band][step][n % 4] =
+          keys.quarters[2 * band + n % 2].template pair<false>(kFormat, 2 * step + n % 4 / 2);
     }
-    float sums[4] = {};
+    BS_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (kFormat == KeyFormat::kFp8 && keys.quarters[i].has_e4m3_nan()) sums[i] = NAN;
+    }
+  }
+
+  __device__ float weigh(const Storage& shared, int heads) {
 #pragma unroll 2
     for (int octet = 0; octet < heads / 8; ++octet) {
       float dots[2][4] = {};
@@ -162,12 +191,18 @@ __device__ __forceinline__ void score_run(const LogitsProblem& problem, int row,
   for (int head = 0; head < problem.heads(); head += kHeads) {
     const int heads = smaller(problem.heads() - head, kHeads);
     int first = run.start + threadIdx.x / 32 * kWarpKeys;
-    int page = page_of(first);
+    const auto fetch = [&](int page, int from) {
+      return WarpKeys<kFormat>::of(problem.keys, from < run.end ? page : -1, from, range,
+                                   are_aligned);
+    };
+    int page = page_of(first + kRoundKeys);
+    auto next = fetch(page_of(first), first);
     stage_heads(problem.q, row, head, heads, shared);
 #pragma unroll 1
     for (; first < run.end; first += kRoundKeys) {
-      const auto keys = WarpKeys<kFormat>::of(problem.keys, page, first, range, are_aligned);
-      page = page_of(first + kRoundKeys);
+      DecodedKeys keys(next);
+      next = fetch(page, first + kRoundKeys);
+      page = page_of(first + 2 * kRoundKeys);
       float sum = keys.weigh(shared, heads);
       const int position = first + lane() / 4 + lane() % 4 * 8;
       if (position < range.start || position >= range.end) continue;
