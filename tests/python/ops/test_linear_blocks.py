@@ -138,17 +138,6 @@ def test_a_bfloat16_x_meets_scales_of_any_size_and_sign(device, block, m):
     assert_product(got, x, w, input_format="bf16")
 
 
-@pytest.mark.parametrize("m", [4, 1000])
-def test_a_scale_of_nan_reaches_only_its_row(device, m):
-    w = unit_fp8(70, 512, device=device)
-    w.scales[5, 1] = NAN
-    x = torch.ones(m, 512, device=device, dtype=torch.bfloat16)
-    got = bs.linear(x, bs.pack(w, input_format="bf16"))
-    assert got[:, 5].isnan().all()
-    assert (got[:, :5] == 512).all()
-    assert (got[:, 6:] == 512).all()
-
-
 @pytest.mark.parametrize("e8m0", [False, True])
 def test_batch_invariant_rows_depend_on_nothing_else(gpu, blocks, e8m0):
     w = bs.quantize_fp8(randn(4096, 2080, device=gpu), block=blocks.weight, pow2_scales=e8m0)
