@@ -2,6 +2,7 @@
 
 Import it before vLLM. Tensors stay on the CPU, where only our kernels and the two of vLLM's that
 are written out below can run. With a real GPU, only the collectives are replaced.
+PRETENDED_GPU names another card.
 """
 
 import ctypes
@@ -18,6 +19,8 @@ import blockscale as bs
 
 IS_PRETENDED = not torch.cuda.is_available()
 DEVICE = torch.device("cpu" if IS_PRETENDED else "cuda:0")
+
+_CARDS = {"H100": ((9, 0), 132), "A100": ((8, 0), 108), "RTX 4090": ((8, 9), 128)}
 
 
 def _load_a_driver():
@@ -51,13 +54,15 @@ def _pretend():
     import humming.utils.device
     from vllm.third_party import pynvml
 
+    card = os.environ.get("PRETENDED_GPU", "H100")
+    (major, minor), sms = _CARDS[card]
     answers = {
         "nvmlInit": None,
         "nvmlShutdown": None,
         "nvmlDeviceGetCount": 2,
         "nvmlDeviceGetHandleByIndex": None,
-        "nvmlDeviceGetCudaComputeCapability": (9, 0),
-        "nvmlDeviceGetName": "NVIDIA H100 80GB HBM3",
+        "nvmlDeviceGetCudaComputeCapability": (major, minor),
+        "nvmlDeviceGetName": f"NVIDIA {card}",
         "nvmlDeviceGetMemoryInfo": SimpleNamespace(total=80 << 30),
     }
     for name, answer in answers.items():
@@ -70,10 +75,12 @@ def _pretend():
     platform = type(current_platform)
     platform.device_type, platform.dispatch_key, platform.dist_backend = "cpu", "CPU", "gloo"
     platform.is_pin_memory_available = lambda *_: False
-    platform.num_compute_units = lambda *_: 132
+    platform.num_compute_units = lambda *_: sms
     torch.cuda.Event = torch.cuda.Stream = mock.Mock
     torch.cuda.current_device = lambda: 0
-    facts = SimpleNamespace(sm_major=9, sm_minor=0, sm_version=90, sm_count=132, is_ppu=False)
+    facts = SimpleNamespace(
+        sm_major=major, sm_minor=minor, sm_version=10 * major + minor, sm_count=sms, is_ppu=False
+    )
     humming.utils.device._extension = SimpleNamespace(_DeviceInfo=lambda _: facts)
     torch_utils.PIN_MEMORY = False
     current_platform.import_kernels()

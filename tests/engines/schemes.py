@@ -50,3 +50,13 @@ KINDS = {
     "compressed w4a4": _compressed_kind("nvfp4", _NVFP4, _NVFP4 | {"dynamic": "local"}),
     "compressed fp8": _compressed_kind("fp8", FP8_BLOCKS, _FP8_GROUPS),
 }
+_MXFP8 = _MXFP4 | {"num_bits": 8}
+MXFP8_KINDS = {
+    "modelopt": Kind("fp8", None, "modelopt_mxfp8", {"quant_algo": "MXFP8"}),
+    "compressed": Kind(
+        "fp8",
+        None,
+        "compressed-tensors",
+        compressed("mxfp8-quantized", _MXFP8, _MXFP8 | {"dynamic": True}),
+    ),
+}

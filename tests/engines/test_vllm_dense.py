@@ -4,6 +4,8 @@
 from vllm_support import finish, quant_config, reload_weights
 from tiny_models import rows
 
+from unittest import mock
+
 import pytest
 import torch
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
@@ -12,7 +14,7 @@ from vllm.model_executor.model_loader import reload
 import blockscale as bs
 from blockscale.compat.vllm._dense import DenseKernel, kernel_of, take_dense_layer
 from checkpoints import assert_close, quantize
-from schemes import FP8_BLOCKS, KINDS, Kind, compressed, fp8
+from schemes import FP8_BLOCKS, KINDS, MXFP8_KINDS, Kind, compressed, fp8
 
 COLUMNS, PARTS = 384, (256, 128)
 kinds = pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "v4"])
@@ -98,6 +100,49 @@ def test_one_traced_graph_serves_any_number_of_tokens(vllm_config, kind):
     assert len(graphs) == 1
 
 
+def load_mxfp8(layer, seed, block):
+    torch.manual_seed(seed)
+    values = [torch.randn(n, COLUMNS) * 10**shard for shard, n in enumerate(PARTS)]
+    parts = [bs.quantize_fp8(each, block=block, pow2_scales=True) for each in values]
+    for shard, w in enumerate(parts):
+        scales = w.scales.to(torch.float8_e8m0fnu)
+        scales = scales.view(torch.uint8) if block[0] == 1 else scales
+        tensors = {"weight": w.data, "weight_scale": scales, "bias": torch.ones(len(w))}
+        for name, tensor in tensors.items():
+            getattr(layer, name).weight_loader(getattr(layer, name), tensor, shard)
+    return bs.QTensor.cat(parts), torch.ones(sum(PARTS))
+
+
+def check_mxfp8(config, layer, block):
+    """FP8 activations would be off by 0.03."""
+    reload.record_metadata_for_reloading(layer)
+    w, bias = load_mxfp8(layer, 0, block)
+    finish(config, layer)
+    assert rows(layer)[0][:2] == ("dense MXFP8", "blockscale")
+    assert sum(p.nbytes for p in layer.parameters()) < 1.05 * sum(PARTS) * COLUMNS
+    x = torch.randn(40, COLUMNS)
+    traced = torch.compile(layer, fullgraph=True, backend="eager")
+    assert_close(traced(x), x.double() @ w.dequantize(torch.float64).T + bias)
+    before = [p.data_ptr() for p in layer.parameters()]
+    w, bias = reload_weights(config, layer, lambda: load_mxfp8(layer, 1, block))
+    assert [p.data_ptr() for p in layer.parameters()] == before
+    assert_close(layer(x), x.double() @ w.dequantize(torch.float64).T + bias)
+
+
+@pytest.mark.parametrize("keeps_copies", [False, True])
+def test_v4_1_keeps_no_bfloat16_copy(vllm_config, reload_mode, keeps_copies):
+    """vLLM would on several GPUs."""
+    quantization = pytest.importorskip("vllm.models.deepseek_v41.nvidia.quantization")
+    with mock.patch.object(quantization, "mxfp8_linear_as_bf16", return_value=keeps_copies):
+        layer = build(Kind(0, 0, "deepseek_v4_fp8", fp8(32)))
+    check_mxfp8(vllm_config, layer, (32, 32))
+
+
+@pytest.mark.parametrize("kind", MXFP8_KINDS)
+def test_mxfp8_takes_activations_as_they_are(vllm_config, reload_mode, kind):
+    check_mxfp8(vllm_config, build(MXFP8_KINDS[kind]), (1, 32))
+
+
 def assert_left_to_vllm(layer, why):
     stock = kernel_of(layer)
     verdict = take_dense_layer(layer, has_stand_in=True)
@@ -110,7 +155,6 @@ def assert_left_to_vllm(layer, why):
 @pytest.mark.parametrize(
     ("method", "settings", "why"),
     [
-        ("deepseek_v4_fp8", fp8(32), "needs blocks of 128 x 128"),
         ("fp8", fp8() | {"weight_block_size": None}, "needs blocks of 128 x 128"),
         ("compressed-tensors", compressed("float-quantized", FP8_BLOCKS), "needs FP8 activations"),
         ("fp8", fp8() | {"ignored_layers": ["layers.0.proj"]}, "not quantized"),

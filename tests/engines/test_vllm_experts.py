@@ -215,9 +215,10 @@ def assert_left_to_vllm(layer, why):
     ("kind", "options", "why"),
     [
         ("v4", {"apply_router_weight_on_input": True}, "scale the input"),
-        ("v4", {"activation": "gelu", "swiglu_limit": None}, "not DeepSeek's SwiGLU"),
+        ("v4", {"activation": "swiglustep", "swiglu_limit": None}, "this form of swiglustep"),
+        ("v4", {"activation": "gelu"}, "this form of gelu"),  # with a limit
+        ("v4", {"activation": "swigluoai", "swiglu_limit": None}, "only for gpt-oss's own"),
         ("v4", {"width": 48}, "no multiples of 32"),
-        (Kind(0, 0, "gpt_oss_mxfp4", {}), {}, "no kernel for GptOssMxfp4MoEMethod"),
         (Kind(0, 0, "fp8", fp8(32)), {}, "would be slower"),
     ],
 )
@@ -252,10 +253,10 @@ def test_the_variable_alone_turns_on_only_fp4_experts(vllm_config, monkeypatch):
     assert_left_to_vllm(build(vllm_config, "v3"), "only `blockscale run`")
 
 
-def test_other_gpus_keep_vllms_experts(vllm_config, monkeypatch):
-    ampere = type(current_platform.get_device_capability())(8, 0)
-    monkeypatch.setattr(type(current_platform), "get_device_capability", lambda *_, **__: ampere)
-    assert_left_to_vllm(build(vllm_config, "v4"), "only on Hopper")
+def test_blackwell_keeps_vllms_experts(vllm_config, monkeypatch):
+    card = type(current_platform.get_device_capability())(12, 0)
+    monkeypatch.setattr(type(current_platform), "get_device_capability", lambda *_, **__: card)
+    assert_left_to_vllm(build(vllm_config, "compressed mxfp4"), "only on Ampere, Ada and Hopper")
 
 
 def test_a_hook_before_the_sum_is_refused(vllm_config):

@@ -2,11 +2,14 @@
 
 import dataclasses
 
-from blockscale.bench import _random_llama, _random_v4
+from blockscale.bench import _random_gpt_oss, _random_llama, _random_v4
 from blockscale.bench._random_weights import write
 
 TINY_V4 = _random_v4.MODELS["tiny"]
 TINY_LLAMA = _random_llama.Sizes(2, hidden=256, width=384, key_heads=1, vocabulary=512)
+
+# Two ranks get three and two blocks of an expert's width.
+TINY_GPT_OSS = _random_gpt_oss.Sizes(2, 192, 160, experts=8, heads=4, key_heads=2, vocabulary=512)
 
 
 def write_v4(folder, seed=0, **changes):
@@ -19,6 +22,12 @@ def write_v4(folder, seed=0, **changes):
 
 def write_llama(folder):
     write(folder, _random_llama.config(TINY_LLAMA), _random_llama.shards(TINY_LLAMA))
+    return folder
+
+
+def write_gpt_oss(folder, seed=0, **changes):
+    sizes = dataclasses.replace(TINY_GPT_OSS, **changes)
+    write(folder, _random_gpt_oss.config(sizes), _random_gpt_oss.shards(sizes), seed)
     return folder
 
 

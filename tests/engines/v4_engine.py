@@ -46,8 +46,8 @@ def _share_rope(config, model):
 
 
 class Engine:
-    def __init__(self, folder, **arguments):
-        self.folder, self.own = folder, bs.v4.load(folder, DEVICE)
+    def __init__(self, folder, input_format="fastest", **arguments):
+        self.folder, self.own = folder, bs.v4.load(folder, DEVICE, input_format=input_format)
         self.llm = vllm.LLM(str(folder), **ARGUMENTS | arguments)
         self.core = self.llm.llm_engine.engine_core.engine_core
         self.llm.apply_model(functools.partial(_share_rope, self.own._network.config))

@@ -4,6 +4,8 @@ The method that vLLM chose creates, loads and prepares a layer. Ours is only the
 which is swapped in between loading and preparing, when all is known about the layer.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +15,14 @@ from vllm.model_executor.kernels.linear.base import LinearKernel
 import blockscale as bs
 from blockscale.compat._engine_policy import SLOW_BLOCKS
 from blockscale.compat._engine_report import Verdict
-from blockscale.compat._engine_traced import fp4_linear, fp8_linear, fp8_weight, name_layout
+from blockscale.compat._engine_traced import (
+    fp4_linear,
+    fp8_linear,
+    fp8_weight,
+    name_layout,
+    name_weight_only_layout,
+    weight_only_linear,
+)
 from blockscale.compat._engine_weight import FP8_BLOCK, DenseScheme, EngineWeight
 from blockscale.compat.vllm._policy import input_format_for, why_not_here, why_not_in_this_model
 
@@ -28,14 +37,27 @@ _FP4_SCHEMES = {
         "nvfp4", "weight", "weight_scale_2"
     ),
 }
-_METHODS = ("CompressedTensorsLinearMethod", "Fp8LinearMethod", "ModelOptLinearMethod")
+_METHODS = (
+    "CompressedTensorsLinearMethod",
+    "Fp8LinearMethod",
+    "ModelOptLinearMethod",
+    "BF16Mxfp8LinearMethod",  # V4.1's
+)
 _FORMATS = {
     "Fp8LinearLayerConfig": "FP8",
     "FP8ScaledMMLinearLayerConfig": "FP8",  # its name in 0.35
-    "Mxfp8LinearLayerConfig": "FP8",
+    "Mxfp8LinearLayerConfig": "MXFP8",
     "MxFp4LinearLayerConfig": "MXFP4",
     "NvFp4LinearLayerConfig": "NVFP4",
 }
+
+
+@contextlib.contextmanager
+def _naming(layer: Any) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"blockscale: {layer.prefix}: {error}") from None
 
 
 class DenseKernel(LinearKernel):
@@ -73,6 +95,20 @@ class BlockscaleFp8Kernel(DenseKernel):
         return fp8_linear(x, layer.weight, self._scales(layer), bias)
 
 
+class BlockscaleMxfp8Kernel(DenseKernel):
+    """Activations stay bfloat16, as they do in vLLM's kernels for Hopper."""
+
+    def loaded(self, layer: Any) -> bs.QTensor:
+        return bs.QTensor("fp8", layer.weight.data, layer.weight_scale.data, block=(1, 32))
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        with _naming(layer):
+            self._layout = name_weight_only_layout(self.loaded(layer))
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return weight_only_linear(x, layer.weight, layer.weight_scale, self._layout, bias)
+
+
 class BlockscaleFp4Kernel(DenseKernel):
     def __init__(self, config: Any, scheme: DenseScheme, holder: Any) -> None:
         super().__init__(config)
@@ -95,15 +131,16 @@ class BlockscaleFp4Kernel(DenseKernel):
         return bs.QTensor(self._scheme.format, codes, scales, self._scheme.row_scales(layer))
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        try:
+        with _naming(layer):
             self._weight.pack(layer, self._row_scales)
-        except ValueError as error:
-            raise ValueError(f"blockscale: {layer.prefix}: {error}") from None
         self._row_scales = None
         self._layout = name_layout(self._weight.packed(layer))
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return fp4_linear(x, layer.weight, self._layout, bias)
+
+
+_FP8_KERNELS = {"FP8": BlockscaleFp8Kernel, "MXFP8": BlockscaleMxfp8Kernel}
 
 
 def _place(layer: Any) -> tuple[Any, str]:
@@ -147,6 +184,14 @@ def _why_not(layer: Any) -> str | None:
     return why_not_in_this_model(layer.params_dtype)
 
 
+def take_for_v4(layer: Any) -> Verdict:
+    """Our V4 layer reads FP8 in the checkpoint's layout, even where vLLM's kernel is faster."""
+    (holder, attribute), stock = _place(layer), kernel_of(layer)
+    setattr(holder, attribute, BlockscaleFp8Kernel(stock.config))
+    but = "" if why_not_here("fp8") is None else "; slower in prefill, but V4's layer needs it"
+    return Verdict("dense FP8", True, f"in place of {type(stock).__name__}{but}")
+
+
 def take_dense_layer(layer: Any, has_stand_in: bool) -> Verdict:
     """Puts our kernel into a loaded layer, unless there is a reason not to."""
     (holder, attribute), stock = _place(layer), kernel_of(layer)
@@ -158,13 +203,13 @@ def take_dense_layer(layer: Any, has_stand_in: bool) -> Verdict:
         return Verdict("dense", False, "not quantized" if is_plain else unknown)
     what = f"dense {format}"
     scheme = _FP4_SCHEMES.get((type(holder).__name__, type(config).__name__))
-    why = why_not_here() or (_why_not_fp8(layer, config) if format == "FP8" else None)
+    why = why_not_here(format.lower()) or (_why_not_fp8(layer, config) if format == "FP8" else None)
     if why is None and format == "FP8" and getattr(layer, "is_bmm", False) and has_stand_in:
         return Verdict(f"batched {format}", True, "in place of DeepGEMM")
-    if type(layer.quant_method).__name__ not in _METHODS or (format != "FP8" and scheme is None):
+    if type(layer.quant_method).__name__ not in _METHODS or not (scheme or format in _FP8_KERNELS):
         why = why or unknown
     if why := why or _why_not(layer):
         return Verdict(what, False, why)
-    ours = BlockscaleFp4Kernel(config, scheme, holder) if scheme else BlockscaleFp8Kernel(config)
+    ours = BlockscaleFp4Kernel(config, scheme, holder) if scheme else _FP8_KERNELS[format](config)
     setattr(holder, attribute, ours)
     return Verdict(what, True, f"in place of {type(stock).__name__}")

@@ -13,12 +13,20 @@ from blockscale.compat._engine_policy import ONLY_UNDER_RUN, SLOW_BLOCKS
 from blockscale.compat._engine_report import Verdict
 from blockscale.compat._engine_weight import FP8_BLOCK
 from blockscale.compat._switches import switches
-from blockscale.compat.vllm._methods import TRITON_ROWS, ExpertsMethod, Fp8ExpertsMethod
+from blockscale.compat.vllm._activations import gating_of
+from blockscale.compat.vllm._methods import (
+    TRITON_ROWS,
+    ExpertsMethod,
+    Fp8ExpertsMethod,
+    GptOssExpertsMethod,
+)
 from blockscale.compat.vllm._policy import input_format_for, why_not_here, why_not_in_this_model
 
+_GPT_OSS = "GptOssMxfp4MoEMethod"
 _SCHEMES = {
     "Mxfp4MoEMethod": Scheme("mxfp4"),
     "MarlinMxfp4MoEMethod": Scheme("mxfp4"),  # DeepSeek-V4's, on Hopper and Ampere
+    _GPT_OSS: Scheme("mxfp4"),
     "ModelOptNvFp4FusedMoE": Scheme("nvfp4", global_scale="weight_scale_2"),
     "PackedMxfp4MoEMethod": Scheme("mxfp4", "weight_packed"),
     "CompressedTensorsW4A8Mxfp4MoEMethod": Scheme("mxfp4", "weight_packed"),
@@ -38,21 +46,24 @@ def _why_not_possible(layer: Any, stock: Any, format: str) -> str | None:
     parallel = moe.moe_parallel_config
     if parallel.use_all2all_kernels and parallel.all2all_backend not in _EXCHANGES:
         return f"blockscale has no kernel for --all2all-backend {parallel.all2all_backend}"
-    is_plain = layer.swiglu_alpha in (None, 1) and layer.swiglu_beta in (None, 0)
-    if layer.activation.value != "silu" or not is_plain:
-        return "the activation is not DeepSeek's SwiGLU"
+    if (gating := gating_of(layer)) is None:
+        return f"blockscale has no kernel for this form of {layer.activation.value}"
+    is_gpt_oss = type(stock).__name__ == _GPT_OSS
+    if is_gpt_oss != (gating.gate_up == "interleaved"):
+        return "the order of the gate's rows is known only for gpt-oss's own checkpoints"
     if layer.apply_router_weight_on_input:
         return "the routing weights scale the input"
     if moe.is_lora_enabled:
         return "LoRA is on"
     if get_current_vllm_config().parallel_config.enable_elastic_ep:
         return "expert parallelism is elastic"
-    if type(layer).__name__ != "RoutedExperts":
+    if type(layer).__name__ not in ("RoutedExperts", "GptOssRoutedExperts"):
         return f"the model has a layer of its own, {type(layer).__name__}"
     if format == "fp8" and tuple(stock.weight_block_size or ()) != FP8_BLOCK:
         return SLOW_BLOCKS
     multiple = _WIDTH_MULTIPLES[format]
-    if moe.intermediate_size_per_partition % multiple or moe.hidden_dim % multiple:
+    is_whole = is_gpt_oss or moe.intermediate_size_per_partition % multiple == 0
+    if not is_whole or moe.hidden_dim % multiple:
         return f"a shard's sizes are no multiples of {multiple}"
     return None
 
@@ -66,7 +77,7 @@ def _why_not_wanted(layer: Any, format: str) -> str | None:
         return ONLY_UNDER_RUN
     if layer.moe_config.moe_backend != "auto":
         return "--moe-backend was given"
-    return why_not_here() or why_not_in_this_model(layer.params_dtype)
+    return why_not_here(format) or why_not_in_this_model(layer.params_dtype)
 
 
 def _named_like(stock: Any, ours: type[ExpertsMethod]) -> Any:
@@ -81,7 +92,7 @@ def _choose_for_fp8(layer: Any, stock: Any, scheme: Scheme) -> tuple[Any, Verdic
         why = f"blockscale is not known to be faster than {kernel} in this layout"
         return stock, Verdict("experts FP8", False, why)
     why = "in place of {}, except between {} and {} rows an expert".format(kernel, *TRITON_ROWS)
-    method = _named_like(stock, Fp8ExpertsMethod)(stock, scheme, "fp8")
+    method = _named_like(stock, Fp8ExpertsMethod)(layer, stock, scheme, "fp8")
     return method, Verdict("experts FP8", True, why)
 
 
@@ -100,5 +111,6 @@ def choose_method(layer: Any, choose_stock: Callable[[], Any]) -> tuple[Any, Ver
     if format == "fp8":
         return _choose_for_fp8(layer, choose_stock(), scheme)
     input_format = switches().experts or input_format_for(getattr(stock, "activation_key", None))
-    method = _named_like(stock, ExpertsMethod)(stock, scheme, input_format)
+    ours = GptOssExpertsMethod if name == _GPT_OSS else ExpertsMethod
+    method = _named_like(stock, ours)(layer, stock, scheme, input_format)
     return method, Verdict(what, True, "in place of vLLM's own")

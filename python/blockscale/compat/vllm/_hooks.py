@@ -27,6 +27,9 @@ HOOKS = {
     f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase.apply": (
         "self layer x topk_weights topk_ids shared_experts shared_experts_input"
     ),
+    f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase.maybe_roundup_sizes": (
+        "self hidden_size intermediate_size_per_partition act_dtype moe_parallel_config"
+    ),
     f"{_MOE}.oracle.base:make_moe_kernel": "moe_quant_config moe_config experts_cls routing_tables",
     f"{_MOE}.prepare_finalize.no_dp_ep:MoEPrepareAndFinalizeNoDPEPModular": "",
     f"{_MOE}.topk_weight_and_reduce:TopKWeightAndReduceDelegate": "",

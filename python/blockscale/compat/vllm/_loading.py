@@ -13,8 +13,14 @@ from blockscale.compat._engine_policy import NO_STAND_IN, ONLY_UNDER_RUN, has_st
 from blockscale.compat._engine_probes import Probe, checking
 from blockscale.compat._engine_report import Verdict, heading, table
 from blockscale.compat._switches import switches
-from blockscale.compat.vllm._dense import DenseKernel, is_block_fp8, kernel_of, take_dense_layer
-from blockscale.compat.vllm._policy import why_not_here
+from blockscale.compat.vllm._dense import (
+    DenseKernel,
+    is_block_fp8,
+    kernel_of,
+    take_dense_layer,
+    take_for_v4,
+)
+from blockscale.compat.vllm._policy import why_not_the_indexer_here
 from blockscale.compat.vllm._probes import dense_probe, experts_probe, top_k_probe
 from blockscale.compat.vllm._top_k import top_k_verdict
 from blockscale.compat.vllm.v4._choice import why_not_whole
@@ -23,7 +29,7 @@ _MakeProbe = Callable[[Any], Probe] | None
 
 
 def _logits_verdict() -> Verdict:
-    why = why_not_here() or (None if has_stand_in() else NO_STAND_IN)
+    why = why_not_the_indexer_here() or (None if has_stand_in() else NO_STAND_IN)
     return Verdict("indexer logits", why is None, why or "in place of DeepGEMM")
 
 
@@ -43,7 +49,7 @@ def _decide(module: Any, device: torch.device) -> Iterator[tuple[Verdict, _MakeP
         yield _v4_verdict(module), None
     elif hasattr(module, "blockscale_is_replaced"):  # by our V4 layer, which borrows its weight
         if isinstance(module, LinearBase) and is_block_fp8(module):
-            yield take_dense_layer(module, has_stand_in()), dense_probe
+            yield take_for_v4(module), dense_probe
     elif isinstance(module, AttentionLayerBase):
         yield (
             Verdict("attention and caches", False, "blockscale runs them only in a whole V4 layer"),

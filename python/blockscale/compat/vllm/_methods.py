@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 import blockscale as bs
 from blockscale.compat._engine_experts import EngineExperts, Scheme
 from blockscale.compat._engine_weight import FP8_BLOCK
+from blockscale.compat.vllm._activations import gating_of
 from blockscale.compat.vllm._modular import BlockscaleBatchedExperts, BlockscaleExperts
 
 # Between these numbers of rows for an expert, vLLM's Triton kernel is up to a fifth faster on FP8.
@@ -19,9 +20,12 @@ TRITON_ROWS = (12, 96)
 
 
 class ExpertsMethod(FusedMoEMethodBase):
-    def __init__(self, stock: Any, scheme: Scheme, input_format: str) -> None:
+    def __init__(self, layer: Any, stock: Any, scheme: Scheme, input_format: str) -> None:
         super().__init__(stock.moe)
-        self.experts = EngineExperts(scheme, input_format)
+        gating = gating_of(layer)
+        assert gating is not None
+        self.activation = gating.activation
+        self.experts = EngineExperts(scheme, input_format, gating.gate_up)
         self._stock = stock
         # All ranks must agree on this, so it cannot wait for what "fastest" finds in the weights.
         parallel = stock.moe.moe_parallel_config
@@ -63,7 +67,7 @@ class ExpertsMethod(FusedMoEMethodBase):
                 self.moe,
                 BlockscaleBatchedExperts if is_batched else BlockscaleExperts,
                 layer._expert_routing_tables(),
-                experts_kwargs={"layer": layer, "experts": self.experts},
+                experts_kwargs={"layer": layer, "method": self},
             )
 
     def apply(
@@ -89,6 +93,16 @@ class ExpertsMethod(FusedMoEMethodBase):
             shared_experts,
             shared_experts_input,
         )
+
+
+class GptOssExpertsMethod(ExpertsMethod):
+    """Its loader gives ranks whole blocks, and leaves zeros where the last ones get fewer."""
+
+    weight_dtype = "gpt_oss_mxfp4"  # which that loader reads
+
+    def maybe_roundup_sizes(self, *arguments: Any, **options: Any) -> tuple[int, int]:
+        hidden, width = super().maybe_roundup_sizes(*arguments, **options)
+        return hidden, width + -width % bs.FORMATS["mxfp4"].k_multiple
 
 
 class Fp8ExpertsMethod(ExpertsMethod):

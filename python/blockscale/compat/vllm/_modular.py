@@ -27,15 +27,15 @@ def _is_supported(*_: Any) -> bool:
 class _Experts(FusedMoEExpertsModular):
     _supports_activation = staticmethod(_is_supported)
     _supports_current_device = staticmethod(_is_supported)
-    _supports_no_act_and_mul = staticmethod(lambda: False)
+    _supports_no_act_and_mul = staticmethod(_is_supported)
     _supports_parallel_config = staticmethod(_is_supported)
     _supports_quant_scheme = staticmethod(_is_supported)
 
-    def __init__(self, layer: Any, experts: EngineExperts, **configs: Any) -> None:
+    def __init__(self, layer: Any, method: Any, **configs: Any) -> None:
         super().__init__(**configs)
         self._layer: Any = weakref.proxy(layer)
-        self._experts = experts
-        self._activation = bs.SwiGLU(layer.swiglu_limit or None)
+        self._experts: EngineExperts = method.experts
+        self._activation = method.activation
 
     @property
     def post_gemm2_hook(self) -> None:
@@ -49,8 +49,9 @@ class _Experts(FusedMoEExpertsModular):
         )
 
     def moe_problem_size(self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor) -> _Shape:
-        width = self.moe_config.intermediate_size_per_partition
-        return len(w1), a1.shape[-2], 2 * width, a1.shape[-1], topk_ids.shape[1]
+        parts = 1 if self._experts.gate_up is None else 2
+        rows = parts * self.moe_config.intermediate_size_per_partition
+        return len(w1), a1.shape[-2], rows, a1.shape[-1], topk_ids.shape[1]
 
     @staticmethod
     def _input(x: Tensor, scales: Tensor | None) -> Tensor | bs.QTensor:

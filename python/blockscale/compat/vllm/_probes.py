@@ -39,21 +39,22 @@ def experts_probe(layer: Any) -> Probe:
         else (layer.expert_map == local[..., None]).int().argmax(-1)
     )
     name, expert = f"w13_{experts.scheme.codes}", int(ids[0, 0])
-    check_row_order(
-        getattr(layer, name),
-        layer.moe_config.tp_size,
-        lambda parameter, gate: layer.weight_loader(parameter, gate, name, "w1", expert),
-    )
+    if experts.gate_up == "halves":
+        check_row_order(
+            getattr(layer, name),
+            layer.moe_config.tp_size,
+            lambda parameter, gate: layer.weight_loader(parameter, gate, name, "w1", expert),
+        )
 
     def probe() -> None:
         alone = BlockscaleExperts(
-            layer, experts, moe_config=method.moe, quant_config=FusedMoEQuantConfig.make()
+            layer, method, moe_config=method.moe, quant_config=FusedMoEQuantConfig.make()
         )
         real = method.moe_kernel
         method.moe_kernel = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), alone)
         got = layer.forward_modular(sample.x, sample.weights, ids)
         method.moe_kernel = real
-        sample.check(got, bs.SwiGLU(layer.swiglu_limit or None))
+        sample.check(got, method.activation)
 
     return probe
 

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.indexer_topk import SparseIndexerTopk
 
 import blockscale as bs
 from blockscale.compat._engine_report import Verdict
-from blockscale.compat.vllm._policy import why_not_here
+from blockscale.compat.vllm._policy import why_not_the_indexer_here
 
 _MOST_SELECTED = 4096
 
@@ -60,11 +60,11 @@ def _prefill(
 
 
 def install_top_k() -> None:
-    if why_not_here() is None:
+    if why_not_the_indexer_here() is None:
         SparseIndexerTopk.forward = _decode
         SparseIndexerTopk.forward_prefill = _prefill
 
 
 def top_k_verdict(indexer: Any) -> Verdict:
-    why = why_not_here() or _why_not(indexer.topk_backend, indexer.topk_tokens)
+    why = why_not_the_indexer_here() or _why_not(indexer.topk_backend, indexer.topk_tokens)
     return Verdict("indexer top-k", why is None, why or "in place of vLLM's own")

@@ -1,0 +1,25 @@
+"""What vLLM's names for the experts' activations mean."""
+
+from typing import Any, NamedTuple
+
+import blockscale as bs
+
+
+class Gating(NamedTuple):
+    activation: bs.SwiGLU
+    gate_up: str | None  # the order of the first projection's rows, as for `pack`
+
+
+# None of these takes a number from the layer.
+_FIXED = {
+    "swigluoai": Gating(bs.SwiGLU(7.0, 1.702, 1.0), "interleaved"),
+}
+
+
+def gating_of(layer: Any) -> Gating | None:
+    """None if we have no such activation."""
+    if layer.swiglu_alpha not in (None, 1) or layer.swiglu_beta not in (None, 0):
+        return None
+    if layer.activation.value == "silu":
+        return Gating(bs.SwiGLU(layer.swiglu_limit or None), "halves")
+    return None if layer.swiglu_limit else _FIXED.get(layer.activation.value)
