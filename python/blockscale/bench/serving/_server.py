@@ -9,6 +9,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Mapping
+from http.client import HTTPResponse
 from statistics import median
 from typing import IO, Any
 
@@ -17,29 +18,33 @@ from blockscale.bench.serving._plan import SCORED_TOKENS, Figures, Plan, prompts
 _HOST = "127.0.0.1"
 _ROUNDS = 3
 _FEW, _MANY = 16, 144  # new tokens
+_PATIENCE = 600  # seconds of silence, in which a server may compile kernels
 
 _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
 
 class Client:
-    def __init__(self, plan: Plan, url: str) -> None:
-        self._plan, self._url = plan, url
+    def __init__(self, plan: Plan, url: str, pid: int) -> None:
+        self._plan, self._url, self.pid = plan, url, pid
+
+    def open(self, path: str, body: object = None) -> HTTPResponse:
+        """A GET, or a POST of the body as JSON."""
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self._url + path, data, headers)
+        response: HTTPResponse = _open(request, timeout=_PATIENCE)
+        return response
 
     def is_healthy(self) -> bool:
         try:
-            with _open(f"{self._url}/health"):
+            with self.open("/health"):
                 return True
         except (urllib.error.URLError, ConnectionError):
             return False
 
     def complete(self, batch: list[list[int]], tokens: int, **options: Any) -> Any:
         body = {"prompt": batch, "max_tokens": tokens, "ignore_eos": True, **options}
-        request = urllib.request.Request(
-            f"{self._url}/v1/completions",
-            json.dumps(body).encode(),
-            {"Content-Type": "application/json"},
-        )
-        with _open(request) as response:
+        with self.open("/v1/completions", body) as response:
             return json.load(response)
 
     def _milliseconds(self, batch: list[list[int]], tokens: int) -> float:
@@ -91,8 +96,8 @@ def serve(plan: Plan, environment: Mapping[str, str], log: IO[str]) -> Iterator[
         port = free.getsockname()[1]
     flags = _flags({"host": _HOST, "port": port, "skip_tokenizer_init": True} | plan.arguments)
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", plan.model, *flags]
-    client = Client(plan, f"http://{_HOST}:{port}")
     with subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server:
+        client = Client(plan, f"http://{_HOST}:{port}", server.pid)
         try:
             while not client.is_healthy():
                 if server.poll() is not None:
