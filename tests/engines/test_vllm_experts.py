@@ -48,12 +48,11 @@ def build(config, kind, width=WIDTH, **options):
         prefix=f"layers.{len(config.compilation_config.static_forward_context)}.experts",
         custom_routing_function=route,
         routed_scaling_factor=SCALE,
-        ckpt_names=("w1", "w2", "w3"),
-        **{"swiglu_limit": LIMIT} | options,
+        **{"swiglu_limit": LIMIT, "ckpt_names": ("w1", "w2", "w3")} | options,
     )
 
 
-def load(layer, kind, seed):
+def load(layer, kind, seed, shards=checkpoints.SHARDS):
     expected = random_layer(KINDS[kind].format, seed, WIDTH)
     # As the model's load_weights does, E8M0 and int8 are passed as bytes.
     tensors = [
@@ -62,6 +61,7 @@ def load(layer, kind, seed):
             t.view(torch.uint8) if t.dtype in (torch.int8, torch.float8_e8m0fnu) else t,
         )
         for expert, shard, name, t in expected.tensors(KINDS[kind].tensors)
+        if shard in shards
     ]
     assert list(layer.routed_experts.load_weights(tensors))
     return expected

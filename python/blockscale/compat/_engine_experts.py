@@ -80,7 +80,7 @@ class EngineExperts:
         x: Tensor | bs.QTensor,
         weights: Tensor,
         ids: Tensor,
-        activation: bs.SwiGLU,
+        activation: bs.Activation,
         **options: Any,
     ) -> Tensor:
         gate_up, down = self.packed(layer)
@@ -92,7 +92,7 @@ class EngineExperts:
         layer: torch.nn.Module,
         x: Tensor | bs.QTensor,
         counts: Tensor,
-        activation: bs.SwiGLU,
+        activation: bs.Activation,
         **options: Any,
     ) -> Tensor:
         gate_up, down = self.packed(layer)

@@ -18,7 +18,7 @@ _AMPERE, _HOPPER = (8, 0), (9, 0)
 
 
 def why_not_on(gpu: Capability) -> str | None:
-    """For FP4 weights, the indexer and V4's layer. Ampere and Ada get the portable kernels."""
+    """For FP4 weights and V4's whole layer. Ampere and Ada get the portable kernels."""
     return None if gpu is not None and _AMPERE <= gpu <= _HOPPER else _OTHER_GPU
 
 

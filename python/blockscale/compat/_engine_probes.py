@@ -98,7 +98,7 @@ class ExpertsSample:
         self.weights = random_values(_TOKENS, count, device=device).sigmoid()
         self.ids = torch.arange(count, dtype=torch.int32, device=device).repeat(_TOKENS, 1)
 
-    def check(self, got: Tensor, activation: bs.SwiGLU, scale: float = 1.0) -> None:
+    def check(self, got: Tensor, activation: bs.Activation, scale: float = 1.0) -> None:
         """After packing, which settles the input format."""
         biases = {n: b[:2] for n, b in self._experts.biases(self._layer).items() if b is not None}
         input_format = self._experts.weights["w2"].input_format

@@ -91,3 +91,14 @@ def test_interleaved_rows_get_their_own_scales_and_biases(device):
 
     experts = EngineExperts(SCHEME, "bf16", "interleaved")
     run_and_check(layer, experts, bs.SwiGLU(2.0, 1.702, 1.0), hidden_of, down)
+
+
+@pytest.mark.parametrize("parts", [(), (1,), (2,)])
+def test_without_a_gate_only_the_first_global_scale_counts(device, parts):
+    layer, first, down = nvfp4_layer(device, WIDTH, parts)
+    factors = layer.w13_factor.view(EXPERTS, -1)[:, 0].clone()
+
+    def hidden_of(e, x):
+        return (x @ first[e].T * factors[e] + layer.w13_offset[e]).relu().square()
+
+    run_and_check(layer, EngineExperts(SCHEME, "bf16", None), bs.ReLU2(), hidden_of, down)

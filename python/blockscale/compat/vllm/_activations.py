@@ -6,13 +6,16 @@ import blockscale as bs
 
 
 class Gating(NamedTuple):
-    activation: bs.SwiGLU
+    activation: bs.Activation
     gate_up: str | None  # the order of the first projection's rows, as for `pack`
 
 
 # None of these takes a number from the layer.
 _FIXED = {
     "swigluoai": Gating(bs.SwiGLU(7.0, 1.702, 1.0), "interleaved"),
+    "gelu": Gating(bs.GeGLU("none"), "halves"),
+    "gelu_tanh": Gating(bs.GeGLU("tanh"), "halves"),
+    "relu2_no_mul": Gating(bs.ReLU2(), None),
 }
 
 
