@@ -39,27 +39,20 @@ struct Layer {
   std::optional<SharedExpert> shared = std::nullopt;
 };
 
-// Without its weights and ids.
-Routing local_routing(const Call& call, int64_t first_expert, const OptionalTensor& expert_map,
-                      double scale) {
-  const int64_t map_size = expert_map ? expert_map->numel() : 0;
-  return {.weights = {},
-          .ids = {},
-          .first_expert = first_expert,
-          .expert_map = call.numbers("expert_map", expert_map, map_size),
-          .map_size = map_size,
-          .scale = static_cast<float>(scale)};
-}
-
 struct Routed {
   static constexpr const char* kName = "moe";
   static constexpr int kAxis = -1;  // of the experts, in x and out
 
   static void run(const Call& call, const Layer& layer, const Tensor& weights, const Tensor& ids,
                   int64_t first_expert, const OptionalTensor& expert_map, double scale) {
-    Routing routing = local_routing(call, first_expert, expert_map, scale);
-    routing.weights = read_only(call.matrix("weights", weights));
-    routing.ids = call.ids("ids", ids, routing.weights.rows, routing.weights.columns);
+    const MatrixView shares = read_only(call.matrix("weights", weights));
+    const int64_t map_size = expert_map ? expert_map->numel() : 0;
+    const Routing routing{.weights = shares,
+                          .ids = call.ids("ids", ids, shares.rows, shares.columns),
+                          .first_expert = first_expert,
+                          .expert_map = call.numbers("expert_map", expert_map, map_size),
+                          .map_size = map_size,
+                          .scale = static_cast<float>(scale)};
     moe(call.context(),
         {layer.experts, layer.x, routing, layer.out, layer.workspace, layer.shared});
   }
@@ -71,11 +64,14 @@ struct FromLogits {
 
   template <class... Router>
   static void run(const Call& call, const Layer& layer, int64_t first_expert,
-                  const OptionalTensor& expert_map, double scale, const Router&... router) {
-    detail::routed_moe(
-        call.context(), route_arguments(call, router...),
-        {layer.experts, layer.x, local_routing(call, first_expert, expert_map, scale), layer.out,
-         layer.workspace, layer.shared});
+                  const Router&... router) {
+    routed_moe(call.context(), route_arguments(call, router...),
+               {layer.experts,
+                layer.x,
+                {.weights = {}, .ids = {}, .first_expert = first_expert},
+                layer.out,
+                layer.workspace,
+                layer.shared});
   }
 };
 
@@ -200,9 +196,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockscale, library) {
     library.def((name + layer + own + ") -> ()").c_str());
     library.def((name + "_with_shared" + layer + shared + own + ") -> ()").c_str());
   };
-  const std::string locals = "SymInt first_expert, Tensor? expert_map, float scale";
-  define_both(Routed::kName, "Tensor weights, Tensor ids, " + locals);
-  define_both(FromLogits::kName, locals + ", " + kRouteSchema);
+  define_both(Routed::kName,
+              "Tensor weights, Tensor ids, SymInt first_expert, Tensor? expert_map, float scale");
+  define_both(FromLogits::kName, std::string("SymInt first_expert, ") + kRouteSchema);
   library.def(("masked_moe" + layer + "Tensor counts, SymInt expected_rows) -> ()").c_str());
 }
 
@@ -211,8 +207,8 @@ STABLE_TORCH_LIBRARY_IMPL(blockscale, CompositeExplicitAutograd, library) {
   using Given = const Tensor&;
   using Optional = const OptionalTensor&;
   implement_both<Routed, Given, Given, int64_t, Optional, double>(library);
-  implement_both<FromLogits, int64_t, Optional, double, Given, Given, Given, int64_t, int64_t,
-                 Optional, bool, double, int64_t, int64_t, int64_t, Optional>(library);
+  implement_both<FromLogits, int64_t, Given, Given, Given, int64_t, int64_t, Optional, bool, double,
+                 int64_t, int64_t, int64_t, Optional>(library);
   constexpr auto& kMaskedMoe = layer_op<Masked, const Tensor&, int64_t>;
   library.impl("masked_moe", TORCH_BOX(&kMaskedMoe));
 }

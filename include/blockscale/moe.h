@@ -103,15 +103,10 @@ struct MoeArguments {
 // and the shared expert's comes last.
 void moe(const Context& context, const MoeArguments& arguments);
 
-// For the Python package. It may change in any release.
-namespace detail {
-
-// route() and then moe(), whose routing takes its `weights` and `ids` from the router's results and
-// ignores its own. On Hopper, up to 16 tokens can take two launches for both.
+// route() and then moe() on its results, so the routing's own `weights` and `ids` have no data. On
+// Hopper, up to 16 tokens can take two launches for both.
 void routed_moe(const Context& context, const RouteArguments& router,
                 const MoeArguments& arguments);
-
-}  // namespace detail
 
 struct MaskedMoeArguments {
   Experts experts;

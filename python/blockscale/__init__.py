@@ -13,7 +13,7 @@ from blockscale._ops.grouped import (
 )
 from blockscale._ops.linear import linear, multi_linear
 from blockscale._ops.linear_module import BatchedLinear, Linear
-from blockscale._ops.moe import masked_moe, moe, moe_workspace_bytes
+from blockscale._ops.moe import masked_moe, moe, moe_workspace_bytes, routed_moe
 from blockscale._ops.prenorm import prenorm_linear
 from blockscale._ops.quantize import (
     quantize_fp8,
@@ -23,6 +23,7 @@ from blockscale._ops.quantize import (
     rmsnorm_quantize_nvfp4,
 )
 from blockscale._ops.route import route
+from blockscale._ops.router import Router
 from blockscale._ops.swizzle import swizzle_scales, unswizzle_scales
 from blockscale._options import BuildInfo, Options, build_info, get_options, options, set_options
 from blockscale._tensors.formats import FORMATS, Format
@@ -46,6 +47,7 @@ __all__ = [
     "PackedWeight",
     "QTensor",
     "ReLU2",
+    "Router",
     "SwiGLU",
     "attention",
     "batched_linear",
@@ -75,6 +77,7 @@ __all__ = [
     "rmsnorm_quantize_fp8",
     "rmsnorm_quantize_nvfp4",
     "route",
+    "routed_moe",
     "set_options",
     "swizzle_scales",
     "unswizzle_scales",

@@ -217,10 +217,12 @@ void moe(const Context& context, const MoeArguments& arguments) {
   check_and_dispatch(checks, context, problem, arguments.workspace);
 }
 
-void detail::routed_moe(const Context& context, const RouteArguments& router,
-                        const MoeArguments& arguments) {
+void routed_moe(const Context& context, const RouteArguments& router,
+                const MoeArguments& arguments) {
   const Checks checks("routed_moe", context);
   check_route(checks, router);
+  checks.require(arguments.routing.weights.data == nullptr && arguments.routing.ids.data == nullptr,
+                 "the routing's weights and ids must have no data, since the router gives them");
   MoeArguments routed = arguments;
   routed.routing.weights = {router.weights, DType::kFloat32, router.logits.rows, router.top_k,
                             router.top_k};

@@ -71,6 +71,25 @@ TEST(Moe, RoutesAndSumsInAWorkspaceOfExactSize) {
   }
 }
 
+TEST(Moe, RoutedTakesTheRoutersResultsAndNoOthers) {
+  UnitLayer layer;
+  Floats logits{4, 4, {1, 1, 0, 0, 1, 0, 1, 0, 0, 1, 0, 1, 0, 0, 1, 1}};
+  Floats weights{4, 2};
+  std::vector<std::int32_t> ids(8);
+  const RouteArguments router{.logits = read_only(logits.view()),
+                              .top_k = 2,
+                              .weights = weights.values.data(),
+                              .ids = ids.data()};
+  MoeArguments arguments{layer.experts(), read_only(layer.x.view()), {}, layer.out.view()};
+  routed_moe({}, router, arguments);
+  EXPECT_EQ(ids, (std::vector<std::int32_t>{0, 1, 0, 2, 1, 3, 2, 3}));
+  EXPECT_EQ(layer.results(), (std::vector<float>{1536, 512, 1024, 0}));
+  arguments.routing.weights = read_only(weights.view());
+  EXPECT_EQ(
+      refusal([&] { routed_moe({}, router, arguments); }),
+      "routed_moe: the routing's weights and ids must have no data, since the router gives them");
+}
+
 TEST(Moe, GeluOfALargeGateIsTheGate) {
   for (const auto kind : {ActivationKind::kGeGluTanh, ActivationKind::kGeGlu}) {
     UnitLayer layer;

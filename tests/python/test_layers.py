@@ -104,6 +104,7 @@ MAY_IMPORT = {
     "reference": [
         "_checks",
         "_ops.activation",
+        "_ops.router",
         "_tensors.formats",
         "_tensors.matrices",
         "_tensors.qtensor",

@@ -209,7 +209,10 @@ def test_the_expert_layer(for_each_case):
         experts, hidden, width = case.size(6, 1), 32 * case.size(9, 2), 32 * case.size(6, 2)
         layout, biases = case.choice(["halves", "interleaved"]), case.random() < 0.5
         pairing = case.choice(MAIN_PAIRINGS)
-        layer = random_layer(pairing, experts, hidden, width, case.device, layout, biases)
+        rule = case.choice([bs.SwiGLU(), bs.GeGLU(), bs.GeGLU("none"), bs.ReLU2()])
+        layer = random_layer(
+            pairing, experts, hidden, width, case.device, layout, biases, activation=rule
+        )
         tokens, slots, first = case.size(70), case.size(6, 1), case.size(3)
         ids = case.indices(tokens * slots, experts + 1).view(tokens, slots)
         weights = torch.rand(tokens, slots, device=case.device) + 0.1

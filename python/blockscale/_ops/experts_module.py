@@ -9,8 +9,7 @@ from blockscale._checks import bad, check_choice, check_count, check_fits
 from blockscale._ops.activation import PLAIN_SWIGLU, Activation, check_activation
 from blockscale._ops.holder import WeightHolder
 from blockscale._ops.moe import check_expert_shapes, masked_moe, moe, routed_moe
-from blockscale._ops.products import Weight
-from blockscale._ops.route import Router
+from blockscale._ops.router import Router
 from blockscale._ops.shared_expert import Shared, SharedWeight, check_shared, shared_input_format
 from blockscale._tensors.pack import PackedWeight
 from blockscale._tensors.qtensor import QTensor
@@ -95,38 +94,23 @@ class Experts(torch.nn.Module):
             "down_bias": self.down_proj.bias,
         }
 
+    def _token_options(self, given: dict[str, Any]) -> dict[str, Any]:
+        own = {"first_expert": self.first_expert, "shared": self.shared}
+        return {**own, **self._options(), **given}
+
     def forward(self, x: Tensor | QTensor, weights: Tensor, ids: Tensor, **options: Any) -> Tensor:
         """`options` are `moe`'s: expert_map, scale, workspace, out and out_dtype.
 
         `shared=None` leaves the shared expert out.
         """
-        own = {"first_expert": self.first_expert, "shared": self.shared, **self._options()}
-        return moe(x, self.gate_up, self.down, weights, ids, **{**own, **options})
+        return moe(x, self.gate_up, self.down, weights, ids, **self._token_options(options))
 
-    def _route_and_run(
-        self,
-        x: Tensor,
-        gate: Weight,
-        top_k: int,
-        score: str,
-        *,
-        bias: Tensor | None = None,
-        scale: float = 1.0,
-        ids: Tensor | None = None,
-        constant_weights: bool = False,
-    ) -> Tensor:
-        """`linear` by `gate`, `route` with these options, and `forward`, in fewer launches."""
-        return routed_moe(
-            x,
-            self.gate_up,
-            self.down,
-            Router(gate, top_k, score, bias=bias, scale=scale),
-            ids=ids,
-            first_expert=self.first_expert,
-            shared=self.shared,
-            constant_weights=constant_weights,
-            **self._options(),
-        )
+    def routed(self, x: Tensor | QTensor, router: Router, **options: Any) -> Tensor:
+        """`options` are `routed_moe`'s: ids, out, out_dtype and constant_weights.
+
+        `shared=None` leaves the shared expert out.
+        """
+        return routed_moe(x, self.gate_up, self.down, router, **self._token_options(options))
 
     def masked(self, x: Tensor | QTensor, counts: Tensor, **options: Any) -> Tensor:
         """`options` are `masked_moe`'s: expected_rows, workspace, out and out_dtype.

@@ -19,7 +19,8 @@ from blockscale._native import operator, ops
 from blockscale._ops.activation import PLAIN_SWIGLU, Activation, GeGLU, SwiGLU, check_activation
 from blockscale._ops.linear import linear
 from blockscale._ops.products import as_index, check_operands, input_operand, make_output, row_hint
-from blockscale._ops.route import Router, route_arguments
+from blockscale._ops.route import route_arguments
+from blockscale._ops.router import Router
 from blockscale._ops.shared_expert import (
     Shared,
     SharedWeight,
@@ -107,35 +108,35 @@ def routed_moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     first_expert: int = 0,
-    expert_map: Tensor | None = None,
-    scale: float = 1.0,
     shared: Shared | None = None,
-    workspace: Tensor | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     constant_weights: bool = False,
 ) -> Tensor:
-    """`linear` by the router's weight to float32 logits, `route`, and `moe`, in fewer launches.
+    """`linear` by the router's weight to float32 logits, `route`, and `moe`.
 
-    `ids` is `route`'s, as in hash routing, and `constant_weights` is `linear`'s.
+    On Hopper, a thin layer takes three launches for all that. `ids` is `route`'s, as in hash
+    routing, and `constant_weights` is `linear`'s.
     """
     name = "routed_moe"
     experts = _expert_arguments(name, gate_up, down, activation, gate_up_bias, down_bias)
     if shared is not None:
         experts += _shared_arguments(name, shared, gate_up, down)
     _check_input(name, x, down)
+    if not isinstance(router, Router):
+        raise bad(name, "router", "be a Router", router)
     check_operands(f"{name}: the router", x, router.weight, "EH")
-    local = _local_arguments(name, first_expert, expert_map, scale, down.device)
+    check_count(name, "first_expert", first_expert, 0)
     out = make_output(name, x, x.shape[-1], out, out_dtype)
     logits = linear(x, router.weight, out_dtype=torch.float32, constant_weights=constant_weights)
     choice = router.top_k, router.score, router.bias, router.normalize, router.scale
     (_routed_moe if shared is None else _routed_moe_with_shared)(
         as_output_matrix(name, "out", out),
-        _workspace_bytes(name, workspace, down.device),
+        None,
         *input_operand(x, is_stacked=False, by_rows=True),
         *experts,
-        *local,
-        *route_arguments(name, logits, *choice, router.groups, router.group_score, ids),
+        first_expert,
+        *route_arguments(name, logits, *choice, groups=None, group_score="top2", ids=ids),
     )
     return out
 

@@ -1,6 +1,5 @@
 """Chooses each token's experts."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,6 @@ from blockscale._checks import (
     check_floats,
 )
 from blockscale._native import operator
-from blockscale._ops.products import Weight
 from blockscale._tensors.matrices import as_matrix
 
 _SCORE_NUMBERS = {"sqrtsoftplus": 0, "sigmoid": 1, "softmax": 2}
@@ -25,21 +23,6 @@ _GROUP_SCORE_NUMBERS = {"top2": 0, "max": 1}
 _MOST_SLOTS = 1024
 
 _route = operator("route")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Router:
-    """A router's weight [E, H], as `linear` takes it, and `route`'s options for its logits."""
-
-    weight: Weight
-    top_k: int
-    score: str
-    _: dataclasses.KW_ONLY
-    bias: Tensor | None = None
-    normalize: bool = True
-    scale: float = 1.0
-    groups: Sequence[int] | None = None
-    group_score: str = "top2"
 
 
 def route(

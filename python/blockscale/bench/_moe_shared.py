@@ -30,10 +30,9 @@ def _route(layer: ExpertLayer, x: Tensor, router: Tensor, bias: Tensor) -> tuple
 
 def _ours(layer: ExpertLayer, x: Tensor, gate: Any, experts: bs.Experts) -> Tensor:
     """As `bs.v4.Layer` runs it."""
-    router, bias = gate
-    return experts._route_and_run(
-        x, router, layer.top_k, "sqrtsoftplus", bias=bias, scale=_ROUTE_SCALE
-    )
+    weight, bias = gate
+    router = bs.Router(weight, layer.top_k, "sqrtsoftplus", bias=bias, scale=_ROUTE_SCALE)
+    return experts.routed(x, router)
 
 
 def _route_apart(layer: ExpertLayer, x: Tensor, gate: Any, experts: bs.Experts) -> Tensor:

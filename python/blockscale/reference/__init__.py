@@ -14,7 +14,7 @@ from blockscale.reference._linear import (
     padded_linear,
     prenorm_linear,
 )
-from blockscale.reference._moe import masked_moe, moe, route
+from blockscale.reference._moe import masked_moe, moe, route, routed_moe
 from blockscale.reference._quantize import dequantize, quantize_fp8, quantize_mxfp4, quantize_nvfp4
 from blockscale.reference._rmsnorm import rmsnorm, rmsnorm_quantize_fp8, rmsnorm_quantize_nvfp4
 from blockscale.reference._swizzle import swizzle_scales, unswizzle_scales
@@ -41,6 +41,7 @@ __all__ = [
     "rmsnorm_quantize_fp8",
     "rmsnorm_quantize_nvfp4",
     "route",
+    "routed_moe",
     "swizzle_scales",
     "unswizzle_scales",
     "v4",

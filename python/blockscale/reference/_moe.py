@@ -3,13 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from blockscale._checks import bad, check_choice
 from blockscale._ops.activation import PLAIN_SWIGLU, Activation, GeGLU, ReLU2, check_activation
+from blockscale._ops.router import Router
 from blockscale._tensors.qtensor import QTensor
+from blockscale.reference._linear import linear
 from blockscale.reference._quantize import dequantize, quantize_nvfp4, through_fp8
 
 
@@ -133,6 +136,33 @@ def moe(
         sums = _input_values(x, first) @ dequantize(shared[0]).T
         result += _hidden(sums, shared_layout, activation, second) @ dequantize(shared[1]).T
     return result.to(out_dtype)
+
+
+def routed_moe(
+    x: Tensor | QTensor,
+    gate_up: QTensor,
+    down: QTensor,
+    router: Router,
+    *,
+    ids: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """`options` are `moe`'s. Near a tie, float32 logits may choose another expert than these."""
+    if not isinstance(router, Router):
+        raise bad("reference", "router", "be a Router", router)
+    if not isinstance(router.weight, QTensor | Tensor):
+        rule = "be a QTensor or a tensor (a PackedWeight has .unpack())"
+        raise bad("reference", "the router's weight", rule, router.weight)
+    routing = route(
+        linear(x, router.weight),
+        router.top_k,
+        router.score,
+        bias=router.bias,
+        normalize=router.normalize,
+        scale=router.scale,
+        ids=ids,
+    )
+    return moe(x, gate_up, down, *routing, **options)
 
 
 def _check_shared(shared: Sequence[QTensor], layout: str) -> None:

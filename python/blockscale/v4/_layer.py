@@ -278,16 +278,9 @@ class Layer:
         """`route` and then `experts`, in fewer launches if that is a plain `bs.Experts`."""
         if type(self.experts) is not bs.Experts:
             return self.experts(x, *self.route(x, expert_ids))
-        return self.experts._route_and_run(
-            x,
-            self.weights.gate,
-            self._experts_per_token,
-            "sqrtsoftplus",
-            bias=self.weights.gate_bias,
-            scale=self._route_scale,
-            ids=expert_ids,
-            constant_weights=self._is_constant,
-        )
+        w, count = self.weights, self._experts_per_token
+        router = bs.Router(w.gate, count, "sqrtsoftplus", bias=w.gate_bias, scale=self._route_scale)
+        return self.experts.routed(x, router, ids=expert_ids, constant_weights=self._is_constant)
 
     def _check_expert_ids(self, rows: int, ids: Tensor | None) -> None:
         if ids is not None:

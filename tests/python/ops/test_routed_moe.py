@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import blockscale as bs
-from blockscale._ops.route import Router
 from support.common import NAN, assert_equal, capture, randn, random_fp8
 from support.experts import error, random_layer, random_routing
 from support.library import runs_hopper_code
@@ -20,7 +19,7 @@ FLOAT32 = {"out_dtype": torch.float32}
 @pytest.mark.parametrize("shared", ["fp8", "mxfp4", None])
 def test_it_matches_the_reference(auto_device, tokens, shared):
     whole = random_whole(auto_device, shared)
-    whole.check(whole.x(tokens), scale=0.75)
+    whole.check(whole.x(tokens))
 
 
 @pytest.mark.parametrize(
@@ -48,19 +47,39 @@ ROUTERS = {
     "many": {"all_experts": 400},
     "plain": {"score": "sigmoid", "bias": None, "normalize": False, "top_k": 1},
     "softmax": {"score": "softmax"},
-    "groups": {"all_experts": 12, "groups": (4, 2)},
 }
+
+
+def assert_bits_of_stages(whole, x):
+    """The few experts that exist stand for each run of the router's in turn."""
+    routing = whole.route(x)
+    for first in range(0, len(whole.router.weight), len(whole.layer.down)):
+        options = {"first_expert": first, "shared": whole.shared, **FLOAT32}
+        assert_equal(whole(x, **options), whole.layer.moe(x, *routing, **options))
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 40])
 @pytest.mark.parametrize("routing", ROUTERS)
 def test_it_has_the_bits_of_its_stages(auto_device, routing, tokens):
-    """The map spreads the router's experts over the few that exist, so ids repeat."""
-    whole = random_whole(auto_device, **ROUTERS[routing])
-    x = whole.x(tokens)
-    expert_map = torch.arange(len(whole.router.weight), device=auto_device).int() % 8
-    options = {"expert_map": expert_map, "shared": whole.shared, **FLOAT32}
-    assert_equal(whole(x, **options), whole.layer.moe(x, *whole.route(x), **options))
+    whole = random_whole(auto_device, **{"experts": 32, **ROUTERS[routing]})
+    assert_bits_of_stages(whole, whole.x(tokens))
+
+
+@pytest.mark.parametrize("activation", [bs.SwiGLU(), bs.GeGLU(), bs.ReLU2()], ids=str)
+@pytest.mark.parametrize("hashes", [False, True])
+def test_the_module_matches_the_reference_twin(device, activation, hashes):
+    layer = random_layer(("mxfp4", "bf16"), 4, 128, 64, device, biases=True, activation=activation)
+    shared = random_shared("mxfp4", 128, 96, device, activation=activation)
+    options = {"first_expert": 1, "shared": shared, **layer.options}
+    experts = bs.Experts(layer.gate_up, layer.down, input_format="bf16", **options)
+    weight, bias = randn(6, 128, device=device) / 11, torch.rand(6, device=device)
+    router = bs.Router(weight, 3, "sigmoid", bias=bias, normalize=False, scale=2.5)
+    x = randn(9, 128, device=device)
+    ids = random_routing(9, 6, 3, device)[1] if hashes else None
+    expected = bs.reference.routed_moe(
+        x, layer.gate_up, layer.down, router, ids=ids, input_format="bf16", **options
+    )
+    assert error(experts.routed(x, router, ids=ids), expected) < 4e-3
 
 
 def test_every_pair_may_have_an_expert_of_its_own(auto_device):
@@ -72,13 +91,11 @@ def test_every_pair_may_have_an_expert_of_its_own(auto_device):
 @pytest.mark.parametrize("logit", [-30.0, -4.85, 0.0, 15.0, 90.0, 200.0])
 def test_near_ties_are_decided_as_route_does(auto_device, score, logit):
     """The logits of a token lie within 1e-7 to 1 of each other."""
-    whole = random_whole(auto_device, experts=4, all_experts=70, score=score, bias=None)
+    whole = random_whole(auto_device, experts=14, all_experts=70, score=score, bias=None)
     whole.router.weight[:, 0] = logit
     x = whole.x(8) * torch.logspace(-7, 0, 8, device=auto_device).bfloat16()[:, None]
     x[:, 0] = 1
-    expert_map = torch.arange(70, device=auto_device).int() % 4
-    options = {"expert_map": expert_map, "shared": whole.shared, **FLOAT32}
-    assert_equal(whole(x, **options), whole.layer.moe(x, *whole.route(x), **options))
+    assert_bits_of_stages(whole, x)
 
 
 def test_ties_go_to_the_lower_expert(auto_device):
@@ -162,9 +179,15 @@ def test_a_workspace_may_hold_anything_and_out_may_be_x(auto_device, tokens, sha
     size = bs.moe_workspace_bytes(*whole.layer.packed, tokens, shared=whole.shared)
     buffer = torch.full((size + 4096,), 0xFF, dtype=torch.uint8, device=auto_device)
     x = whole.x(tokens)
+    routing = whole.route(x)
+    expected = whole.layer.moe(x, *routing, shared=whole.shared)
+    copy = x.clone()
+    whole.layer.moe(
+        copy, *routing, shared=whole.shared, workspace=buffer[2049 : 2049 + size], out=copy
+    )
+    assert_equal(copy, expected)
     expected = whole(x)
-    whole(x, workspace=buffer[2049 : 2049 + size], out=x)
-    assert_equal(x, expected)
+    assert_equal(whole(x, out=x), expected)
     assert (buffer[:2049] == 0xFF).all()
     assert (buffer[2049 + size :] == 0xFF).all()
 
@@ -189,7 +212,7 @@ def test_batch_invariant_rows_depend_on_nothing_else(auto_device):
 
 def test_other_formats_take_the_same_call(device):
     layer = random_layer(("nvfp4", "bf16"), 5, 160, 64, device, biases=True)
-    router = Router(randn(5, 160, device=device) / 12, 2, "softmax")
+    router = bs.Router(randn(5, 160, device=device) / 12, 2, "softmax")
     whole = Whole(layer, router, packed(random_shared("fp8", 160, 96, device)))
     whole.check(whole.x(11))
 
@@ -205,7 +228,7 @@ def test_experts_take_three_launches(gpu, shared):
     inputs = whole.x(1), whole.x(16)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for x in inputs:
-            experts._route_and_run(x, whole.router.weight, 3, "sigmoid")
+            experts.routed(x, whole.router)
         torch.cuda.synchronize()
     assert (
         sum("blockscale" in event.name and "gpu::" in event.name for event in profile.events()) == 6
@@ -217,18 +240,23 @@ def test_experts_take_three_launches(gpu, shared):
 @pytest.mark.parametrize("has_router", [True, False])
 def test_a_captured_chain_of_layers_waits_for_each_link(gpu, tokens, has_router):
     """Each call routes on the last one's result, and reuses its buffers."""
-    whole = random_whole(gpu, experts=24, hidden=4096, widths=(256, 256), top_k=6)
+    whole = random_whole(gpu, experts=24, hidden=4096, widths=(256, 256), top_k=6, scale=12.0)
     whole.layer.options["activation"] = bs.SwiGLU(1.0, 1.0, 1.0)
     size = bs.moe_workspace_bytes(*whole.layer.packed, 6 * tokens, shared=whole.shared)
     x = whole.x(tokens)
-    options = {"shared": whole.shared, "scale": 8.0, "workspace": x.new_empty(size), "out": x}
+    workspace, options = x.new_empty(size), {"shared": whole.shared, "out": x}
 
     def chain(after_each):
         for _ in range(20):
             if has_router:
                 whole(x, constant_weights=True, **options)
             else:
-                whole.layer.moe(x, *bs.route(x[:, :24], 6, "softmax", scale=2.0), **options)
+                whole.layer.moe(
+                    x,
+                    *bs.route(x[:, :24], 6, "softmax", scale=16.0),
+                    workspace=workspace,
+                    **options,
+                )
             after_each()
 
     graph, _ = capture(lambda: chain(lambda: None))
@@ -246,12 +274,10 @@ def test_it_compiles_whole(auto_device):
     torch.compiler.reset()
     whole = random_whole(auto_device)
     experts = bs.Experts(*whole.layer.packed, shared=whole.shared)
-    compiled = torch.compile(
-        experts._route_and_run, fullgraph=True, backend="aot_eager", dynamic=True
-    )
+    compiled = torch.compile(experts.routed, fullgraph=True, backend="aot_eager", dynamic=True)
     for tokens in (5, 19):
-        arguments = whole.x(tokens), whole.router.weight, 3, "sigmoid"
-        assert_equal(compiled(*arguments), experts._route_and_run(*arguments))
+        arguments = whole.x(tokens), whole.router
+        assert_equal(compiled(*arguments), experts.routed(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -270,6 +296,12 @@ def test_a_bad_router_is_named(changes, message):
     whole.router = dataclasses.replace(whole.router, **changes)
     with pytest.raises(ValueError, match=f"^routed_moe: {message}"):
         whole(x)
+
+
+def test_a_bare_weight_is_no_router():
+    whole = random_whole("cpu")
+    with pytest.raises(ValueError, match=r"^routed_moe: router must be a Router"):
+        bs.routed_moe(whole.x(2), *whole.layer.packed, whole.router.weight)
 
 
 def test_an_overlapping_out_is_named():

@@ -5,8 +5,6 @@ import dataclasses
 import torch
 
 import blockscale as bs
-from blockscale._ops.moe import routed_moe
-from blockscale._ops.route import Router
 from support.common import randn
 from support.experts import Layer, random_layer, reshuffled
 from support.shared_expert import packed, random_shared
@@ -17,7 +15,7 @@ class Whole:
     """A layer with its router and shared expert."""
 
     layer: Layer
-    router: Router
+    router: bs.Router
     shared: tuple | None
 
     def x(self, tokens):
@@ -30,7 +28,7 @@ class Whole:
 
     def __call__(self, x, **options):
         options = {"shared": self.shared, **self.layer.options, **options}
-        return routed_moe(x, *self.layer.packed, self.router, **options)
+        return bs.routed_moe(x, *self.layer.packed, self.router, **options)
 
     def check(self, x, ids=None, **options):
         """For our routing: near a tie, the reference's may differ."""
@@ -50,7 +48,7 @@ def random_whole(device, shared="fp8", experts=7, hidden=512, widths=(128, 256),
     count = routing.pop("all_experts", experts)
     own = {"top_k": 3, "score": "sqrtsoftplus", "scale": 1.5}
     own["bias"] = torch.rand(count, device=device) / 4
-    router = Router(randn(count, hidden, device=device) * hidden**-0.5, **own | routing)
+    router = bs.Router(randn(count, hidden, device=device) * hidden**-0.5, **own | routing)
     if shared is not None:
         shared = packed(random_shared(shared, hidden, widths[1], device), "fp8", "halves")
     return Whole(layer, router, shared)
