@@ -25,7 +25,15 @@ from blockscale._ops.quantize import (
 from blockscale._ops.route import route
 from blockscale._ops.router import Router
 from blockscale._ops.swizzle import swizzle_scales, unswizzle_scales
-from blockscale._options import BuildInfo, Options, build_info, get_options, options, set_options
+from blockscale._options import (
+    BuildInfo,
+    Options,
+    build_info,
+    get_options,
+    options,
+    set_options,
+    uses_hopper_kernels,
+)
 from blockscale._tensors.formats import FORMATS, Format
 from blockscale._tensors.pack import PackedWeight, pack
 from blockscale._tensors.qtensor import QTensor
@@ -81,5 +89,6 @@ __all__ = [
     "set_options",
     "swizzle_scales",
     "unswizzle_scales",
+    "uses_hopper_kernels",
     "v4",
 ]

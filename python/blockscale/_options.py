@@ -94,7 +94,8 @@ def build_info() -> BuildInfo:
     return BuildInfo(ops.built_with_cuda(), ops.cpu_instruction_set())
 
 
-def uses_hopper_kernels(device: torch.device) -> bool:
-    """Of a GPU, under the current options."""
-    is_hopper = torch.cuda.get_device_capability(device) == (9, 0)
+def uses_hopper_kernels(device: torch.device | str) -> bool:
+    """Whether calls on that device run them, in this build and under the current options."""
+    is_gpu = torch.device(device).type == "cuda"
+    is_hopper = is_gpu and torch.cuda.get_device_capability(device) == (9, 0)
     return is_hopper and ops.built_for_hopper() and get_options().backend == "auto"

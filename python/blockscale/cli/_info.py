@@ -15,7 +15,7 @@ def describe_device(device: torch.device) -> str:
         kernels = "not usable: this build has no CUDA kernels"
     elif gpu.major < 8:
         kernels = "not usable: compute capability 8.0 is needed"
-    elif (gpu.major, gpu.minor) == (9, 0) and bs.get_options().backend == "auto":
+    elif bs.uses_hopper_kernels(device):
         kernels = "wgmma kernels"
     else:
         kernels = "portable mma.sync kernels"

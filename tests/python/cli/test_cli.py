@@ -2,11 +2,14 @@ import dataclasses
 import json
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import blockscale as bs
 from blockscale.bench import _models, _moe, _runner, _timing
 from blockscale.cli import app
+from blockscale.cli._info import describe_device
+from support.library import runs_hopper_code
 
 
 @pytest.fixture
@@ -28,6 +31,12 @@ def test_info_names_the_kernels():
     result = CliRunner().invoke(app, ["info"])
     assert result.exit_code == 0
     assert f"{bs.build_info().cpu_instruction_set} kernels" in result.output
+
+
+def test_info_says_hopper_only_where_its_kernels_run(device):
+    is_tuned = device == "cuda" and bs.get_options().backend == "auto" and runs_hopper_code()
+    assert bs.uses_hopper_kernels(device) == is_tuned
+    assert ("wgmma" in describe_device(torch.device(device))) == is_tuned
 
 
 def test_bench_prints_saves_and_plots(auto_device, bench, tmp_path):
