@@ -26,6 +26,17 @@ def pytest_addoption(parser):
     parser.addoption("--cases", type=int, default=40, help="for each property test")
 
 
+def pytest_generate_tests(metafunc):
+    """Cuts a property test into pieces, which spread evenly over processes."""
+    if "seeds" in metafunc.fixturenames:
+        seeds = range(metafunc.config.getoption("--cases"))
+        pieces = [
+            pytest.param(seeds[first : first + 50], id=f"from{first}", marks=pytest.mark.property)
+            for first in seeds[::50]
+        ]
+        metafunc.parametrize("seeds", pieces)
+
+
 def use_backend(request, name):
     device, _, backend = name.partition("-")
     if device == "cuda" and not torch.cuda.is_available():
@@ -57,9 +68,9 @@ def gpu(request):
 
 
 @pytest.fixture
-def for_each_case(request, device):
+def for_each_case(device, seeds):
     def run(check):
-        for seed in range(request.config.getoption("--cases")):
+        for seed in seeds:
             case = Case(seed, device)
             try:
                 check(case)

@@ -9,16 +9,11 @@ import blockscale as bs
 from support import DATA
 from support.append import Layer, assert_entries, decode, random_steps
 from support.common import FLOAT_TYPES, assert_equal, capture, randn
-from support.properties import WILD_INDICES, Case
+from support.properties import WILD_INDICES
 
 
-def test_random_batches(request, auto_device):
-    for seed in range(request.config.getoption("--cases") // 2):
-        try:
-            check_random_batches(Case(seed, auto_device))
-        except Exception as error:
-            error.add_note(f"The case's seed is {seed}.")
-            raise
+def test_random_batches(for_each_case):
+    for_each_case(check_random_batches)
 
 
 def check_random_batches(case):
@@ -58,25 +53,26 @@ def check_random_batches(case):
         layer.check(memory, batch, place, norm_eps=case.choice([1e-6, 1e-20, 0.5]))
 
 
-def test_random_caches(request, auto_device):
-    for seed in range(request.config.getoption("--cases")):
-        case = Case(seed, auto_device)
+def test_random_caches(for_each_case):
+    def check(case):
         pages, page_size = case.randint(1, 4), 2 ** case.randint(1, 8)
         offset, stride = case.randint(0, 64), page_size * 584 + case.choice([0, 1, 4, 64])
         memories = [torch.full((128 + pages * stride,), 0xFF, dtype=torch.uint8)]
-        memories.append(memories[0].to(auto_device, copy=True))
+        memories.append(memories[0].to(case.device, copy=True))
         expected, cache = (
             each.as_strided((pages, page_size, 584), (stride, 584, 1), offset) for each in memories
         )
         slots = case.indices(case.size(70), pages * page_size - 1)
         distinct = slots.unique()
-        entries = randn(len(distinct), 512, device=auto_device, dtype=case.choice(FLOAT_TYPES))
+        entries = randn(len(distinct), 512, device=case.device, dtype=case.choice(FLOAT_TYPES))
         entries *= 2.0 ** case.randint(-20, 12)
         bs.attention.write_cache(cache, case.scatter(entries), case.scatter(distinct))
         bs.reference.attention.write_cache(expected, entries.cpu(), distinct.cpu())
-        assert torch.equal(memories[1].cpu(), memories[0]), f"the seed is {seed}"
+        assert torch.equal(memories[1].cpu(), memories[0])
         got = bs.attention.gather_cache(cache, slots).cpu()
         assert_equal(got, bs.reference.attention.gather_cache(expected, slots.cpu()))
+
+    for_each_case(check)
 
 
 def test_inputs_may_be_columns_of_one_product(device):

@@ -1,7 +1,6 @@
 """What select_slots chooses, and the slots that it gives."""
 
 import json
-import random
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ import blockscale as bs
 from blockscale import indexer
 from support import ROOT
 from support.common import FLOAT_TYPES, INF, NAN, assert_equal, inside, randn
+from support.library import runs_hopper_code
 from support.ragged_indexer import (
     assert_selection,
     check_ragged,
@@ -45,7 +45,8 @@ def test_long_contexts_among_short_ones(device):
 
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 def test_it_equals_paged_select_of_prepared_queries(auto_device, precision):
-    """The portable GPU kernels of the two calls sum in different orders."""
+    if auto_device == "cuda" and not runs_hopper_code():
+        pytest.skip("the portable GPU kernels of the two calls sum in different orders")
     a = random_ragged([(5000, 1), (4000, 11), (3000, 2)], 512, page_size=64)
     q, weights = bs.reference.indexer.prepare_queries(
         a["q"], a["weights"], a["positions"], a["rope"]
@@ -203,6 +204,7 @@ def random_case(draw):
         heads,
         ratio=ratio,
         page_size=2 ** draw.randint(1, 8),
+        key_page_size=draw.choice([32, 64]),
         padding=draw.choice([0, 5]),
         stride=8448 + draw.choice([0, 0, 64, 4]),
         offset=draw.choice([0, 64]),
@@ -225,26 +227,22 @@ def random_case(draw):
     return arguments
 
 
-def test_random_batches_and_layouts(request, device):
-    for seed in range(request.config.getoption("--cases")):
-        draw = random.Random(seed)
-        torch.manual_seed(seed)
-        arguments = random_case(draw)
+def test_random_batches_and_layouts(for_each_case):
+    def check(draw):
+        arguments, device = random_case(draw), draw.device
         count, k = len(arguments["q"]), arguments["k"]
         memory = torch.full((count + 2, k + 3), -7, dtype=torch.int32, device=device)
         line = memory.new_full((count + 2,), -7)
         buffers = {"out": memory[1:-1, 1:-2], "lengths_out": line[1:-1]}
         precision = draw.choice(["exact", "fast"])
         options = {"precision": precision, "workspace_bytes": draw.choice([20000, 1 << 30])}
-        try:
-            with bs.options(num_sms=draw.choice([None, 1, 7])):
-                got = indexer.select_slots(**moved(arguments, device), **options, **buffers)
-            assert all(a is b for a, b in zip(got, buffers.values(), strict=True))
-            assert_selection(got, arguments, precision)
-            assert (memory != -7).sum() + (line != -7).sum() == count * (k + 1)
-        except Exception as error:
-            error.add_note(f"The case's seed is {seed}.")
-            raise
+        with bs.options(num_sms=draw.choice([None, 1, 7])):
+            got = indexer.select_slots(**moved(arguments, device), **options, **buffers)
+        assert all(a is b for a, b in zip(got, buffers.values(), strict=True))
+        assert_selection(got, arguments, precision)
+        assert (memory != -7).sum() + (line != -7).sum() == count * (k + 1)
+
+    for_each_case(check)
 
 
 def test_it_selects_as_transformers_indexer_does():
