@@ -57,7 +57,7 @@ def _ends(first_expert: int, experts: int, rows: int, count: int, device: torch.
 
 
 def _among_all_experts(
-    inputs: tuple[Any, ...], shape: tuple[int, ...], all_experts: int, options: dict[str, bool]
+    inputs: tuple[Any, ...], shape: tuple[int, ...], all_experts: int, options: dict[str, Any]
 ) -> Call:
     """As vLLM decodes: a run for every expert, of which few are used. Each turn uses others."""
     a, used, d, _ = inputs
