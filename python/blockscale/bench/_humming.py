@@ -165,8 +165,9 @@ def dense(variant: str, m: int, n: int, k: int) -> tuple[Rival, ...]:
     )
 
 
-def _activation(rule: bs.SwiGLU) -> dict[str, str]:
+def _activation(rule: bs.Activation) -> dict[str, str]:
     """As a CUDA expression of the gate `a` and the up value `b`, in fast arithmetic."""
+    assert isinstance(rule, bs.SwiGLU)
     gate, up = "a", "b"
     if rule.limit is not None and math.isfinite(rule.limit):
         gate, up = (

@@ -11,13 +11,14 @@ class ExpertLayer:
     top_k: int
     hidden: int
     width: int
-    activation: bs.SwiGLU = dataclasses.field(default_factory=lambda: bs.SwiGLU(10.0))
+    activation: bs.Activation = dataclasses.field(default_factory=lambda: bs.SwiGLU(10.0))
     has_biases: bool = False
 
     @property
     def weight_shapes(self) -> list[tuple[int, int]]:
         """(N, K) of an expert's gate and up projection, and of its down projection."""
-        return [(2 * self.width, self.hidden), (self.hidden, self.width)]
+        rows = 2 * self.width if self.activation.is_gated else self.width
+        return [(rows, self.hidden), (self.hidden, self.width)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,9 +58,10 @@ def make_weights(variant: str, layer: ExpertLayer, device: torch.device) -> _Wei
         chosen.quantize_weight(random_values(_DISTINCT, n, k, device=device) * k**-0.5)
         for n, k in shapes
     ]
+    orders = ("interleaved" if layer.activation.is_gated else None, None)
     packed = [
         bs.pack(w, input_format=chosen.input_format, gate_up=order)
-        for w, order in zip(plain, ("interleaved", None), strict=True)
+        for w, order in zip(plain, orders, strict=True)
     ]
     biases = [random_values(_DISTINCT, n, device=device) for n, _ in shapes if layer.has_biases]
     copied = torch.arange(layer.experts, device=device) % _DISTINCT
@@ -75,17 +76,22 @@ def _choose(load: _Load, device: torch.device) -> Tensor:
     return merits.topk(load.layer.top_k).indices.int()
 
 
-def activate(gate: Tensor, up: Tensor, rule: bs.SwiGLU) -> Tensor:
+def activate(gate: Tensor, up: Tensor, rule: bs.Activation) -> Tensor:
+    if isinstance(rule, bs.ReLU2):
+        return up.relu().square()
+    if isinstance(rule, bs.GeGLU):
+        return torch.nn.functional.gelu(gate, approximate=rule.approximate) * up
     limit = rule.limit or math.inf
     gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return gate * (rule.alpha * gate).sigmoid() * (up + rule.up_offset)
 
 
-def _activate(sums: Tensor, rule: bs.SwiGLU) -> Tensor:
-    return activate(sums[..., ::2], sums[..., 1::2], rule)
+def _activate(sums: Tensor, rule: bs.Activation) -> Tensor:
+    gate, up = (sums[..., ::2], sums[..., 1::2]) if rule.is_gated else (sums, sums)
+    return activate(gate, up, rule)
 
 
-def _unfused(rule: bs.SwiGLU, x: Tensor, packed: Any, biases: Any, *routing: Tensor) -> Tensor:
+def _unfused(rule: bs.Activation, x: Tensor, packed: Any, biases: Any, *routing: Tensor) -> Tensor:
     """The same layer from `grouped_linear` and PyTorch."""
     weights, ids = routing
     experts = packed[0].shape[0]
@@ -101,7 +107,9 @@ def _unfused(rule: bs.SwiGLU, x: Tensor, packed: Any, biases: Any, *routing: Ten
     return torch.bmm(weights.where(ids < experts, 0).to(x.dtype)[:, None], results)[:, 0]
 
 
-def _unfused_masked(rule: bs.SwiGLU, hint: int, x: Any, packed: Any, _: Any, counts: Any) -> Tensor:
+def _unfused_masked(
+    rule: bs.Activation, hint: int, x: Any, packed: Any, _: Any, counts: Any
+) -> Tensor:
     h = _activate(bs.masked_linear(x, packed[0], counts, expected_rows=hint), rule)
     return bs.masked_linear(h, packed[1], counts, expected_rows=hint)
 
@@ -170,7 +178,7 @@ def _prepare(load: _Load, device: torch.device) -> Workload:
         functools.partial(_error, load, made, x, turns[0][3:]),
         _TOLERANCES[made.packed[0].input_format],
         moved_bytes=round(hit * made.expert_bytes + token_bytes * layer.hidden),
-        flops=round(6 * rows * layer.hidden * layer.width),
+        flops=round(2 * rows * sum(n * k for n, k in layer.weight_shapes)),
         operands=(x, made.plain, weights, [turn[-1] for turn in turns]),
     )
 
@@ -234,6 +242,23 @@ def shards(model: Model, on_gpu: bool) -> list[Case]:
             for tokens in ([1, 4, 16, 64, 256] if on_gpu else [16])
         ]
     return made
+
+
+def activations(model: Model, on_gpu: bool) -> list[Case]:
+    """Experts without a gate are half as wide again, so that all have the same bytes."""
+    layer = fitted(model.expert_layer, on_gpu)
+    layers = {
+        "SwiGLU": layer,
+        "GeGLU": dataclasses.replace(layer, activation=bs.GeGLU()),
+        "GeGLU by erf": dataclasses.replace(layer, activation=bs.GeGLU("none")),
+        "ReLU2": dataclasses.replace(layer, activation=bs.ReLU2(), width=layer.width * 3 // 2),
+    }
+    return [
+        _case("moe-activations", f"{name}, {variant}", _Load(variant, each, each.experts, tokens))
+        for variant in ["nvfp4", "mxfp4 x to fp8"]
+        for name, each in layers.items()
+        for tokens in ([1, 8, 64, 512, 8192] if on_gpu else [8])
+    ]
 
 
 def _torch_route(top_k: int, logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

@@ -71,6 +71,7 @@ def _layer(
     from blockscale.bench._triton_activation import swiglu
 
     ogs, rule = _module("matmul_ogs"), layer.activation
+    assert isinstance(rule, bs.SwiGLU)
     # As engines do on Hopper. Its own estimate overlooks that each expert has tiles of its own.
     ogs.update_opt_flags_constraints({"split_k": 1})
     warps = 4 if len(x) <= _FEW_TOKENS else 8
