@@ -184,6 +184,11 @@ def add_experts():
         add(f"experts-{kind}-split", checks.moe, *formats, 3, hidden=1056)
     arguments = checks.moe, *KINDS["mxfp4-coarse"], 1024
     add("experts-picking", *arguments, top_k=8, all_experts=19, under={"num_sms": 2})
+    # Without a gate, the first product's stores have another shape.
+    relu2 = {"biases": True, "activation": bs.ReLU2()}
+    for breadth, counts in widths.items():
+        add(f"experts-relu2-{breadth}", checks.masked_moe, *KINDS["nvfp4"], counts, **relu2)
+    add("experts-relu2-unfused", checks.masked_moe, KINDS["fp8"][0], BF16, [3, 0, 7], **relu2)
     add("experts-unfused", checks.moe, *KINDS["fp8-bf16"], 9, biases=True)
     add("experts-portable", checks.moe, *KINDS["nvfp4"], 9, under=PORTABLE)
     for x_type in (BF16, FP16, "fp8"):

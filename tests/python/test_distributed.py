@@ -26,12 +26,12 @@ SHARES = {
 }
 
 
-def make_experts(held, device, has_shared=False):
+def make_experts(held, device, has_shared=False, **rule):
     torch.manual_seed(0)
-    layer = random_layer(("mxfp4", "fp8"), 7, HIDDEN, 64, device, biases=True)
+    layer = random_layer(("mxfp4", "fp8"), 7, HIDDEN, 64, device, biases=True, **rule)
     part = slice(held.start, held.stop)
-    biases = {name: bias[part] for name, bias in layer.options.items()}
-    shared = random_shared("fp8", HIDDEN, 48, device) if has_shared else None
+    biases = {name: bias[part] for name, bias in layer.options.items() if "bias" in name}
+    shared = random_shared("fp8", HIDDEN, 48, device, **rule) if has_shared else None
     return bs.Experts(
         layer.gate_up[part],
         layer.down[part],
@@ -39,6 +39,7 @@ def make_experts(held, device, has_shared=False):
         first_expert=held.start,
         shared=shared,
         **biases,
+        **rule,
     )
 
 
@@ -81,6 +82,16 @@ def check_the_shared_expert_is_added_once(rank, held, tokens, device):
         assert_equal(compiled(*arguments), layer(*arguments))
 
 
+def check_other_activations(rank, held, tokens, device):
+    for activation in (bs.GeGLU(), bs.ReLU2()):
+        experts, whole = (
+            make_experts(each, device, has_shared=True, activation=activation)
+            for each in (held, range(7))
+        )
+        torch.manual_seed(1 + rank)
+        compare_with_one_process(ExpertParallel(experts), whole, tokens, device)
+
+
 def check_a_subgroup(rank, whole):
     group = dist.new_group([1, 3])
     if rank % 2 == 0:
@@ -116,6 +127,7 @@ def run_rank(rank, ranks, backend, store):
         assert_equal(result, fixed(x, *routing))
         del graph
     check_the_shared_expert_is_added_once(rank, held, tokens, device)
+    check_other_activations(rank, held, tokens, device)
     if ranks == 2:
         compiled = torch.compile(fixed, fullgraph=True, backend="aot_eager")
         assert_equal(compiled(x, *routing), fixed(x, *routing))

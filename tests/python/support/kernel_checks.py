@@ -168,10 +168,12 @@ def route(device, score, tokens=9, **options):
     torch.testing.assert_close(weights.cpu().double(), expected_weights, rtol=2e-6, atol=0)
 
 
-def layers(device, pairing, experts, hidden, biases):
+def layers(device, pairing, experts, hidden, biases, **rule):
     """On the CPU, and on the device."""
-    layer = random_layer(pairing, experts, hidden, 160, CPU, biases=biases)
-    options = {name: bias.to(device) for name, bias in layer.options.items()}
+    layer = random_layer(pairing, experts, hidden, 160, CPU, biases=biases, **rule)
+    options = {
+        name: bias.to(device) for name, bias in layer.options.items() if "bias" in name
+    } | rule
     gate_up, down = moved(device, layer.gate_up, layer.down)
     return layer, dataclasses.replace(layer, gate_up=gate_up, down=down, options=options)
 
@@ -196,8 +198,8 @@ def moe(device, pairing, x_type, tokens, *, top_k=2, all_experts=4, hidden=288, 
     layer.assert_rows(map(call, reshuffled(x)))
 
 
-def masked_moe(device, pairing, x_type, counts, *, biases=False):
-    layer, on_device = layers(device, pairing, len(counts), 288, biases)
+def masked_moe(device, pairing, x_type, counts, *, biases=False, **rule):
+    layer, on_device = layers(device, pairing, len(counts), 288, biases, **rule)
     x, counts = expert_input(x_type, len(counts), max(counts), 288), ints(counts)
     is_used = torch.arange(x.shape[1]) < counts[:, None]
 
