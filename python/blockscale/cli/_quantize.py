@@ -73,7 +73,7 @@ def quantize(
         summary = convert(
             model,
             out,
-            Request("quantize", *formats, ignore or [], experts_only, search),
+            Request("quantize", *formats, ignore or [], experts_only, search, for_engines=True),
             revision=revision,
             device=target,
             overwrite=overwrite,

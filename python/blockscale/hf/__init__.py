@@ -61,7 +61,9 @@ def quantize(
 
     search = search or calibration is not None
     formats = (format, expert_format or format)
-    request = Request("hf.quantize", *formats, ignore, experts_only, search, for_engines)
+    request = Request(
+        "hf.quantize", *formats, ignore, experts_only, search, for_engines=for_engines
+    )
     measure = partial(observations_of, model, calibration, calibration_tokens)
     return quantize_model(model, request, input_format, measure)
 

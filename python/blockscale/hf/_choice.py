@@ -40,7 +40,7 @@ class Request:
     ignore: Sequence[str] = ()
     experts_only: bool = False
     search: bool = False
-    for_engines: bool = True
+    for_engines: bool = dataclasses.field(kw_only=True)
 
     def __post_init__(self) -> None:
         check_format(self.operation, "format", self.format)

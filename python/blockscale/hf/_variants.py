@@ -28,7 +28,9 @@ def variants(
             f"{type(model).__name__} has no experts, so --expert-format does not apply"
         )
     requests = {
-        format if other == format else f"{format}, {other} experts": Request("eval", format, other)
+        format if other == format else f"{format}, {other} experts": Request(
+            "eval", format, other, for_engines=True
+        )
         for format in formats
         for other in expert_formats or [format]
     }
