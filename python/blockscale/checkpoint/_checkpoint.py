@@ -43,15 +43,18 @@ class Checkpoint:
         experts: range | None = None,
         input_format: str | None = None,
         *,
-        activation: "bs.SwiGLU | None" = None,
+        activation: "bs.Activation | None" = None,
     ) -> "bs.Experts":
         """A layer such as "layers.3.ffn.experts", with its activation and biases.
 
         `experts` are the ones that this rank holds; by default, all. `activation` takes the place
-        of the config's, which is refused if it is unclear or no SwiGLU.
+        of the config's, which is refused if it is unclear or none of ours.
         """
         _check_name("experts", module_name)
         check_input_format("Checkpoint.experts", input_format)
+        if not isinstance(activation, bs.Activation | None):
+            rule = "be a SwiGLU, a GeGLU or a ReLU2"
+            raise bs.checks.bad("Checkpoint.experts", "activation", rule, activation)
         stored = StoredExperts(self._tensors, module_name)
         stored.check_supported()
         experts = range(stored.count) if experts is None else experts

@@ -99,9 +99,6 @@ class StoredExperts:
         tensors.config.check_no_transforms()
         if self.is_stacked:
             return
-        if not self.has_gate:
-            cause = f"these experts have no gate, only {' and '.join(self.projections)}"
-            raise tensors.error(self._layer, f"{cause}; only gated ones are supported")
         for number in tensors.children(self._layer):
             parts = tensors.children(f"{self._layer}.{number}")
             others = [f"{number}.{part}" for part in parts if part not in self.projections]
@@ -114,8 +111,9 @@ class StoredExperts:
         experts: range,
         device: torch.device,
         input_format: str | None,
-        activation: "bs.SwiGLU",
+        activation: "bs.Activation",
     ) -> "bs.Experts":
+        self._check_gate(activation)
         try:
             return stack_experts(self._read, experts, device, input_format, activation)
         except UnfitExpertError as error:
@@ -144,16 +142,27 @@ class StoredExperts:
                 self._check_bias(part)
                 if (bias_name(part) in self._tensors) != (bias_name(model) in self._tensors):
                     raise self._tensors.error(part.data, "all experts or none must have a bias")
-        if any(part.format for part in first) and self.has_gate:
+        if any(part.format for part in first):
             self._check_shapes([self._describe(0, number) for number in range(len(first))])
 
-    def activation(self) -> "bs.SwiGLU":
-        return read_activation(
+    def activation(self) -> "bs.Activation":
+        activation = read_activation(
             self._tensors.config,
             self._layer,
             has_gpt_oss_names=self.is_stacked,
             has_v4_names=self._has_v4_names(),
         )
+        self._check_gate(activation)
+        return activation
+
+    def _check_gate(self, activation: "bs.Activation") -> None:
+        if activation.is_gated == self.has_gate:
+            return
+        cause = f"these experts have a gate, but {activation} takes none"
+        if not self.has_gate:
+            names = " and ".join(self.projections)
+            cause = f"these experts have no gate, only {names}, but {activation} needs one"
+        raise self._tensors.error(self._layer, cause)
 
     def _has_v4_names(self) -> bool:
         return self._layer.removesuffix("ffn.experts") + "hc_ffn_fn" in self._tensors
@@ -173,8 +182,9 @@ class StoredExperts:
         index = expert if self.is_stacked else None
         weights = [read_weight(tensors, part, index) for part in parts]
         biases = [self._read_bias(part, index) for part in parts]
-        if self.is_stacked:
-            return Expert(weights[0], weights[1], biases[0], biases[1], "interleaved")
+        if len(parts) == 2:
+            layout = "interleaved" if self.is_stacked else None
+            return Expert(weights[0], weights[1], biases[0], biases[1], layout)
         if (biases[0] is None) != (biases[1] is None):
             raise tensors.error(parts[1].data, "gate and up must both have a bias, or neither")
         halves = [bias for bias in biases[:2] if bias is not None]

@@ -40,12 +40,14 @@ class Output:
     def experts(
         self, names: Sequence[str], experts: Iterable[Sequence[Matrix]], projections: Sequence[str]
     ) -> Iterator[dict[str, Tensor]]:
-        """Each expert is its gate, up and down."""
+        """Each expert is its gate if it has one, up and down."""
         if self.is_gpt_oss:
             yield self._stacks(names[0], experts)
             return
         for number, matrices in enumerate(experts):
-            for projection, (w, bias) in zip(projections, matrices, strict=True):
+            if len(matrices) == 2:  # SGLang looks up the gate's scheme all the same
+                self._declare(names, SEPARATE[0][0], matrices[0][0])
+            for projection, (w, bias) in zip(projections[-len(matrices) :], matrices, strict=True):
                 self._declare(names, projection, w)
                 yield self._tensors(f"{names[0]}.{number}.{projection}", w, bias)
 

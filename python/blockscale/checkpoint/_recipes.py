@@ -46,12 +46,12 @@ class Recipe(NamedTuple):
         return quantize_for(inputs, weight, amax, self.block[1], quantizers[self.format])
 
     def quantize_expert(
-        self, weights: Sequence[Tensor], inputs: Sequence[Inputs | None]
+        self, weights: Sequence[Tensor], inputs: tuple[Inputs | None, Inputs | None]
     ) -> list["bs.QTensor"]:
-        """Gate, up and down. The first two share their global scale."""
-        gate, up, down = map(checked_amax, weights)
-        amaxes = (max(gate, up), max(gate, up), down)
-        return [self.quantize(*each) for each in zip(weights, amaxes, inputs, strict=True)]
+        """Any gate, up and down. Gate and up share their global scale, and `inputs[0]`."""
+        *first, down = map(checked_amax, weights)
+        gate_up = [self.quantize(w, max(first), inputs[0]) for w in weights[:-1]]
+        return [*gate_up, self.quantize(weights[-1], down, inputs[1])]
 
 
 def checked_amax(weight: Tensor, subject: str = "a weight") -> float:

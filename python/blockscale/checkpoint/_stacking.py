@@ -15,7 +15,7 @@ class Expert:
     down: "bs.QTensor"
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
-    layout: str = "halves"
+    layout: str | None = "halves"  # None without a gate
 
 
 class UnfitExpertError(ValueError):
@@ -62,7 +62,7 @@ def stack_experts(
     experts: range,
     device: torch.device,
     input_format: str | None,
-    activation: "bs.SwiGLU",
+    activation: "bs.Activation",
 ) -> "bs.Experts":
     if input_format == "fastest":
         try:

@@ -13,8 +13,8 @@ from torch.nn.functional import linear
 from blockscale.checkpoint._calibrated import Inputs
 from blockscale.hf._originals import (
     ExpertValues,
+    activated,
     expert_sizes,
-    gated,
     has_plain_experts,
     is_experts,
     is_unrouted,
@@ -59,9 +59,9 @@ class Observations:
     def of_linear(self, layer: str) -> Inputs | None:
         return self._of((layer, 0, False))
 
-    def of_expert(self, layer: str, expert: int) -> list[Inputs | None]:
-        """For gate, up and down."""
-        return [self._of((layer, expert, is_down)) for is_down in (False, False, True)]
+    def of_expert(self, layer: str, expert: int) -> tuple[Inputs | None, Inputs | None]:
+        """For gate and up, and for down."""
+        return self._of((layer, expert, False)), self._of((layer, expert, True))
 
     def unreached(self, model: nn.Module, layers: Iterable[str]) -> list[str]:
         """Of `layers` and their experts, if there was a calibration."""
@@ -169,11 +169,11 @@ def _run_expert(
     shares: Tensor,
 ) -> Tensor:
     """A token's error counts with the share that the router gave this expert."""
-    gate, up, down = (
+    *first, down = (
         partial(linear, weight=w.to(x).contiguous(), bias=None if bias is None else bias.to(x))
         for w, bias in zip(*values, strict=True)
     )
-    h = gated(module, gate(x), up(x))
+    h = activated(module, *(product(x) for product in first))
     seen.add((layer, expert, False), x * shares)
     seen.add((layer, expert, True), h * shares)
     return down(h) * shares

@@ -20,6 +20,7 @@ from blockscale.checkpoint._recipes import Recipe
 from blockscale.hf._originals import (
     activation_of,
     expert_sizes,
+    has_gate,
     is_experts,
     is_linear,
     projection_names,
@@ -105,9 +106,8 @@ def choose_layers(
     for name, module in layers.items():
         names = [name, *(stored_names or {}).get(name, ())]
         if is_experts(module) and request.ignore:
-            names += [
-                f"{name}.{e}.{p}" for e in range(expert_sizes(module)[0]) for p in projections
-            ]
+            own = projections if has_gate(module) else projections[1:]
+            names += [f"{name}.{e}.{p}" for e in range(expert_sizes(module)[0]) for p in own]
         if matched := set().union(*map(request.matches, names)):
             unused -= matched
             choice.left[name] = "ignored"
@@ -132,7 +132,7 @@ def choose_layers(
     if not choice.recipes:
         counts = collections.Counter(choice.left.values())
         reasons = "".join(f"; {count} left: {reason}" for reason, count in counts.items())
-        kinds = "gated expert" if request.experts_only else "expert or torch.nn.Linear"
+        kinds = "expert" if request.experts_only else "expert or torch.nn.Linear"
         raise ValueError(f"{type(model).__name__} has no {kinds} layers to quantize{reasons}")
     if request.search and not choice.searched():
         raise ValueError(

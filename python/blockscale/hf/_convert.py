@@ -244,7 +244,7 @@ class _Converter:
             self._matching.model.get_submodule(layer), nn.Embedding
         ):
             known = "an embedding"
-        self.left[module] = reason or known or "no plain linear or gated expert layer"
+        self.left[module] = reason or known or "no plain linear or expert layer"
 
     def _read(self, stored: Stored) -> Tensor:
         return read_floats(self._tensors, stored, self._device)

@@ -15,7 +15,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 import blockscale as bs
 from blockscale.checkpoint._stacking import with_scales_for_each_row
 from blockscale.hf._joining import JoinableLinear, traced_product
-from blockscale.hf._originals import EXPERT_PARAMETERS, is_batched, is_experts, is_unrouted
+from blockscale.hf._originals import expert_parameters, is_batched, is_experts, is_unrouted
 
 NAME = "blockscale"
 
@@ -69,7 +69,7 @@ def replace_linear(
 
 def install_experts(model: nn.Module, name: str, experts: bs.Experts) -> None:
     module = model.get_submodule(name)
-    for key in EXPERT_PARAMETERS:
+    for key in expert_parameters(module):
         if hasattr(module, key):
             delattr(module, key)
     module.quantized = experts

@@ -27,7 +27,7 @@ from blockscale.checkpoint._weights import read_weight
 from blockscale.hf._config import read_config, read_generation_config
 from blockscale.hf._layers import install_experts, mend_norms, replace_linear
 from blockscale.hf._matching import Matching
-from blockscale.hf._originals import EXPERT_PARAMETERS, activation_of, is_experts
+from blockscale.hf._originals import activation_of, expert_parameters, is_experts
 from blockscale.hf._quantizer import Config
 from blockscale.hf._sources import ExpertSource
 
@@ -178,7 +178,7 @@ class StoredLayers:
     def make_room(self, model: PreTrainedModel) -> None:
         for name, parts in self.parts.items():
             module: Any = model.get_submodule(name)
-            keys = EXPERT_PARAMETERS if is_experts(module) else ("weight", "bias")
+            keys = expert_parameters(module) if is_experts(module) else ("weight", "bias")
             leave_out(module, keys)
             self._sizes[f"{name}.{keys[0]}"] = sum(map(_packed_bytes, parts))
 

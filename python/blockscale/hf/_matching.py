@@ -18,8 +18,10 @@ from blockscale.checkpoint._tensors import Tensors
 from blockscale.hf._config import empty_model
 from blockscale.hf._originals import (
     EXPERT_PARAMETERS,
+    expert_parameters,
     expert_sizes,
     has_bias,
+    has_gate,
     is_experts,
     is_linear,
 )
@@ -108,7 +110,7 @@ class Matching:
         for data, layer in self.layers.items():
             names[layer].append(self.weights[data].module)
         for layer, stacks in self.stacks.items():
-            if {"gate_up_proj", "down_proj"} <= stacks.keys():
+            if set(expert_parameters(self.model.get_submodule(layer))[:2]) <= stacks.keys():
                 names[layer] += [stack.name for stack in stacks.values()]
         return dict(names)
 
@@ -152,11 +154,13 @@ class Matching:
         for layer, parent in self.parents.items():
             experts = StoredExperts(self.tensors, parent)
             experts.check_present()
-            if not experts.has_gate:
-                raise self.tensors.error(
-                    parent, f"the config gives {layer} a gate, but it is missing"
+            module = self.model.get_submodule(layer)
+            if experts.has_gate != has_gate(module):
+                cause = (
+                    "no gate, but it has one" if experts.has_gate else "a gate, but it is missing"
                 )
-            count = expert_sizes(self.model.get_submodule(layer))[0]
+                raise self.tensors.error(parent, f"the config gives {layer} {cause}")
+            count = expert_sizes(module)[0]
             if experts.count != count:
                 cause = f"the config gives {layer} {count} experts, got {experts.count}"
                 raise self.tensors.error(parent, cause)
@@ -176,7 +180,7 @@ class Matching:
                 self.layers[stored.data] = layer
 
     def _experts_of(self, parent: str, stored: Stored) -> str | None:
-        place = self.place(f"{parent}.gate_up_proj")
+        place = self.place(f"{parent}.gate_up_proj") or self.place(f"{parent}.up_proj")
         # Its matrices may be gathered in another way, such as into two layers.
         own = self.place(stored.data)
         if place is None or (own and not own.does_only(*_REARRANGING)):

@@ -94,13 +94,19 @@ def _checked_amax(model: PreTrainedModel, name: str) -> float:
 
 
 def _quantize_expert(
-    module: Any, recipe: Recipe, inputs: Callable[[int], list[Inputs | None]], expert: int
+    module: Any,
+    recipe: Recipe,
+    inputs: Callable[[int], tuple[Inputs | None, Inputs | None]],
+    expert: int,
 ) -> Expert:
     weights, biases = read_expert(module, expert)
-    gate, up, down = recipe.quantize_expert(weights, inputs(expert))
-    result = Expert(join_gate_and_up(gate, up), down)
+    *first, down = recipe.quantize_expert(weights, inputs(expert))
+    has_gate = len(first) == 2
+    result = (
+        Expert(join_gate_and_up(*first), down) if has_gate else Expert(first[0], down, layout=None)
+    )
     if found := [bias for bias in biases if bias is not None]:
-        result.gate_up_bias, result.down_bias = torch.cat(found[:2]), found[2]
+        result.gate_up_bias, result.down_bias = torch.cat(found[:-1]), found[-1]
     return result
 
 

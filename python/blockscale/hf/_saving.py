@@ -125,19 +125,19 @@ def _stored_names(model: PreTrainedModel, names: Sequence[str]) -> dict[str, str
 
 def _experts(layer: bs.Experts) -> Iterator[list[Matrix]]:
     width = layer.intermediate_size
-    halves = (slice(0, width), slice(width, None))
+    parts = [slice(0, width), slice(width, None)] if layer.activation.is_gated else [slice(None)]
     if layer.gate_up.spec.gate_up == "interleaved":
-        halves = (slice(0, None, 2), slice(1, None, 2))
-    holders = (layer.gate_up_proj, layer.gate_up_proj, layer.down_proj)
+        parts = [slice(0, None, 2), slice(1, None, 2)]
+    holders = [layer.gate_up_proj] * len(parts) + [layer.down_proj]
     for e in range(layer.num_experts):
         gate_up, down = (
             bs.PackedWeight(w.spec, {key: t[e] for key, t in w.tensors.items()}).unpack()
             for w in (layer.gate_up, layer.down)
         )
-        weights = (cut_rows(gate_up, halves[0]), cut_rows(gate_up, halves[1]), down)
+        weights = [*(cut_rows(gate_up, rows) for rows in parts), down]
         yield [
             (w, None if holder.bias is None else holder.bias[e, rows])
-            for w, holder, rows in zip(weights, holders, (*halves, slice(None)), strict=True)
+            for w, holder, rows in zip(weights, holders, (*parts, slice(None)), strict=True)
         ]
 
 

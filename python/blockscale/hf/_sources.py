@@ -10,8 +10,8 @@ from blockscale.checkpoint._recipes import checked_amax
 from blockscale.checkpoint._weights import read_floats
 from blockscale.hf._matching import Matching
 from blockscale.hf._originals import (
-    EXPERT_PARAMETERS,
     ExpertValues,
+    expert_parameters,
     expert_sizes,
     has_bias,
     is_transposed,
@@ -58,12 +58,16 @@ class ExpertSource:
         weights, biases = [w for _, w, _ in found], [bias for _, _, bias in found]
         if len(found) == 2:
             weights = [*split_rows(self._module, weights[0]), weights[1]]
-            halves = (None, None) if biases[0] is None else split_rows(self._module, biases[0])
+            halves = (
+                [None] * (len(weights) - 1)
+                if biases[0] is None
+                else split_rows(self._module, biases[0])
+            )
             biases = [*halves, biases[1]]
         return weights, biases
 
     def parameter_names(self) -> tuple[str, ...]:
-        return EXPERT_PARAMETERS if has_bias(self._module) else EXPERT_PARAMETERS[:2]
+        return expert_parameters(self._module)[: 4 if has_bias(self._module) else 2]
 
     def parameter(self, name: str) -> Tensor:
         """As transformers takes it from a checkpoint."""
@@ -71,7 +75,7 @@ class ExpertSource:
         for expert in range(expert_sizes(self._module)[0]):
             parts: list[Any] = self.read(expert)[name.endswith("bias")]
             is_down = name.startswith("down")
-            stack.append(parts[2] if is_down else join_rows(self._module, *parts[:2]))
+            stack.append(parts[-1] if is_down else join_rows(self._module, *parts[:-1]))
         tensor, place = torch.stack(stack), self._matching.place(f"{self.parent}.{name}")
         is_turned = place is not None and place.transposes((), ())
         is_matrix = tensor.dim() == 3
@@ -83,7 +87,7 @@ class ExpertSource:
 
     def _from_stacks(self, expert: int) -> list[tuple[str, Tensor, Tensor | None]]:
         found = []
-        for key in EXPERT_PARAMETERS[:2]:
+        for key in expert_parameters(self._module)[:2]:
             stack, biases = self._stacks[key], self._stacks.get(f"{key}_bias")
             rows = self._tensors.read(stack.name, expert).to(self._device)
             rows = rows.T if stack.is_transposed != is_transposed(self._module) else rows

@@ -32,6 +32,11 @@ MODELS = {
     "gpt-oss": [("gpt_oss", {})],
     "Llama 4": [("llama4_text", {})],
     "Qwen3-VL-MoE": [("qwen3_vl_moe", {})],
+    "Gemma 4 with experts": [("gemma4_text", {})],
+    "Nemotron-H with experts": [
+        ("nemotron_h", {}),
+        ("nemotron_h", {"hidden_size": 256, "moe_intermediate_size": 256}),
+    ],
 }
 
 

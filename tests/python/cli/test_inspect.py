@@ -70,7 +70,7 @@ def add(extra):
             {"num_hidden_layers": 3},
             "no tensor belongs to layer 1",
         ),
-        (dict, {"hidden_act": "gelu"}, "hidden_act must be silu"),
+        (dict, {"hidden_act": "relu"}, "hidden_act must be silu"),
         (
             dict,
             {"quantization_config": {"transform_config": [{"location": "input"}]}},

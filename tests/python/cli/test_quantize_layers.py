@@ -59,8 +59,7 @@ def test_the_result_has_the_sources_logits_and_lists_its_floats(tmp_path, kind):
     summary, config, tensors = run(model, tmp_path, format="mxfp4")
     if kind != "gpt_oss":
         assert_all_declared(summary, config, tensors)
-    has_float_experts = any(".experts" in name for name in summary["unquantized_layers"])
-    assert has_float_experts == (kind == "nemotron_h")  # whose experts have no gate
+    assert not any(".experts" in name for name in summary["unquantized_layers"])
     loaded = bs.hf.load(tmp_path / "out")
     assert worst_error(logits(loaded), logits(model)) < BF16_ERROR
     assert torch.equal(logits(bs.hf.quantize(model, "mxfp4", for_engines=True)), logits(loaded))
@@ -224,7 +223,7 @@ def test_experts_alone_leave_other_quantized_layers_as_they_are(tmp_path):
         (["--ignore", "layers.7"], "'layers.7' matches no layer"),
         (["--ignore", "re:("], "'re:(' is bad"),
         (["--ignore", "layers"], "no expert or torch.nn.Linear layers to quantize; "),
-        (["--experts-only"], "has no gated expert layers"),
+        (["--experts-only"], "has no expert layers"),
     ],
 )
 def test_a_choice_that_means_nothing_is_refused(source, tmp_path, options, message):
@@ -233,7 +232,7 @@ def test_a_choice_that_means_nothing_is_refused(source, tmp_path, options, messa
 
 
 @pytest.mark.parametrize(
-    "kind", ["qwen3_moe", "llama4_text", "qwen3_vl_moe", "gpt_oss", "nemotron_h"]
+    "kind", ["qwen3_moe", "llama4_text", "qwen3_vl_moe", "gpt_oss", "nemotron_h", "gemma4_text"]
 )
 @pytest.mark.parametrize("change", ["width", "fewer", "more"])
 def test_experts_that_contradict_the_config_are_refused(tmp_path, kind, change):

@@ -135,7 +135,7 @@ def test_a_layers_inputs_are_averaged_over_all_passes():
 
 def test_an_expert_counts_its_own_tokens_by_their_shares():
     model, name, inputs = small_model("qwen3_moe", num_experts=4), "model.layers.0.mlp.experts", []
-    gate, up, down = measured(model, [name]).of_expert(name, 3)
+    gate_up, down = measured(model, [name]).of_expert(name, 3)
     module = model.get_submodule(name)
     module.register_forward_pre_hook(lambda _, args: inputs.extend(args))
     model(SAMPLE[None])
@@ -143,12 +143,13 @@ def test_an_expert_counts_its_own_tokens_by_their_shares():
     x, shares = x[(ids == 3).any(1)], weights[ids == 3][:, None]
     g, u = (x @ module.gate_up_proj[3].T).chunk(2, -1)
     assert 0 < len(x) < len(SAMPLE)
-    assert all(map(torch.equal, gate, up))
-    torch.testing.assert_close(gate, expected_inputs(x * shares))
+    torch.testing.assert_close(gate_up, expected_inputs(x * shares))
     torch.testing.assert_close(down, expected_inputs(g * g.sigmoid() * u * shares))
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v4", "gpt_oss", "llama4_text", "qwen3_vl_moe"])
+@pytest.mark.parametrize(
+    "kind", ["deepseek_v4", "gpt_oss", "llama4_text", "qwen3_vl_moe", "gemma4_text", "nemotron_h"]
+)
 def test_while_it_is_observed_a_model_computes_what_it_did(kind):
     model, seen = small_model(kind).train(), []
     state = {name: dict(vars(module)) for name, module in model.named_modules()}

@@ -48,6 +48,10 @@ UNUSUAL = {
     | {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "nemotron_h": {**ROUTED, "n_routed_experts": 2, "moe_intermediate_size": 64}
     | {"moe_shared_expert_intermediate_size": 64, "layers_block_type": ["attention", "moe"]},
+    "gemma4_text": {"num_key_value_heads": 2, "head_dim": 32, "global_head_dim": 32}
+    | {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 2, "moe_intermediate_size": 96}
+    | {"intermediate_size": 96, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+    | {"num_global_key_value_heads": 1, "layer_types": ["sliding_attention", "full_attention"]},
     "rwkv": {"intermediate_size": 64},
     "mamba": {"time_step_rank": 32},
     "hy_v4": {**MOE, "n_routed_experts": 2, "q_lora_rank": 64, "kv_lora_rank": 32, "n_group": 1}
