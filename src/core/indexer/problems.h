@@ -20,7 +20,7 @@ struct KeyPlace {
 // Divides by a page's keys. No position is negative.
 class Paging {
  public:
-  BS_INLINE constexpr explicit Paging(int keys = kPageKeys) : shift_(keys == kPageKeys ? 6 : 5) {}
+  BS_INLINE constexpr explicit Paging(int keys) : shift_(keys == kPageKeys ? 6 : 5) {}
 
   BS_INLINE constexpr int keys() const { return 1 << shift_; }
   template <class Integer>
@@ -96,7 +96,7 @@ struct KeySource {
   int64_t scale_stride;
   int pages;
   BlockTable table;  // without pages, all rows share one sequence, whose pages are in order
-  Paging paging = Paging();
+  Paging paging = Paging(kPageKeys);
 
   BS_INLINE const std::int32_t* pages_of(int row) const {
     if (table.pages == nullptr) return nullptr;

@@ -53,7 +53,7 @@ def test_logits_have_the_bits_of_long_pages(device, formats, precision, heads, n
         q, long_cache, weights, lengths, long_table, max_len, precision=precision
     )
     arguments = q, cache, weights, lengths, table, max_len
-    assert_logits(expected, reference.paged_logits(*arguments), precision)
+    assert_logits(indexer.paged_logits(*arguments), reference.paged_logits(*arguments))
     for num_sms in (None, 1):
         with bs.options(num_sms=num_sms):
             assert_equal(indexer.paged_logits(*arguments, precision=precision), expected)
