@@ -25,7 +25,7 @@ from blockscale.bench import _random_v4
 from blockscale.bench._random_weights import write
 
 SIZES = _random_v4.Sizes(layers=4, hash_layers=1, vocabulary=16160, mtp_layers=1)
-RUNS = ("vllm", "vllm-drafts", "ours", "ours-drafts", "invariant")
+RUNS = ("vllm", "vllm-drafts", played.RESTARTED, "ours", "ours-drafts", "invariant")
 STEPS = ("write", "reference", *RUNS, "report")
 BOUND = 1.1  # on our error over vLLM's
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -149,12 +149,12 @@ def _judge(title: str, ours: Result | None, theirs: Result | None) -> bool:
 def report(folder: Path) -> bool:
     print(f"{'':33} positions {'ours (worst)':13} {'vLLM (worst)':13} ratio")
     found = {run: results(folder, run) for run in RUNS}
-    theirs = found["vllm"] | found["vllm-drafts"]
+    theirs = found["vllm"] | found["vllm-drafts"] | found[played.RESTARTED]
     verdicts = [
         _judge(f"{run:11} {name:10}", found[run].get(name), theirs.get(name))
         for run in RUNS
         if not run.startswith("vllm")
-        for name in (scene.__name__ for scene in played.scenes(run.endswith("drafts")))
+        for name in (scene.__name__ for scene in played.scenes(run))
     ]
     return all(verdicts)
 

@@ -25,6 +25,8 @@ PROMPTS |= {"middle": 700, "fork": 521, "long": 2290}
 # part. The first to part from a finished prompt at an earlier page finds nothing cached.
 SHARED = {"twin": ("first", PAGE), "fork": ("middle", 2 * PAGE)}
 RELOADED = ("short", "edge", "middle")
+# vLLM 0.36 alone hangs on the GPU once it has reloaded V4, so this run starts from the new weights.
+RESTARTED = "vllm-restarted"
 GRAPH_TOKENS = 32
 ARGUMENTS: dict[str, Any] = {
     "skip_tokenizer_init": True,
@@ -90,13 +92,15 @@ def _scores(ids: list[int], rows: list[dict[int, Any]]) -> Scores:
 
 
 class Engine:
-    def __init__(self, folder: Path, has_drafts: bool) -> None:
+    def __init__(self, folder: Path, run: str) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that its scheduler is within reach
         import vllm
 
-        self._folder, self._texts, self._has_drafts = folder, texts(folder), has_drafts
+        self._folder, self._texts, self._run = folder, texts(folder), run
+        self._has_drafts = run.endswith("drafts")
         self._sampling = vllm.SamplingParams
-        self._llm = vllm.LLM(str(folder / "model"), **ARGUMENTS | (DRAFTS if has_drafts else PLAIN))
+        model = folder / ("other" if run == RESTARTED else "model")
+        self._llm = vllm.LLM(str(model), **ARGUMENTS | (DRAFTS if self._has_drafts else PLAIN))
         self._engine = self._llm.llm_engine
         self._scheduler = self._engine.engine_core.engine_core.scheduler
         self._schedule, self._scheduler.schedule = self._scheduler.schedule, self._watched_schedule
@@ -201,8 +205,9 @@ class Engine:
         return Scene(self._finish(), self._preempted > 0, f"{self._preempted} preempted")
 
     def reload(self) -> Scene:
-        path = str(self._folder / "other")
-        self._llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+        if self._run != RESTARTED:
+            path = str(self._folder / "other")
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
         return Scene(self._one_by_one(list(RELOADED)), weights="other")
 
     def drafts(self) -> Scene:
@@ -216,21 +221,24 @@ class Engine:
         return Scene(scores, all(counts), f"0, 1 and 2 accepted: {counts}")
 
     def play(self) -> Iterator[tuple[str, Scene]]:
-        for scene in scenes(self._has_drafts):
+        for scene in scenes(self._run):
             self._llm.reset_prefix_cache()
             self._steps, self._preempted, self._outputs = [], 0, {}
             yield scene.__name__, scene(self)
 
 
-def scenes(has_drafts: bool) -> list[Callable[[Engine], Scene]]:
-    if has_drafts:
+def scenes(run: str) -> list[Callable[[Engine], Scene]]:
+    if run.endswith("drafts"):
         return [Engine.drafts]
+    if run == RESTARTED:
+        return [Engine.reload]
     alone, prefixes = [Engine.single, Engine.chunked], [Engine.prefix, Engine.new_prefix]
-    return [*alone, Engine.mixed, *prefixes, Engine.preemption, Engine.reload]
+    before = [*alone, Engine.mixed, *prefixes, Engine.preemption]
+    return before if run == "vllm" else [*before, Engine.reload]
 
 
 def main(folder: Path, run: str) -> None:
-    engine = Engine(folder, run.endswith("drafts"))
+    engine = Engine(folder, run)
     if engine.has_our_layers() == run.startswith("vllm"):
         sys.exit(f"{run}: the engine has the other side's layers")
     for name, scene in engine.play():
