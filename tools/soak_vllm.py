@@ -35,7 +35,7 @@ ARGUMENTS: dict[str, Any] = {
     "max_num_seqs": 32,
     "max_num_batched_tokens": 1024,
     "kv_cache_memory_bytes": 1 << 30,
-    "num_gpu_blocks_override": 900,
+    "num_gpu_blocks_override": 1200,  # of which one request may need some 950
     "gpu_memory_utilization": 0.02,  # only the free memory that vLLM insists on
     "scheduler_reserve_full_isl": False,  # or it would rather wait than preempt
     "compilation_config": {"cudagraph_capture_sizes": [1, 4, 16, 32, 128]},
