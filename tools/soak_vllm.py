@@ -7,6 +7,7 @@ Memory is compared with that after the first round, in which the server warms up
 
 import argparse
 import dataclasses
+import gc
 import json
 import math
 import os
@@ -60,6 +61,7 @@ class Gauges:
         """In bytes, for this process alone. In a container the driver may not list it."""
         from vllm.third_party import pynvml
 
+        gc.collect()
         found = {
             "GPU tensors": torch.cuda.memory_allocated(),
             "GPU allocator": torch.cuda.memory_reserved(),
@@ -261,7 +263,10 @@ def main() -> None:
     log_path = given.log or Path(tempfile.mkdtemp(prefix="soak-"), "server.log")
     print(f"The server's log is {log_path}", flush=True)
     with log_path.open("w") as log, serve(plan, variables, log) as client:
-        verdicts = soak(client, given.requests, config.get("text_config", config)["vocab_size"])
+        try:
+            verdicts = soak(client, given.requests, config.get("text_config", config)["vocab_size"])
+        except (OSError, HTTPException, ValueError) as error:
+            verdicts = [(False, f"the idle server failed: {type(error).__name__}: {error}")]
         for has_passed, text in verdicts:
             print("pass" if has_passed else "FAIL", text, flush=True)
     sys.exit(not all(has_passed for has_passed, _ in verdicts))
