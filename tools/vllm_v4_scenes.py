@@ -233,7 +233,7 @@ def scenes(run: str) -> list[Callable[[Engine], Scene]]:
     if run == RESTARTED:
         return [Engine.reload]
     alone, prefixes = [Engine.single, Engine.chunked], [Engine.prefix, Engine.new_prefix]
-    before = [*alone, Engine.mixed, *prefixes, Engine.preemption]
+    before: list[Callable[[Engine], Scene]] = [*alone, Engine.mixed, *prefixes, Engine.preemption]
     return before if run == "vllm" else [*before, Engine.reload]
 
 
