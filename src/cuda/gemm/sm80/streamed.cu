@@ -192,10 +192,10 @@ void launch_tiles(const Stream& stream, const Options& options, StreamedParams p
   const int64_t blocks =
       smaller<int64_t>(most_token_tiles(params.groups, 8 * kOctets) * params.tiling.row_tiles,
                        sms < stream.info().sms ? sms : sms * kBlocksPerSm<Rows, kOctets>);
-  // A block that is alone on its SM waits for each step's loads, so it asks for more ahead.
+  // A block's first step, or two if it is alone on its SM. More would delay the loads themselves.
   if (params.groups.kind == Grouping::kBatched)
     params.prefetch_columns =
-        smaller(params.columns, blocks <= sms ? 8192 : 4 * kWarps * Rows::kPieceK);
+        smaller(params.columns, (blocks <= sms ? 4 : 2) * kWarps * Rows::kPieceK);
   launch(stream, streamed_gemm_kernel<Rows, Tokens, kOctets>,
          {.blocks = dim3(static_cast<unsigned>(blocks)), .threads = kWarps * 32, .needs_l1 = true},
          params);

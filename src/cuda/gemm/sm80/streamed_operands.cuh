@@ -55,13 +55,7 @@ __device__ __forceinline__ uint2 widen_word(uint32_t word, uint32_t& nans) {
   nans |= nan_marks(word);
   const uint2 apart = {signed_bytes<0, 1>(word), signed_bytes<2, 3>(word)};
   if (kToFp16) return {apart.x << 7 & 0xBF80BF80, apart.y << 7 & 0xBF80BF80};
-  const auto widen = [](uint32_t bytes) {
-    const uint32_t small = bytes << 4 & 0x87F087F0;
-    const __nv_bfloat162 pair =
-        __hmul2(reinterpret_cast<const __nv_bfloat162&>(small), __float2bfloat162_rn(0x1p120F));
-    return reinterpret_cast<const uint32_t&>(pair);
-  };
-  return {widen(apart.x), widen(apart.y)};
+  return {widen_signed_e4m3(apart.x), widen_signed_e4m3(apart.y)};
 }
 
 // One row's block scales. Lanes take different rows, and hand each other what they need.
@@ -93,46 +87,61 @@ class LaneScales {
   uint32_t bits_ = 0;
 };
 
-// Lane l has the scales of row l / 4 + 8 (l % 4).
-template <bool kToFp16>
-class Fp8Rows {
+// Unpacked weights. A piece is 64 bytes of each row, and a lane has rows l / 4 + 8 i.
+template <class Element>
+class UnpackedRows {
  public:
-  static constexpr int kPieceK = 64;
-  static constexpr bool kHasScales = true;
-  static constexpr float kFactor = kToFp16 ? 256 : 1;
+  static constexpr int kPieceK = 64 / sizeof(Element);
   struct Piece {
     uint4 rows[2 * kBands];
   };
 
-  __device__ Fp8Rows(const StreamedParams& params, const Work& work, int column)
-      : scales(params.fp8_weight, params.weight_steps, work.group,
-               plain_row(params, work, quarter()), column) {
-    const Fp8View& weight = params.fp8_weight;
-    const uint8_t* first = weight.codes + work.group * params.weight_steps.data + column;
+  // `first` is the column in the weight's first row.
+  __device__ UnpackedRows(const StreamedParams& params, const Work& work, const Element* first,
+                          int64_t row_stride) {
     BS_UNROLL
     for (int i = 0; i < 2 * kBands; ++i)
-      rows_[i] = first + plain_row(params, work, i) * weight.code_row_stride + 16 * quarter();
+      rows_[i] = first + plain_row(params, work, i) * row_stride + own_column();
   }
 
   static __device__ int row_in_band(int quad, int r) { return quad + 8 * r; }
 
   __device__ void prefetch() const {
     BS_UNROLL
-    for (const uint8_t* row : rows_) prefetch_to_l2(row - 16 * quarter());
+    for (const Element* row : rows_) prefetch_to_l2(row - own_column());
   }
 
   __device__ Piece fetch(int offset, int left) const {
     Piece piece;
     BS_UNROLL
     for (int i = 0; i < 2 * kBands; ++i)
-      piece.rows[i] = stream_or_zero(offset + 16 * quarter() < left, rows_[i] + offset);
+      piece.rows[i] = stream_or_zero(offset + own_column() < left, rows_[i] + offset);
     return piece;
   }
 
   __device__ void advance(int columns) {
     BS_UNROLL
-    for (const uint8_t*& row : rows_) row += columns;
+    for (const Element*& row : rows_) row += columns;
   }
+
+ private:
+  static __device__ int own_column() { return kPieceK / 4 * quarter(); }
+
+  const Element* rows_[2 * kBands];
+};
+
+// Lane l has the scales of row l / 4 + 8 (l % 4).
+template <bool kToFp16>
+struct Fp8Rows : UnpackedRows<uint8_t> {
+  static constexpr bool kHasScales = true;
+  static constexpr float kFactor = kToFp16 ? 256 : 1;
+
+  __device__ Fp8Rows(const StreamedParams& params, const Work& work, int column)
+      : UnpackedRows(params, work,
+                     params.fp8_weight.codes + work.group * params.weight_steps.data + column,
+                     params.fp8_weight.code_row_stride),
+        scales(params.fp8_weight, params.weight_steps, work.group,
+               plain_row(params, work, quarter()), column) {}
 
   __device__ void decode(const Piece& piece, int band, int step, uint32_t (&a)[4]) {
     BS_UNROLL
@@ -145,57 +154,23 @@ class Fp8Rows {
 
   LaneScales scales;
   uint32_t nans[2 * kBands] = {};
-
- private:
-  const uint8_t* rows_[2 * kBands];
 };
 
-class PlainRows {
- public:
-  static constexpr int kPieceK = 32;
+struct PlainRows : UnpackedRows<uint16_t> {
   static constexpr bool kHasScales = false;
   static constexpr float kFactor = 1;
-  struct Piece {
-    uint4 rows[2 * kBands];
-  };
 
-  __device__ PlainRows(const StreamedParams& params, const Work& work, int column) {
-    const MatrixView& weight = params.plain_weight;
-    const uint16_t* first =
-        static_cast<const uint16_t*>(weight.data) + work.group * params.weight_steps.data + column;
-    BS_UNROLL
-    for (int i = 0; i < 2 * kBands; ++i)
-      rows_[i] = first + plain_row(params, work, i) * weight.row_stride + 8 * quarter();
-  }
-
-  static __device__ int row_in_band(int quad, int r) { return quad + 8 * r; }
-
-  __device__ void prefetch() const {
-    BS_UNROLL
-    for (const uint16_t* row : rows_) prefetch_to_l2(row - 8 * quarter());
-  }
-
-  __device__ Piece fetch(int offset, int left) const {
-    Piece piece;
-    BS_UNROLL
-    for (int i = 0; i < 2 * kBands; ++i)
-      piece.rows[i] = stream_or_zero(offset + 8 * quarter() < left, rows_[i] + offset);
-    return piece;
-  }
-
-  __device__ void advance(int columns) {
-    BS_UNROLL
-    for (const uint16_t*& row : rows_) row += columns;
-  }
+  __device__ PlainRows(const StreamedParams& params, const Work& work, int column)
+      : UnpackedRows(params, work,
+                     static_cast<const uint16_t*>(params.plain_weight.data) +
+                         work.group * params.weight_steps.data + column,
+                     params.plain_weight.row_stride) {}
 
   __device__ void decode(const Piece& piece, int band, int step, uint32_t (&a)[4]) const {
     BS_UNROLL
     for (int reg = 0; reg < 4; ++reg)
       a[reg] = word_of(piece.rows[2 * band + reg % 2], 2 * step + reg / 2);
   }
-
- private:
-  const uint16_t* rows_[2 * kBands];
 };
 
 // The high byte of a float16 holds every value of these units, so no weight is extreme here.
