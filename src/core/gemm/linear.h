@@ -21,6 +21,7 @@ struct LinearProblem {
   Epilogue epilogue;    // without weight_scales, whose place depends on the backend's layout
   int fp8_columns = 0;  // that share a scale if a float x is to be quantized, else 0
   bool out_overlaps_x = false;
+  bool is_rounded_later = false;   // to bfloat16, so a float32 result need not have all its bits
   bool zeroes_unused_rows = true;  // under Grouping::kOffsets
   // It shares nothing with the prior kernel that either writes, and that one lets the next start
   // only once all before it have ended. The two may then run side by side.

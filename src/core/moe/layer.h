@@ -201,6 +201,7 @@ inline LinearProblem staged_product(const WeightView& weight, const StagedRows& 
       .x = MatrixView{input.data, DType::kBFloat16, rows, input.columns, input.padded_columns()},
       .weight = weight,
       .epilogue = {.out = out, .token_scales = {input.scales, 1}},
+      .is_rounded_later = true,
       .zeroes_unused_rows = false};
   if (input.format != Activations::kFp8) return product;
   Fp8View x{rows, input.columns, input.data, input.row_bytes(), input.block_scales, input.blocks()};

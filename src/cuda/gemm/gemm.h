@@ -22,6 +22,10 @@ struct Gemm {
   Groups groups;
   Epilogue epilogue;
   Overlap overlap = {};
+  bool is_rounded_later = false;  // as in LinearProblem
+
+  // Whether tensor cores, which truncate, may sum only so much of K in one launch.
+  bool needs_parts() const { return epilogue.out.dtype == DType::kFloat32 && !is_rounded_later; }
 };
 
 }  // namespace blockscale::gpu

@@ -113,8 +113,7 @@ void multiply(const Stream& stream, const Target& target, Gemm gemm, bool follow
   shape->follows_small_kernel = follows_small_kernel;
   shape->max_blocks = options.num_sms < stream.info().sms ? options.num_sms : 0;
   const int64_t columns = shape->columns;
-  const bool is_in_parts =
-      gemm.epilogue.out.dtype == DType::kFloat32 && !plan::has_fp8_input(shape->pairing);
+  const bool is_in_parts = gemm.needs_parts() && !plan::has_fp8_input(shape->pairing);
   const int64_t part = is_in_parts ? plan::float32_part_columns(columns) : columns;
   const Overlap overlap = gemm.overlap;
   for (int64_t first = 0; first < columns; first += part) {
@@ -134,6 +133,7 @@ void multiply(const Stream& stream, const Target& target, const LinearProblem& p
   gemm.weight_steps = problem.weight_steps;
   gemm.groups = problem.groups;
   gemm.epilogue = problem.epilogue;
+  gemm.is_rounded_later = problem.is_rounded_later;
   std::visit(
       [&](const auto& weight) { find_row_factors(weight, problem.weight_steps, gemm.epilogue); },
       problem.weight);

@@ -185,7 +185,7 @@ void packed_linear(const Stream& stream, const Options& options, const Gemm& gem
   const auto& weight = std::get<PackedView>(gemm.weight);
   const auto& x = std::get<MatrixView>(gemm.x);
   const slab::Layout layout(weight);
-  const int64_t part = gemm.epilogue.out.dtype == DType::kFloat32
+  const int64_t part = gemm.needs_parts()
                            ? plan::float32_part_columns(weight.columns, kFloat32Columns)
                            : weight.columns;
   const int sms = usable_sms(stream, options);
