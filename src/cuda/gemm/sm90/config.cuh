@@ -48,10 +48,9 @@ struct Config {
 
   // After the consumers come the loader's warp, the scale warps and the store warp. Large tiles
   // take registers from those, which therefore have to be a whole warpgroup.
+  static constexpr int kLeastLargeWidth = kIsFine || kWidens ? 64 : kIsFp8 ? 112 : 128;
   static constexpr bool kMovesRegisters = kWarpgroups > 2 ||
-                                          (kWarpgroups == 2 && kWidth * kSlabs >= (kIsFine  ? 64
-                                                                                   : kIsFp8 ? 112
-                                                                                            : 128));
+                                          (kWarpgroups == 2 && kWidth * kSlabs >= kLeastLargeWidth);
   static constexpr bool kIsCramped = kIsFp8 && kWidth >= 184;
   static constexpr int kProducerRegisters = kHasTokenSlabs     ? 56
                                             : kIsCramped       ? 24
@@ -67,6 +66,7 @@ struct Config {
   // this and serialize wgmma.
   static constexpr int kRegisters =
       smaller(512 / ceil_div(kThreads / kWarpThreads * kBlocksPerSm, 4) / 8 * 8, 255);
+  static constexpr bool kIsShortOfRegisters = kWidens && kRegisters < 128;
   static_assert(!kMovesRegisters || kWarpgroups * kConsumerRegisters + kProducerRegisters <=
                                         (kWarpgroups + 1) * kRegisters,
                 "consumers would wait forever for registers");

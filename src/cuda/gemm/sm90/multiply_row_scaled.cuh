@@ -10,14 +10,6 @@
 
 namespace blockscale::gpu::sm90 {
 
-// For a count from 0 to 3 that unrolling makes a constant.
-__device__ __forceinline__ void wgmma_wait_for(int pending) {
-  if (pending == 0) wgmma_wait<0>();
-  if (pending == 1) wgmma_wait<1>();
-  if (pending == 2) wgmma_wait<2>();
-  if (pending == 3) wgmma_wait<3>();
-}
-
 template <class C>
 __device__ __forceinline__ uint64_t describe_slab(SharedStorage<C>& shared, Consumer me, int slot,
                                                   int box) {
@@ -53,60 +45,64 @@ __device__ __forceinline__ void multiply_row_scaled(SharedStorage<C>& shared, Co
       });
 }
 
-// Either side has a scale for 32 columns. A product takes the tensor cores less time than its sums
-// take to add, so the next ones are under way meanwhile. None is in flight between two stages.
+// Either side has a scale for 32 columns. Narrow tiles have the registers to multiply a whole box
+// at once, and the sums are the same.
 template <bool kIsXFine, class C>
 __device__ __forceinline__ void multiply_fine(SharedStorage<C>& shared, Consumer me, int stages,
                                               RingPosition<C::kStages>& position,
                                               ScaleReader<C>& scales, const RowScaleSource& source,
                                               typename C::Sums& sums) {
-  constexpr int kInFlight = C::kWidth <= 64 ? 4 : 2;
-  constexpr int kBlocks = 4 * C::kStageBoxes;
+  constexpr int kTogether = C::kWidth <= 64 ? 4 : 1;
+  constexpr int kBoxParts = 4 / kTogether;
   RowScaleReader<4, !kIsXFine> rows(source);
-  typename C::Sums products[kInFlight];
+  typename C::Sums products[kTogether];
   typename C::Sums box_sums;
-  const auto start = [&](int block) {
-    const int offset = block % 4 * kStepBytes / 16;
-    wgmma_fence();
-    wgmma_e4m3(products[block % kInFlight][0],
-               describe_slab(shared, me, position.slot, block / 4) + offset,
-               describe(shared.x, position.slot, block / 4 * C::kTokens) + offset, false);
-    wgmma_commit();
-  };
-#pragma unroll 1
-  do {
-    shared.stage_ring.wait_until_full(position);
+  float2 row_scales[kTogether];
+  const float* token_scales = nullptr;
+  const auto block_of = [](int part, int n) { return part % kBoxParts * kTogether + n; };
+  [[maybe_unused]] const auto add_to_box = [&](int block, const auto& product, float2 scales) {
     BS_UNROLL
-    for (int block = 0; block < kInFlight; ++block) start(block);
-    const float* token_scales = nullptr;
-    BS_UNROLL
-    for (int block = 0; block < kBlocks; ++block) {
-      if (block % 4 == 0) rows.next_box();
-      if (kIsXFine || block % 4 == 0) token_scales = scales.next();
-      const float2 row_scales = rows.of_block(block % 4);
-      wgmma_wait_for(smaller(kInFlight, kBlocks - block) - 1);
-      if (block + 1 == kBlocks) release_stage(shared, position.slot);
-      auto& product = products[block % kInFlight];
-      pin(product[0]);
-      if constexpr (kIsXFine) {
-        add_scaled<C>(product, token_scales, sums, row_scales);
-      } else {
-        BS_UNROLL
-        for (int i = 0; i < C::kWidth / 2; ++i) {
-          box_sums[0][i] = block % 4 == 0
-                               ? product[0][i] * of_sum(row_scales, i)
-                               : fmaf(product[0][i], of_sum(row_scales, i), box_sums[0][i]);
-        }
-      }
-      pin(kIsXFine ? sums[0] : box_sums[0]);
-      if (block + kInFlight < kBlocks) start(block + kInFlight);
-      if (kIsXFine || block % 4 != 3) continue;
-      rows.has_units() ? add_scaled<C>(box_sums, token_scales, sums, rows.unit())
-                       : add_scaled<C>(box_sums, token_scales, sums);
-      pin(sums[0]);
+    for (int i = 0; i < C::kWidth / 2; ++i) {
+      box_sums[0][i] = block == 0 ? product[i] * of_sum(scales, i)
+                                  : fmaf(product[i], of_sum(scales, i), box_sums[0][i]);
     }
-    position.advance();
-  } while (--stages > 0);
+    pin(box_sums[0]);
+    if (block < 3) return;
+    rows.has_units() ? add_scaled<C>(box_sums, token_scales, sums, rows.unit())
+                     : add_scaled<C>(box_sums, token_scales, sums);
+    pin(sums[0]);
+  };
+  run_stages<C::kStageBoxes * kBoxParts>(
+      shared, stages, position,
+      [&](int slot, int part) {
+        const uint64_t weights = describe_slab(shared, me, slot, part / kBoxParts);
+        const uint64_t x = describe(shared.x, slot, part / kBoxParts * C::kTokens);
+        wgmma_fence();
+        BS_UNROLL
+        for (int n = 0; n < kTogether; ++n) {
+          const int offset = block_of(part, n) * kStepBytes / 16;
+          wgmma_e4m3(products[n][0], weights + offset, x + offset, false);
+        }
+        wgmma_commit();
+      },
+      [&](int part) {
+        if (part % kBoxParts == 0) rows.next_box();
+        BS_UNROLL
+        for (int n = 0; n < kTogether; ++n) row_scales[n] = rows.of_block(block_of(part, n));
+        if (!kIsXFine && (part + 1) % kBoxParts == 0) token_scales = scales.next();
+      },
+      [&](int part) {
+        BS_UNROLL
+        for (int n = 0; n < kTogether; ++n) {
+          pin(products[n][0]);
+          if constexpr (kIsXFine) {
+            add_scaled<C>(products[n], scales.next(), sums, row_scales[n]);
+            pin(sums[0]);
+          } else {
+            add_to_box(block_of(part, n), products[n][0], row_scales[n]);
+          }
+        }
+      });
 }
 
 }  // namespace blockscale::gpu::sm90

@@ -93,56 +93,65 @@ __device__ __forceinline__ void multiply_widened(SharedStorage<C>& shared, Consu
   constexpr int kBoxBatches = kRowBytes / 32;
   constexpr int kStageBatches = C::kStageK / 32;
   constexpr int kBatches = larger(kStageBatches, 4);
-  const int place = WidenedBatch::place_of<kRowBytes>(me);
+  // Narrow tiles would spend much of their time between two batches.
+  constexpr int kTogether =
+      C::kWidth > 160 || C::kIsShortOfRegisters || (kHasMantissas && kBlocks == 4) ? 1 : 2;
+  constexpr int kPowers = smaller(kBlocks, kTogether);
+  int place = WidenedBatch::place_of<kRowBytes>(me);
   const auto read = [&](int batch) {
     return WidenedBatch::read<kRowBytes>(shared.weights[position.slot][batch / kBoxBatches], place,
                                          batch % kBoxBatches);
   };
   RowScaleReader<kBlocks> rows(source);
   Mantissa units[2];
-  WidenedBatch codes;
-  WidenedBatch operands[2];
-  __nv_bfloat162 powers;
-  int prior_slot = -1;
+  WidenedBatch codes[kTogether];
+  WidenedBatch operands[2][kTogether];
+  __nv_bfloat162 powers[kPowers];
+  const auto release_prior = [&] {
+    release_stage(shared, (position.slot == 0 ? C::kStages : position.slot) - 1);
+  };
   int left = source.columns;
 #pragma unroll 1
   do {
+    if (C::kIsShortOfRegisters) place = held(place);  // or each step would keep its own
     BS_UNROLL
-    for (int batch = 0; batch < kBatches; ++batch) {
-      const int in_stage = batch % kStageBatches;
-      const bool starts_block = kBlocks == 4 || batch % 4 == 0;
+    for (int first = 0; first < kBatches; first += kTogether) {
+      const int in_stage = first % kStageBatches;
+      const bool ends_stage = in_stage + kTogether == kStageBatches;
+      auto& operand = operands[first / kTogether % 2];
+      if (first % 4 == 0) rows.next_box();
+      const bool starts_block = kBlocks == 4 || first % 4 == 0;
       float2 factors = {};
-      if (batch % 4 == 0) rows.next_box();
-      if (starts_block) {
-        float2 scales = rows.of_block(batch % kBlocks);
+      BS_UNROLL
+      for (int n = 0; n < (starts_block ? kPowers : 0); ++n) {
+        float2 scales = rows.of_block((first + n) % kBlocks);
         if (kHasMantissas) factors = {units[0].take_from(scales.x), units[1].take_from(scales.y)};
-        powers = __float22bfloat162_rn(scales);
+        powers[n] = __float22bfloat162_rn(scales);
       }
-      if (in_stage == 0) {
-        shared.stage_ring.wait_until_full(position);
-        codes = read(0);
+      if (in_stage == 0) shared.stage_ring.wait_until_full(position);
+      BS_UNROLL
+      for (int n = 0; n < kTogether; ++n) {
+        const WidenedBatch current =
+            in_stage == 0 || C::kIsShortOfRegisters ? read(in_stage + n) : codes[n];
+        if (!ends_stage && !C::kIsShortOfRegisters) codes[n] = read(in_stage + kTogether + n);
+        operand[n].widen_from(current, powers[n % kPowers]);
       }
-      const WidenedBatch current = codes;
-      if (in_stage + 1 < kStageBatches) codes = read(in_stage + 1);
-      operands[batch % 2].widen_from(current, powers);
       if (kHasMantissas && starts_block) scale_rows(sums[0], factors);
       const uint64_t x = describe(shared.x, position.slot, in_stage / 2 * C::kTokens);
       wgmma_fence();
       BS_UNROLL
-      for (int step = 0; step < 2; ++step) {
-        wgmma_bf16(sums[0], operands[batch % 2].steps[step],
+      for (int step = 0; step < 2 * kTogether; ++step) {
+        wgmma_bf16(sums[0], operand[step / 2].steps[step % 2],
                    x + (in_stage % 2 * 2 + step) * kStepBytes / 16, true);
       }
       wgmma_commit();
       wgmma_wait<1>();
-      if (in_stage == 0 && prior_slot >= 0) release_stage(shared, prior_slot);
-      if (in_stage + 1 < kStageBatches) continue;
-      prior_slot = position.slot;
-      position.advance();
+      if (in_stage == 0 && (first > 0 || left != source.columns)) release_prior();
+      if (ends_stage) position.advance();
     }
   } while ((left -= kBatches * 32) > 0);
   wgmma_wait<0>();
-  release_stage(shared, prior_slot);
+  release_prior();
   pin(sums[0]);
   if (kHasMantissas) scale_rows(sums[0], {units[0].value(), units[1].value()});
 }

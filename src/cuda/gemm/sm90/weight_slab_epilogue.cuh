@@ -39,7 +39,8 @@ class WeightSlabEpilogue {
   }
 
  private:
-  static constexpr bool kFetchesEarly = !C::kIsFp8 || C::kSlabs * C::kWidth < 176;
+  static constexpr bool kFetchesEarly =
+      C::kIsFp8 ? C::kSlabs * C::kWidth < 176 : !C::kIsShortOfRegisters;
 
   __device__ int row_in_slab() const {
     if (C::kIsPacked) return me_.thread / 4 * 2;
