@@ -35,7 +35,7 @@ def _inputs(columns: int, device: torch.device) -> Tensor:
     return random_values(_TOKENS, columns, device=device).to(torch.float8_e4m3fn).bfloat16()
 
 
-def _compare(got: Tensor, expected: Tensor, most: float) -> None:
+def compare(got: Tensor, expected: Tensor, most: float) -> None:
     error, size = got.double() - expected, expected.norm()
     underflow = torch.finfo(got.dtype).tiny * got.numel()
     if not error.norm() <= most * size + underflow:
@@ -63,7 +63,7 @@ def linear_probe(w: bs.QTensor, multiply: Callable[[Tensor], Tensor]) -> Probe:
     def probe() -> None:
         got = multiply(x)
         for end, values in zip(ends, expected, strict=True):
-            _compare(got[:, end], values, _ERRORS["bf16"])
+            compare(got[:, end], values, _ERRORS["bf16"])
 
     return probe
 
@@ -114,4 +114,4 @@ class ExpertsSample:
             input_format=input_format,
             **biases,
         )
-        _compare(got, expected, _ERRORS[input_format])
+        compare(got, expected, _ERRORS[input_format])
