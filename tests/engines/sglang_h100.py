@@ -1,6 +1,7 @@
 """Makes SGLang believe in an H100 where there is no GPU, so that it chooses what it would there.
 
-Import it before SGLang. Tensors stay on the CPU, where only our kernels can run.
+Import it before SGLang. Tensors stay on the CPU, where only our kernels and Triton's can run.
+With PRETENDED_GPU=A100, it believes in that.
 """
 
 import importlib.abc
@@ -17,6 +18,7 @@ import blockscale.compat
 
 # Where SGLang finds no NCCL, its groups use gloo alone.
 os.environ["SGLANG_NCCL_SO_PATH"] = "no-nccl.so"
+os.environ["TRITON_INTERPRET"] = "1"
 sys.path.insert(0, str(Path(blockscale.compat.__file__).with_name("_shadow")))
 
 
@@ -24,7 +26,7 @@ class _MissingKernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """SGLang's compiled kernels, which need a GPU. Each can be imported, and raises if called."""
 
     def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] == "sgl_kernel":
+        if name.partition(".")[0] in ("sgl_kernel", "flash_mla"):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 
@@ -35,6 +37,7 @@ class _MissingKernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return mock.Mock(side_effect=RuntimeError(f"{module.__name__}.{name} needs a GPU"))
 
         module.__getattr__ = kernel
+        module.get_mla_metadata = lambda: (None, None)  # FlashMLA's, which is empty until a call
 
 
 def _asked_by_sglang(answer, otherwise):
@@ -64,10 +67,11 @@ class OnCpu(torch.overrides.TorchFunctionMode):
 
 def _pretend():
     sys.meta_path.insert(0, _MissingKernels())
-    name = "NVIDIA H100 80GB HBM3"
+    is_ampere = os.getenv("PRETENDED_GPU") == "A100"
+    name, major = ("NVIDIA A100-SXM4-80GB", 8) if is_ampere else ("NVIDIA H100 80GB HBM3", 9)
     facts = SimpleNamespace(
         name=name,
-        major=9,
+        major=major,
         minor=0,
         multi_processor_count=132,
         total_memory=80 << 30,
@@ -77,7 +81,7 @@ def _pretend():
         "is_available": True,
         "device_count": 2,
         "current_device": 0,
-        "get_device_capability": (9, 0),
+        "get_device_capability": (major, 0),
         "get_device_name": name,
         "get_device_properties": facts,
         "mem_get_info": (80 << 30, 80 << 30),

@@ -21,7 +21,6 @@ from sglang.srt.layers.moe.utils import initialize_moe_config
 from sglang.srt.layers.quantization.fp4_utils import initialize_fp4_gemm_config
 from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
 from sglang.srt.model_executor import model_runner
-from sglang.srt.models.deepseek_v4 import DeepseekV4ForCausalLM
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils.torch_memory_saver_adapter import TorchMemorySaverAdapter
@@ -44,7 +43,6 @@ def _multiply(a, a_scales, b, b_scales, out, *_):
         deep_gemm_wrapper.gemm_nt_f8f8bf16((a, a_scales), (b, b_scales), out)
 
 
-DeepseekV4ForCausalLM._prewarm_mhc_kernels = lambda _: None  # which compiles for the GPU
 os.environ["BLOCKSCALE_UNDER_RUN"] = "1"
 load_plugins()
 
@@ -70,14 +68,14 @@ def worker(model, rank=0, ranks=1, store=None, **options):
             distributed.destroy_distributed_environment()
 
 
-def load_model(arguments):
+def load_model(arguments, is_draft=False):
     """Through the function that the model runner calls."""
-    config = ModelConfig.from_server_args(arguments)
+    config = ModelConfig.from_server_args(arguments, is_draft_model=is_draft)
     return model_runner.load_model_with_memory_saver(
         model_config=config,
         load_config=LoadConfig(load_format=arguments.load_format),
         device="cpu",
         gpu_id=0,
         memory_saver_adapter=TorchMemorySaverAdapter.create(enable=False),
-        is_draft_worker=False,
+        is_draft_worker=is_draft,
     ).model

@@ -105,6 +105,53 @@ def test_small_fp8_blocks_go_to_triton_rather_than_our_general_kernel():
     assert "needs blocks of 128 x 128" in layer.blockscale_verdict.why
 
 
+V41 = fp8(32) | {"scale_fmt": "ue8m0"}
+
+
+def load_v41(layer, seed, pow2_scales=True):
+    torch.manual_seed(seed)
+    weights = [
+        bs.quantize_fp8(torch.randn(n, COLUMNS) * n, block=(32, 32), pow2_scales=pow2_scales)
+        for n in ROWS
+    ]
+    DefaultModelLoader.restore_weights_before_loading(layer, CPU)
+    for shard, w in enumerate(weights):
+        layer.weight.weight_loader(layer.weight, w.data, shard)
+        layer.weight_scale_inv.weight_loader(layer.weight_scale_inv, w.scales, shard)
+    DefaultModelLoader.postprocess_weights(layer, CPU)
+    return weights
+
+
+def check_unquantized(call, weights):
+    x = torch.randn(5, COLUMNS).bfloat16()
+    assert_close(call(x), torch.cat([x.double() @ w.dequantize().double().T for w in weights], 1))
+
+
+def test_v41s_fp8_takes_bfloat16_without_a_copy_and_reloads_in_place(llama):
+    with worker(llama):
+        layer = build("fp8", V41)
+        load_v41(layer, 0)
+        assert layer.blockscale_check == "passed"
+        (scales,) = layer.buffers()
+        assert scales.nbytes == layer.weight.nbytes // 1024
+        weights = load_v41(layer, 1)
+        assert layer.blockscale_scales is scales
+        check_unquantized(lambda x: layer(x)[0], weights)
+    multiply = torch.compile(layer.quant_method.apply, backend="aot_eager", fullgraph=True)
+    check_unquantized(functools.partial(multiply, layer), weights)
+
+
+@pytest.mark.usefixtures("_alone")
+def test_v41s_scales_are_never_rounded_to_powers_of_two():
+    layer = build("fp8", V41)
+    for seed in (0, 1):
+        check_unquantized(lambda x: layer(x)[0], load_v41(layer, seed, pow2_scales=bool(seed)))
+    layer = build("fp8", V41)
+    load_v41(layer, 0)
+    with pytest.raises(ValueError, match="were powers of two at the start"):
+        load_v41(layer, 1, pow2_scales=False)
+
+
 @pytest.mark.parametrize(
     ("kind", "server", "why"),
     [

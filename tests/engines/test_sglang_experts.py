@@ -12,6 +12,7 @@ import torch.multiprocessing
 from sglang.srt.layers.moe.ep_moe.layer import get_moe_impl_class
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import deepep
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import filter_moe_weight_param_global_expert
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import (
@@ -23,6 +24,7 @@ from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import get_parallel
 
+import blockscale as bs
 import checkpoints
 import fake_deep_ep
 from blockscale.compat.sglang._loading import take_layers
@@ -46,6 +48,8 @@ def config_of(kind):
         return Fp8Config(
             is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128], is_fp4_experts=True
         )
+    if kind == "v3":
+        return Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128])
     if kind == "modelopt nvfp4":
         return ModelOptFp4Config(
             is_checkpoint_nvfp4_serialized=True, group_size=16, exclude_modules=[]
@@ -72,7 +76,9 @@ def build(config, width=WIDTH, **options):
 
 def load(layer, kind, seed, shards=checkpoints.SHARDS):
     """As a model's load_weights and the updater do."""
-    expected = random_layer(KINDS[kind].format, seed)
+    expected = random_layer(
+        KINDS[kind].format, seed, layer.intermediate_size_per_partition * layer.moe_tp_size
+    )
     DefaultModelLoader.restore_weights_before_loading(layer, CPU)
     for expert, shard, last, tensor in expected.tensors(KINDS[kind].tensors):
         last = "weight_scale_inv" if (kind, last) == ("v4", "weight_scale") else last
@@ -130,6 +136,51 @@ def test_load_balancing_moves_whole_experts(kind):
     check(layer, expected)
 
 
+@pytest.mark.parametrize("kind", ["v3", "compressed fp8"])
+@pytest.mark.usefixtures("_alone")
+def test_fp8_is_ours_but_for_the_calls_where_triton_is_faster(kind):
+    layer = build(config_of(kind), width=256)
+    load(layer, kind, 0)
+    assert layer.blockscale_check == "passed"
+    expected = load(layer, kind, 1)
+    gate_up = bs.QTensor.cat([expected.weights["w1"], expected.weights["w3"]])
+    options = {"activation": expected.activation, "scale": SCALE, "input_format": "fp8"}
+    stock = layer.quant_method._stock
+    runner = (layer.scheme or stock).runner
+    assert runner.runner_backend.is_triton()
+    for tokens, is_invariant, is_ours in (
+        (24, False, True),
+        (25, False, False),
+        (25, True, True),
+        (191, False, False),
+        (192, False, True),
+    ):
+        x, logits = torch.randn(tokens, HIDDEN).bfloat16(), torch.randn(tokens, EXPERTS)
+        weights, ids = bs.route(logits, TOP_K, "softmax")
+        with (
+            mock.patch.object(runner, "run", return_value=StandardCombineInput(x)) as triton,
+            bs.options(batch_invariant=is_invariant),
+        ):
+            got = layer(x, StandardTopKOutput(weights, ids, logits))
+        assert triton.called != is_ours
+        if is_ours:
+            right = bs.reference.moe(x, gate_up, expected.weights["w2"], weights, ids, **options)
+            assert (got - right).norm() < 0.02 * right.norm()
+        else:
+            assert triton.call_args.args[1].w13_weight.data_ptr() == layer.w13_weight.data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("server", "options", "why"),
+    [({}, {"no_combine": True}, "not summed"), ({"moe_runner_backend": "triton"}, {}, "was given")],
+)
+def test_fp8_stays_with_sglang_for_a_reason(llama, server, options, why):
+    with worker(llama, **server):
+        layer = build(config_of("v3"), 256, **options)
+    assert type(layer.quant_method).__name__ == "Fp8MoEMethod"
+    assert why in layer.blockscale_verdict.why
+
+
 def check_deep_ep(rank):
     """Each rank has tokens of its own, and the model would apply the scaling factor."""
     buffer = fake_deep_ep.Buffer(get_parallel().tp_group.cpu_group)
@@ -158,6 +209,7 @@ def run_rank(rank, model, folder):
                 assert layer.num_local_experts == EXPERTS // ep_size
                 assert layer.moe_tp_size == 2 // ep_size
                 check(layer, load(layer, kind, 0))
+            assert build(config_of("v3"), 256).blockscale_verdict.is_ours == (ep_size == 1)
     for mode in ("normal", "low_latency"):
         with worker(model, rank, 2, folder / mode, moe_a2a_backend="deepep", deepep_mode=mode):
             check_deep_ep(rank)
@@ -169,7 +221,13 @@ def test_tensor_and_expert_parallel_and_deep_ep_on_two_processes(llama, tmp_path
 
 IMPOSSIBLE = [
     ({}, {"no_combine": True}, "not summed"),
-    ({}, {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0}, "other than DeepSeek's SwiGLU"),
+    (
+        {},
+        {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0, "swiglu_limit": None},
+        "only for gpt-oss's own checkpoints",
+    ),
+    ({}, {"activation": "gelu"}, "this form of gelu"),
+    ({}, {"activation": "relu2", "swiglu_limit": None}, "this form of relu2"),
     ({}, {"width": 208}, "no multiples of 32"),
     ({"moe_runner_backend": "deep_gemm"}, {}, "--moe-runner-backend deep_gemm"),
 ]
@@ -219,7 +277,7 @@ def test_the_variable_alone_turns_the_experts_on_over_the_flag(llama, monkeypatc
 
 @pytest.mark.usefixtures("_alone")
 def test_other_fp4_experts_are_refused_and_the_rest_left_alone():
-    with pytest.raises(NotImplementedError, match=r"blockscale: .*Mxfp4MoEMethod"):
+    with pytest.raises(NotImplementedError, match=r"blockscale: .*only for gpt-oss"):
         build(Mxfp4Config(is_checkpoint_mxfp4_serialized=True))
     layer = build(Fp8Config(is_checkpoint_fp8_serialized=True))
     assert type(layer.quant_method).__name__ == "Fp8MoEMethod"

@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -40,16 +41,18 @@ def test_v4_needs_no_flag_and_gets_one_table(v4, load_format, caplog):
         assert get_moe_runner_backend().value == "flashinfer_mxfp4"
         model = load_model(arguments)
     assert [row[:2] for row in rows(model)] == [
+        ("hyper-connections", "blockscale"),
+        ("sparse attention", "blockscale"),
         ("dense FP8", "blockscale"),
         ("experts MXFP4", "blockscale"),
         ("indexer logits", "blockscale"),
-        ("attention and caches", "SGLang"),
+        ("caches and compressors", "SGLang"),
         ("dense", "SGLang"),
         ("indexer top-k", "SGLang"),
     ]
-    assert rows(model)[1][2] == "in place of Mxfp4FlashinferCutlassMoEMethod"
+    assert rows(model)[3][2] == "in place of Mxfp4FlashinferCutlassMoEMethod"
     assert caplog.text.count(model.blockscale_table) == 1
-    assert "Checked against the reference: experts MXFP4." in caplog.text
+    assert "reference: hyper-connections, sparse attention, experts MXFP4." in caplog.text
     assert not bs.get_options().batch_invariant
 
 
@@ -96,6 +99,32 @@ def test_v4_with_nvfp4_experts_needs_no_flag(v4, tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
     with worker(folder, load_format="dummy") as arguments:
         assert ("experts NVFP4", "blockscale") in [row[:2] for row in rows(load_model(arguments))]
+
+
+def test_v41_gets_our_dense_layers_and_experts_and_keeps_its_attention(v4, tmp_path):
+    config = json.loads((v4 / "config.json").read_text())
+    config |= {"model_type": "deepseek_v41", "compress_ratios": [0] * TINY_V4.layers}
+    config["quantization_config"]["weight_block_size"] = [32, 32]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with worker(
+        tmp_path, load_format="dummy", enable_decoder_swa_bounded_replay=False
+    ) as arguments:
+        model = load_model(arguments)
+    assert [row[0] for row in rows(model) if row[1] == "blockscale"] == [
+        "dense FP8",
+        "experts MXFP4",
+    ]
+    assert "with bfloat16 activations" in rows(model)[0][2]
+    assert sum("V4.1" in row[2] for row in rows(model)) == 2
+
+
+def test_on_an_a100():
+    cases = Path(__file__).with_name("sglang_ampere_cases.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(cases)]
+    assert (
+        subprocess.run(command, env=os.environ | {"PRETENDED_GPU": "A100"}, check=False).returncode
+        == 0
+    )
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8"])

@@ -1,23 +1,38 @@
-"""SGLang's dense layers. FP4 runs on `linear`, and FP8 reaches the stand-in for DeepGEMM.
+"""SGLang's dense layers. FP4 and V4.1's FP8 run on `linear`; other FP8 reaches DeepGEMM's stand-in.
 
-SGLang's method creates an FP4 layer's parameters. Ours takes its place before the load.
+SGLang's method creates a layer's parameters. Ours takes its place before the load.
 """
 
 import functools
 from typing import Any
 
+import torch
 from sglang.srt.layers.quantization import fp8_utils
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from torch import Tensor
 
-from blockscale.compat._engine_policy import NO_STAND_IN, SLOW_BLOCKS, has_stand_in, why_not_in
+import blockscale as bs
+from blockscale.compat._engine_policy import (
+    NO_STAND_IN,
+    SLOW_BLOCKS,
+    has_stand_in,
+    why_not_fp8_on,
+    why_not_in,
+    why_not_on,
+)
 from blockscale.compat._engine_probes import Probe, linear_probe
 from blockscale.compat._engine_report import Verdict
-from blockscale.compat._engine_traced import fp4_linear, name_layout
+from blockscale.compat._engine_traced import (
+    fp4_linear,
+    name_layout,
+    name_weight_only_layout,
+    weight_only_linear,
+)
 from blockscale.compat._engine_weight import FP8_BLOCK, DenseScheme, EngineWeight
-from blockscale.compat.sglang._policy import was_given, why_not_here, why_not_in_this_server
+from blockscale.compat.sglang._policy import gpu, was_given, why_not_in_this_server
 from blockscale.compat.sglang._probes import packing
 
+_V41_BLOCK = (32, 32)
 _MODELOPT = DenseScheme("nvfp4", "weight", "weight_scale_2")
 _COMPRESSED = DenseScheme("nvfp4", "weight_packed", "weight_global_scale", divides=True)
 _FP4_SCHEMES = {
@@ -53,6 +68,62 @@ class Fp4LinearMethod(LinearMethodBase):
         return fp4_linear(x, getattr(layer, self._scheme.codes), self._layout, bias)
 
 
+class WeightOnlyLinearMethod(LinearMethodBase):
+    """For V4.1's FP8, of which SGLang's method would keep a bfloat16 copy beside the stand-in."""
+
+    def __init__(self, stock: Any) -> None:
+        self.quant_config = stock.quant_config  # which models read
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        w = bs.QTensor("fp8", layer.weight.data, layer.weight_scale_inv.data, block=_V41_BLOCK)
+        with packing(layer, lambda: linear_probe(w, lambda x: layer.quant_method.apply(layer, x))):
+            scales = _keep_scales(layer)
+            self._layout = name_weight_only_layout(bs.QTensor("fp8", w.data, scales, None, w.block))
+
+    def apply(self, layer: Any, x: Any, bias: Tensor | None = None) -> Any:
+        if isinstance(x, tuple):  # which a model has quantized itself, in a layout of SGLang's
+            multiply = fp8_utils.triton_w8a8_block_fp8_linear
+            return multiply(x[0], layer.weight, [*_V41_BLOCK], layer.weight_scale_inv, x[1], bias)
+        return weight_only_linear(x, layer.weight, layer.blockscale_scales, self._layout, bias)
+
+
+def _keep_scales(layer: Any) -> Tensor:
+    """SGLang widens them to float32, and our kernel is faster with E8M0.
+
+    Dummy weights' are no powers of two. A reload keeps the type and address, which graphs hold.
+    """
+    wide = layer.weight_scale_inv.data
+    narrow = wide.to(torch.float8_e8m0fnu)
+    scales: Tensor = narrow.view(torch.uint8) if torch.equal(narrow.float(), wide) else wide
+    if not hasattr(layer, "blockscale_scales"):
+        layer.register_buffer("blockscale_scales", scales.clone(), persistent=False)
+    elif layer.blockscale_scales.dtype == torch.float32:
+        scales = wide
+    elif scales is wide:
+        raise ValueError("the scales were powers of two at the start, and the new ones are not")
+    kept: Tensor = layer.blockscale_scales.copy_(scales)
+    return kept
+
+
+def _is_like_v41(layer: Any, holder: Any) -> bool:
+    config = getattr(holder, "quant_config", None)
+    return (
+        tuple(getattr(holder, "weight_block_size", None) or ()) == _V41_BLOCK
+        and getattr(config, "scale_fmt", None) == "ue8m0"
+        and hasattr(layer, "weight_scale_inv")
+    )
+
+
+def _why_not_weight_only(layer: Any) -> str | None:
+    if was_given("fp8_gemm_runner_backend"):
+        return "--fp8-gemm-backend was given"
+    if getattr(layer, "keep_plain_weight_layout", False):
+        return "the model multiplies by the weight itself"
+    if layer.weight.shape[1] % _V41_BLOCK[1]:
+        return f"a shard's columns are no multiple of {_V41_BLOCK[1]}"
+    return why_not_fp8_on(gpu()) or why_not_in(layer.params_dtype) or why_not_in_this_server()
+
+
 def _why_not_fp4(layer: Any) -> str | None:
     if was_given("fp4_gemm_runner_backend"):
         return "--fp4-gemm-backend was given"
@@ -60,7 +131,7 @@ def _why_not_fp4(layer: Any) -> str | None:
         return "the checkpoint scales the input's channels"
     if getattr(layer, "_interleave_for_swiglu_fusion", False):
         return "the model multiplies by the weight itself"
-    return why_not_here() or why_not_in(layer.params_dtype) or why_not_in_this_server()
+    return why_not_on(gpu()) or why_not_in(layer.params_dtype) or why_not_in_this_server()
 
 
 def _why_not_fp8(layer: Any, holder: Any) -> str | None:
@@ -69,6 +140,8 @@ def _why_not_fp8(layer: Any, holder: Any) -> str | None:
     is_deep_gemm = function is fp8_utils.deepgemm_w8a8_block_fp8_linear_with_fallback
     if not has_stand_in():
         return NO_STAND_IN
+    if why := why_not_fp8_on(gpu()):
+        return why
     if tuple(getattr(holder, "weight_block_size", None) or ()) != FP8_BLOCK:
         if is_deep_gemm:  # which would now mean a slower kernel of ours
             holder.w8a8_block_fp8_linear = functools.partial(
@@ -89,6 +162,9 @@ def take_dense_layer(layer: Any) -> Verdict:
     name = type(holder).__name__
     if name in ("Fp8LinearMethod", "CompressedTensorsW8A8Fp8"):
         why = _why_not_fp8(layer, holder)
+        if _is_like_v41(layer, holder) and not (why := _why_not_weight_only(layer)):
+            layer.quant_method = WeightOnlyLinearMethod(holder)
+            return Verdict("dense FP8", True, f"in place of {name}, with bfloat16 activations")
         return Verdict("dense FP8", why is None, why or "in place of DeepGEMM")
     if (scheme := _FP4_SCHEMES.get(name)) is None:
         is_plain = holder is None or "Unquantized" in name

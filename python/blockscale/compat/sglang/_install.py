@@ -14,9 +14,12 @@ from sglang.srt.runtime_context import get_exec, get_parallel
 
 import blockscale as bs
 from blockscale.compat._engine_hooks import replace_everywhere
+from blockscale.compat._switches import switches
 from blockscale.compat.sglang._experts import choose_method, runner_for_v4
-from blockscale.compat.sglang._loading import logger, report, take_layers
+from blockscale.compat.sglang._loading import report, take_layers
 from blockscale.compat.sglang._methods import ExpertsMethod
+from blockscale.compat.sglang._policy import logger
+from blockscale.compat.sglang._v4 import allow_deterministic_v4, check_v4, take_v4
 
 _build_stock_experts = FusedMoE.__init__
 _build_stock_deep_ep_experts = DeepEPMoE.__init__
@@ -53,6 +56,7 @@ def _build_deep_ep_experts(layer: Any, *arguments: Any, **options: Any) -> None:
 def _build_model(*arguments: Any, **options: Any) -> Any:
     model = _build_stock_model(*arguments, **options)
     take_layers(model)
+    take_v4(model)
     return model
 
 
@@ -62,8 +66,16 @@ def _load_model(*arguments: Any, **options: Any) -> Any:
     if get_exec().deterministic.enable_deterministic_inference:
         bs.set_options(batch_invariant=True)
     loaded = _load_stock_model(*arguments, **options)
+    check_v4(loaded.model)
     report(loaded.model, is_logged=get_parallel().tp_rank == 0)
     return loaded
+
+
+def _overrides_for_v4(arguments: Any, hf_config: Any) -> dict[str, str]:
+    is_deterministic = arguments.enable_deterministic_inference or arguments.rl_on_policy_target
+    if is_deterministic and switches().is_under_run:
+        allow_deterministic_v4()
+    return runner_for_v4(arguments)
 
 
 def install_hooks(untested: str | None) -> None:
@@ -71,7 +83,9 @@ def install_hooks(untested: str | None) -> None:
         logger.warning(
             "blockscale: %s. Its hooks fit, and a layer of each kind will be checked.", untested
         )
-    register_model_override_predicate(lambda name: name == "DeepseekV4ForCausalLM")(runner_for_v4)
+    register_model_override_predicate(lambda name: name == "DeepseekV4ForCausalLM")(
+        _overrides_for_v4
+    )
     FusedMoE.__init__ = _build_experts
     DeepEPMoE.__init__ = _build_deep_ep_experts
     replace_everywhere("sglang", _build_stock_model, _build_model)

@@ -1,6 +1,5 @@
 """What happens to a model: taking its dense layers once it is built, and the table once loaded."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,12 +11,15 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from blockscale.compat._engine_policy import NO_STAND_IN, ONLY_UNDER_RUN, has_stand_in
 from blockscale.compat._engine_report import Verdict, heading, table
 from blockscale.compat._switches import switches
-from blockscale.compat.sglang._dense import Fp4LinearMethod, take_dense_layer
+from blockscale.compat.sglang._dense import (
+    Fp4LinearMethod,
+    WeightOnlyLinearMethod,
+    take_dense_layer,
+)
 from blockscale.compat.sglang._methods import ExpertsMethod
+from blockscale.compat.sglang._policy import logger
 
-logger = logging.getLogger("sglang.blockscale")
-
-_INDEXERS = ("Indexer", "C4Indexer")
+_OUR_METHODS = ExpertsMethod, Fp4LinearMethod, WeightOnlyLinearMethod
 
 
 def take_layers(model: Any) -> None:
@@ -30,36 +32,46 @@ def take_layers(model: Any) -> None:
                 if switches().is_under_run
                 else Verdict("dense", False, ONLY_UNDER_RUN)
             )
-        if isinstance(getattr(module, "quant_method", None), ExpertsMethod | Fp4LinearMethod):
+        if isinstance(getattr(module, "quant_method", None), _OUR_METHODS):
             module.blockscale_name = name
             if module.blockscale_verdict.what not in kinds:
                 kinds.add(module.blockscale_verdict.what)
                 module.blockscale_check = "due"
 
 
-def _verdicts(module: Any) -> Iterator[Verdict]:
+def _is_v4s_attention(module: Any) -> bool:
+    return type(module).__name__ == "MQALayer"
+
+
+def _verdicts(module: Any, parent: Any) -> Iterator[Verdict]:
     if hasattr(module, "blockscale_verdict"):
         yield module.blockscale_verdict
     elif isinstance(module, FusedMoE):
         is_plain = "Unquantized" in type(module.quant_method).__name__
         yield Verdict("experts", False, "not quantized" if is_plain else "the model chose a method")
-    elif isinstance(module, RadixAttention):
+    elif isinstance(module, RadixAttention) and not _is_v4s_attention(parent):
         yield Verdict("attention and caches", False, "the plug-in does not replace them")
-    elif type(module).__name__ in _INDEXERS:
+    elif type(module).__name__ == "Indexer":
+        yield Verdict("indexer top-k", False, "the plug-in replaces only DeepSeek-V4's")
+    if _is_v4s_attention(module):
+        yield Verdict("caches and compressors", False, "the plug-in does not replace them")
+    if type(module).__name__ in ("Indexer", "C4Indexer"):
         is_ours = has_stand_in() and deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM
         why = "wherever SGLang calls DeepGEMM" if is_ours else NO_STAND_IN
         yield Verdict("indexer logits", is_ours, why)
-        yield Verdict("indexer top-k", False, "the plug-in does not replace it")
 
 
 def report(model: Any, is_logged: bool) -> None:
-    modules = list(model.named_modules())
-    model.blockscale_table = table(
-        ((name, verdict) for name, module in modules for verdict in _verdicts(module)), "SGLang"
+    modules = dict(model.named_modules())
+    verdicts = (
+        (name, verdict)
+        for name, module in modules.items()
+        for verdict in _verdicts(module, modules.get(name.rpartition(".")[0]))
     )
+    model.blockscale_table = table(verdicts, "SGLang")
     checked = [
         module.blockscale_verdict.what
-        for _, module in modules
+        for module in modules.values()
         if getattr(module, "blockscale_check", None) == "passed"
     ]
     if is_logged:

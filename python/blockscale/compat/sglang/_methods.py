@@ -1,6 +1,6 @@
-"""Our method for SGLang's FP4 experts.
+"""Our methods for SGLang's experts.
 
-It names no runner, so SGLang gives it plain routing with this rank's numbers for the experts,
+They name no runner, so SGLang gives them plain routing with this rank's numbers for the experts,
 whichever runner it has chosen for the model.
 """
 
@@ -17,20 +17,31 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 
 import blockscale as bs
 from blockscale.compat._engine_experts import EngineExperts, Scheme
+from blockscale.compat.sglang._activations import Gating
 from blockscale.compat.sglang._probes import experts_probe, packing, routed_scale
 
-BLOCKS = {"mxfp4": 32, "nvfp4": 16}
+BLOCKS = {"mxfp4": 32, "nvfp4": 16, "fp8": 128}
+# Between these numbers of rows for an expert, vLLM's Triton kernel is up to a fifth faster on FP8.
+# SGLang's is a fork of it.
+TRITON_ROWS = (12, 96)
 _TYPES = {"mxfp4": (torch.int8, torch.float8_e8m0fnu), "nvfp4": (torch.uint8, torch.float8_e4m3fn)}
 
 
 class ExpertsMethod(FusedMoEMethodBase):
     """`input_scale` names a parameter that is only loaded: activations do not become NVFP4."""
 
-    def __init__(self, scheme: Scheme, input_format: str, input_scale: str | None) -> None:
-        self.experts = EngineExperts(scheme, input_format)
+    def __init__(
+        self, scheme: Scheme, gating: Gating, input_format: str, input_scale: str | None = None
+    ) -> None:
+        self.experts = EngineExperts(scheme, input_format, gating.gate_up)
+        self._activation = gating.activation
         self._input_scale = input_scale
         # All ranks must agree on this, so it cannot wait for what "fastest" finds in the weights.
         self.sends_fp8 = input_format != "bf16" and scheme.format == "mxfp4"
+
+    def _types(self) -> tuple[torch.dtype, torch.dtype]:
+        """Of the checkpoint's codes and scales, which the loader must copy without converting."""
+        return _TYPES[self.experts.scheme.format]
 
     def create_weights(
         self,
@@ -43,16 +54,18 @@ class ExpertsMethod(FusedMoEMethodBase):
     ) -> None:
         """SGLang's own methods would pad them for their kernels."""
         scheme, width = self.experts.scheme, intermediate_size_per_partition
-        block, (code_type, scale_type) = BLOCKS[scheme.format], _TYPES[scheme.format]
+        block, (code_type, scale_type) = BLOCKS[scheme.format], self._types()
+        first = (
+            (width, hidden_size, ())
+            if self.experts.gate_up is None
+            else (2 * width, hidden_size, (2,))
+        )
 
         def add(name: str, values: torch.Tensor, **own: Any) -> None:
             layer.register_parameter(name, torch.nn.Parameter(values, requires_grad=False))
             vars(getattr(layer, name)).update(attributes | own)
 
-        for name, rows, columns, parts in (
-            ("w13", 2 * width, hidden_size, (2,)),
-            ("w2", hidden_size, width, ()),
-        ):
+        for name, (rows, columns, parts) in (("w13", first), ("w2", (hidden_size, width, ()))):
             codes = torch.zeros(num_experts, rows, columns // 2, dtype=code_type)
             add(f"{name}_{scheme.codes}", codes)
             scales = torch.zeros(num_experts, rows, columns // block, dtype=torch.uint8)
@@ -60,12 +73,14 @@ class ExpertsMethod(FusedMoEMethodBase):
             for last in filter(None, (scheme.global_scale, self._input_scale)):
                 ones = torch.ones(num_experts, *parts, dtype=torch.float32)
                 add(f"{name}_{last}", ones, quant_method="tensor")
+            if layer.with_bias:
+                add(f"{name}_{scheme.bias}", torch.zeros(num_experts, rows, dtype=params_dtype))
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
-        self._activation = bs.SwiGLU(moe_runner_config.swiglu_limit or None)
+        """There is none."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        with packing(layer, lambda: experts_probe(layer, self.experts)):
+        with packing(layer, lambda: experts_probe(layer, self.experts, self._activation)):
             self.experts.pack(layer)
 
     def restore_weights_before_loading(self, layer: Any) -> None:
@@ -102,3 +117,44 @@ class ExpertsMethod(FusedMoEMethodBase):
             layer, x, received.masked_m, self._activation, expected_rows=received.expected_m
         )
         return DeepEPLLCombineInput(y, ids, weights)
+
+
+class GptOssExpertsMethod(ExpertsMethod):
+    """Its loader gives ranks whole blocks, and leaves zeros where the last ones get fewer."""
+
+    def _types(self) -> tuple[torch.dtype, torch.dtype]:
+        return torch.uint8, torch.uint8
+
+    def create_weights(  # type: ignore[override]
+        self, *, intermediate_size_per_partition: int, **options: Any
+    ) -> None:
+        width = intermediate_size_per_partition + -intermediate_size_per_partition % BLOCKS["mxfp4"]
+        super().create_weights(intermediate_size_per_partition=width, **options)
+
+
+class Fp8ExpertsMethod(ExpertsMethod):
+    """Triton's kernel and ours both read the checkpoint's layout, so a call goes to the faster."""
+
+    def __init__(self, scheme: Scheme, gating: Gating, stock: Any) -> None:
+        super().__init__(scheme, gating, "fp8")
+        self._stock = stock
+
+    def create_weights(self, *arguments: Any, **options: Any) -> None:
+        self._stock.create_weights(*arguments, **options)
+
+    def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
+        self._stock.create_moe_runner(layer, moe_runner_config)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self._stock.process_weights_after_loading(layer)
+        super().process_weights_after_loading(layer)
+
+    def restore_weights_before_loading(self, layer: Any) -> None:
+        self._stock.restore_weights_before_loading(layer)
+
+    def apply(self, layer: Any, dispatch_output: Any) -> Any:
+        least, most = (rows * layer.num_local_experts for rows in TRITON_ROWS)
+        is_tritons = least < dispatch_output.topk_output.topk_ids.numel() < most
+        if is_tritons and not bs.get_options().batch_invariant:
+            return self._stock.apply(layer, dispatch_output)
+        return super().apply(layer, dispatch_output)

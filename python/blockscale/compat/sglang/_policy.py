@@ -1,9 +1,13 @@
-"""The choices that dense layers and experts have in common."""
+"""The choices that the plug-in's parts have in common."""
+
+import logging
 
 from sglang.srt import runtime_context
 from sglang.srt.runtime_context import get_exec, get_lora, get_model
 
-from blockscale.compat._engine_policy import NOT_HOPPER
+from blockscale.compat._engine_policy import Capability
+
+logger = logging.getLogger("sglang.blockscale")
 
 # These fill a checkpoint's shapes and then let each method prepare its layer. Others copy the
 # parameters of a prepared model, or prepare them in ways of their own.
@@ -24,8 +28,13 @@ def was_given(backend: str) -> bool:
     return bool(getattr(runtime_context.get_server_args(), backend) != "auto")
 
 
-def why_not_here() -> str | None:
-    return None if runtime_context.get_platform().is_sm90 else NOT_HOPPER
+def gpu() -> Capability:
+    platform = runtime_context.get_platform()
+    return divmod(int(platform.device_sm), 10) if platform.is_cuda else None
+
+
+def why_not_hopper() -> str | None:
+    return None if gpu() == (9, 0) else "the plug-in replaces this only on Hopper GPUs"
 
 
 def why_not_in_this_server() -> str | None:

@@ -8,6 +8,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+from sglang.srt import batch_invariant_ops
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 
@@ -17,39 +19,52 @@ from blockscale.compat._engine_probes import ExpertsSample, Probe, check_row_ord
 
 
 @contextlib.contextmanager
+def checking_here(what: str, name: str) -> Iterator[None]:
+    """A drafter loads once SGLang's invariant operators are on, and those lack float64."""
+    was_invariant = batch_invariant_ops.is_batch_invariant_mode_enabled()
+    if was_invariant:
+        batch_invariant_ops.disable_batch_invariant_mode()
+    try:
+        with checking("SGLang", what, name), torch.no_grad():
+            yield
+    finally:
+        if was_invariant:
+            batch_invariant_ops.enable_batch_invariant_mode()
+
+
+@contextlib.contextmanager
 def packing(layer: Any, make_probe: Callable[[], Probe]) -> Iterator[None]:
     """Around the packing of a layer. Only a marked one is checked, and only at its first load."""
     name = getattr(layer, "blockscale_name", type(layer).__name__)
     what = layer.blockscale_verdict.what
     probe = None
     if getattr(layer, "blockscale_check", None) == "due":
-        with checking("SGLang", what, name):
+        with checking_here(what, name):
             probe = make_probe()
     try:
         yield
     except ValueError as error:
         raise ValueError(f"blockscale: {name}: {error}") from None
     if probe is not None:
-        with checking("SGLang", what, name):
+        with checking_here(what, name):
             probe()
         layer.blockscale_check = "passed"
 
 
-def experts_probe(layer: Any, experts: EngineExperts) -> Probe:
+def experts_probe(layer: Any, experts: EngineExperts, activation: bs.Activation) -> Probe:
     """For two of this rank's experts. No other rank takes part."""
     sample, name = ExpertsSample(layer, experts), f"w13_{experts.scheme.codes}"
-    check_row_order(
-        getattr(layer, name),
-        1 if layer.use_presharded_weights else layer.moe_tp_size,
-        lambda parameter, gate: layer._weight_loader_impl(parameter, gate, name, "w1", 0),
-    )
+    if experts.gate_up == "halves":
+        check_row_order(
+            getattr(layer, name),
+            1 if layer.use_presharded_weights else layer.moe_tp_size,
+            lambda parameter, gate: layer._weight_loader_impl(parameter, gate, name, "w1", 0),
+        )
 
     def probe() -> None:
         routing = StandardTopKOutput(sample.weights, sample.ids, None)
         got = layer.run_moe_core(StandardDispatchOutput(sample.x, None, routing)).hidden_states
-        sample.check(
-            got, bs.SwiGLU(layer.moe_runner_config.swiglu_limit or None), routed_scale(layer)
-        )
+        sample.check(got, activation, routed_scale(layer))
 
     return probe
 
