@@ -114,8 +114,8 @@ def test_what_the_stand_in_refuses_goes_to_vllms_own_with_a_warning(monkeypatch,
     monkeypatch.setitem(sys.modules, "vllm.third_party.deep_gemm", bundled)
     lengths = torch.ones(1, 1, dtype=torch.int32)
     assert wrappers.get_paged_mqa_logits_metadata(lengths, 64, 132).shape == (133, 2)
-    assert wrappers.get_paged_mqa_logits_metadata(lengths, 32, 132) == "a schedule"
-    assert "pages of 32 keys" in caplog.text
+    assert wrappers.get_paged_mqa_logits_metadata(lengths, 128, 132) == "a schedule"
+    assert "pages of 128 keys" in caplog.text
 
 
 def test_compiled_graphs_are_cached_apart(monkeypatch):
