@@ -47,8 +47,10 @@ def _pre(
     forward_batch: Any = None,
 ) -> tuple[Any, ...]:
     """The last result says whether x is normalized."""
-    options = _settings(layer) | {"norm_weight": None if norm is None else norm.weight}
-    collapsed = bs.hyper.pre(x, hc_fn, hc_scale, hc_base, constant_weights=True, **options)
+    weights, gain = (hc_fn, hc_scale, hc_base), None if norm is None else norm.weight
+    collapsed = bs.hyper.pre(
+        x, *weights, norm_weight=gain, constant_weights=True, **_settings(layer)
+    )
     return (*collapsed, norm is not None)
 
 
