@@ -42,46 +42,78 @@ __device__ __forceinline__ void load_fp8_weights(const Fp8ExpertWeights& weights
   }
 }
 
-// Lane l takes pair l, and blocks l and l + 32. Those beyond the weight repeat its last.
+// A lone warp takes microseconds over a few hundred instructions, and a piece of work with a short
+// K lasts no longer. So the slabs are filled side by side.
 template <class C>
-__device__ __forceinline__ void fill_scales(const Fp8ExpertWeights& weights, const ExpertWork& work,
-                                            int slabs, ExpertSlot<C>& slot) {
-  constexpr int kRounds = plan::kMostFp8ExpertBlocks / kWarpThreads;
-  const Fp8View view = matrix_at(weights.first, weights.steps, work.tile.expert);
-  const int pairs = static_cast<int>(view.rows) / 2;
-  const auto row_of = [&](int s, int pair, int r) {
-    return gate_up_row(weights.order, pairs,
-                       smaller((work.first_slab + s) * slab::kRowPairs + pair, pairs - 1), r);
-  };
-  constexpr int kBatch = 2;  // slabs whose loads are in flight together
+class ScaleFiller {
+ public:
+  __device__ ScaleFiller(const Fp8ExpertWeights& weights, const ExpertWork& work)
+      : weights_(weights),
+        expert_(work.tile.expert),
+        first_pair_(work.first_slab * slab::kRowPairs) {}
+
+  // Lanes share a slab, and take its blocks in turns. Those beyond K repeat the last.
+  __device__ void fill_block_scales(int blocks, ExpertSlot<C>& slot) const {
+    constexpr int kLanes = kWarpThreads / C::kWarpgroups;
+    constexpr int kBatch = 4;  // blocks whose loads are in flight together
+    const Fp8View& view = weights_.first;
+    const int slab = lane_index() / kLanes;
+    const int last = (static_cast<int>(view.columns) - 1) / plan::kExpertBlockK;
+    const auto start = [&](int r) {
+      return expert_ * weights_.steps.scales +
+             row_of(slab * slab::kRowPairs, r) / plan::kExpertBlockK * view.scale_row_stride;
+    };
+    const int64_t starts[2] = {start(0), start(1)};
 #pragma unroll 1
-  for (int first = 0; first < slabs; first += kBatch) {
-    float factors[kBatch][2];
-    uint32_t bits[kBatch][kRounds][2];
-    BS_UNROLL
-    for (int i = 0; i < 2 * kBatch; ++i) {
-      factors[i / 2][i % 2] = load(view.global_scale, row_of(first + i / 2, lane_index(), i % 2));
-      const int64_t scale_row = scale_row_of(view, row_of(first + i / 2, 0, i % 2));
+    for (int first = lane_index() % kLanes; first < blocks; first += kBatch * kLanes) {
+      uint32_t bits[kBatch][2];
       BS_UNROLL
-      for (int round = 0; round < kRounds; ++round) {
-        const int column = (round * kWarpThreads + lane_index()) * plan::kExpertBlockK;
-        bits[i / 2][round][i % 2] =
-            load_scale_bits(view, scale_row, smaller(column, static_cast<int>(view.columns) - 1));
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * kLanes >= blocks) break;
+        const int64_t offset = smaller(first + i * kLanes, last) * view.scale_column_stride;
+        BS_UNROLL
+        for (int r = 0; r < 2; ++r)
+          bits[i][r] = load_scale_bits(view.scale_type, view.scales, starts[r] + offset);
       }
-    }
-    BS_UNROLL
-    for (int s = 0; s < kBatch; ++s) {
-      reinterpret_cast<float2*>(slot.factors)[(first + s) * slab::kRowPairs + lane_index()] = {
-          factors[s][0], factors[s][1]};
       BS_UNROLL
-      for (int round = 0; round < kRounds; ++round) {
-        slot.weight_scales[first + s][round * kWarpThreads + lane_index()] = {
-            scale_to_float(view.scale_type, bits[s][round][0]),
-            scale_to_float(view.scale_type, bits[s][round][1])};
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * kLanes >= blocks) break;
+        slot.weight_scales[slab][first + i * kLanes] = {
+            scale_to_float(view.scale_type, bits[i][0]),
+            scale_to_float(view.scale_type, bits[i][1])};
       }
     }
   }
-}
+
+  // Lane l takes pair l of each slab.
+  __device__ void fill_factors(ExpertSlot<C>& slot) const {
+    auto* factors = reinterpret_cast<float2*>(slot.factors) + lane_index();
+    const RowScales scales =
+        advanced(weights_.first.global_scale, expert_ * weights_.steps.global_scale);
+    float2 values[C::kWarpgroups];
+    BS_UNROLL
+    for (int s = 0; s < C::kWarpgroups; ++s) {
+      const int pair = s * slab::kRowPairs + lane_index();
+      values[s] = scales.data == nullptr
+                      ? float2{1, 1}
+                      : float2{load(scales, row_of(pair, 0)), load(scales, row_of(pair, 1))};
+    }
+    BS_UNROLL
+    for (int s = 0; s < C::kWarpgroups; ++s) factors[s * slab::kRowPairs] = values[s];
+  }
+
+ private:
+  // `pair` counts from the work's first. Those beyond the weight repeat its last.
+  __device__ uint32_t row_of(int pair, int r) const {
+    const int pairs = static_cast<int>(weights_.first.rows) >> 1;
+    return static_cast<uint32_t>(
+        gate_up_row(weights_.order, pairs, smaller(first_pair_ + pair, pairs - 1), r));
+  }
+
+  const Fp8ExpertWeights& weights_;
+  int expert_;
+  int first_pair_;
+};
 
 template <class C>
 __device__ __forceinline__ void run_scale_loader(const ExpertParams& params,
@@ -92,8 +124,12 @@ __device__ __forceinline__ void run_scale_loader(const ExpertParams& params,
   for (RingPosition<kExpertQueueSlots> entry;; entry.advance()) {
     const ExpertWork work = walk.next();
     shared.queue.sleep_until_empty(entry);
-    fill_scales(params.fp8, work, work.tile.rows > 0 ? walk.slabs_of(work) : 0,
-                shared.slots[entry.slot]);
+    if (work.tile.rows > 0) {
+      const ScaleFiller<C> filler(params.fp8, work);
+      filler.fill_block_scales(walk.schedule.stages << walk.schedule.split_shift,
+                               shared.slots[entry.slot]);
+      filler.fill_factors(shared.slots[entry.slot]);
+    }
     shared.queue.mark_full(entry);
     if (work.tile.rows == 0) break;
   }
