@@ -177,10 +177,10 @@ inline constexpr std::array kFineFp8Tiles = {
 };
 
 inline constexpr std::array kWidenedTiles = {
-    Tile{16, 1, 1, 256, 2},  Tile{16, 2, 1, 128, 2},  Tile{32, 1, 1, 128, 2},
-    Tile{32, 2, 1, 256, 1},  Tile{64, 1, 1, 128, 2},  Tile{64, 2, 1, 128, 1},
-    Tile{96, 2, 1, 128, 1},  Tile{128, 2, 1, 128, 1}, Tile{160, 2, 1, 128, 1},
-    Tile{208, 2, 1, 128, 1}, Tile{256, 2, 1, 128, 1},
+    Tile{16, 1, 1, 256, 2},  Tile{32, 1, 1, 128, 2},  Tile{32, 2, 1, 256, 1},
+    Tile{64, 1, 1, 128, 2},  Tile{64, 2, 1, 128, 1},  Tile{96, 2, 1, 128, 1},
+    Tile{128, 2, 1, 128, 1}, Tile{160, 2, 1, 128, 1}, Tile{208, 2, 1, 128, 1},
+    Tile{256, 2, 1, 128, 1},
 };
 
 // Shared memory holds too few stages of the widest of those, so their slots take half a stage. A

@@ -66,7 +66,6 @@ struct Config {
   // this and serialize wgmma.
   static constexpr int kRegisters =
       smaller(512 / ceil_div(kThreads / kWarpThreads * kBlocksPerSm, 4) / 8 * 8, 255);
-  static constexpr bool kIsShortOfRegisters = kWidens && kRegisters < 128;
   static_assert(!kMovesRegisters || kWarpgroups * kConsumerRegisters + kProducerRegisters <=
                                         (kWarpgroups + 1) * kRegisters,
                 "consumers would wait forever for registers");

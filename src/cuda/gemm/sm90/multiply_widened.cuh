@@ -94,10 +94,9 @@ __device__ __forceinline__ void multiply_widened(SharedStorage<C>& shared, Consu
   constexpr int kStageBatches = C::kStageK / 32;
   constexpr int kBatches = larger(kStageBatches, 4);
   // Narrow tiles would spend much of their time between two batches.
-  constexpr int kTogether =
-      C::kWidth > 160 || C::kIsShortOfRegisters || (kHasMantissas && kBlocks == 4) ? 1 : 2;
+  constexpr int kTogether = C::kWidth > 160 || (kHasMantissas && kBlocks == 4) ? 1 : 2;
   constexpr int kPowers = smaller(kBlocks, kTogether);
-  int place = WidenedBatch::place_of<kRowBytes>(me);
+  const int place = WidenedBatch::place_of<kRowBytes>(me);
   const auto read = [&](int batch) {
     return WidenedBatch::read<kRowBytes>(shared.weights[position.slot][batch / kBoxBatches], place,
                                          batch % kBoxBatches);
@@ -113,7 +112,6 @@ __device__ __forceinline__ void multiply_widened(SharedStorage<C>& shared, Consu
   int left = source.columns;
 #pragma unroll 1
   do {
-    if (C::kIsShortOfRegisters) place = held(place);  // or each step would keep its own
     BS_UNROLL
     for (int first = 0; first < kBatches; first += kTogether) {
       const int in_stage = first % kStageBatches;
@@ -131,9 +129,8 @@ __device__ __forceinline__ void multiply_widened(SharedStorage<C>& shared, Consu
       if (in_stage == 0) shared.stage_ring.wait_until_full(position);
       BS_UNROLL
       for (int n = 0; n < kTogether; ++n) {
-        const WidenedBatch current =
-            in_stage == 0 || C::kIsShortOfRegisters ? read(in_stage + n) : codes[n];
-        if (!ends_stage && !C::kIsShortOfRegisters) codes[n] = read(in_stage + kTogether + n);
+        const WidenedBatch current = in_stage == 0 ? read(n) : codes[n];
+        if (!ends_stage) codes[n] = read(in_stage + kTogether + n);
         operand[n].widen_from(current, powers[n % kPowers]);
       }
       if (kHasMantissas && starts_block) scale_rows(sums[0], factors);

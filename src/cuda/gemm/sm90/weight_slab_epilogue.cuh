@@ -39,8 +39,7 @@ class WeightSlabEpilogue {
   }
 
  private:
-  static constexpr bool kFetchesEarly =
-      C::kIsFp8 ? C::kSlabs * C::kWidth < 176 : !C::kIsShortOfRegisters;
+  static constexpr bool kFetchesEarly = !C::kIsFp8 || C::kSlabs * C::kWidth < 176;
 
   __device__ int row_in_slab() const {
     if (C::kIsPacked) return me_.thread / 4 * 2;
