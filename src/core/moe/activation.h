@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
 
 #include "blockscale/moe.h"
 #include "core/base.h"
@@ -20,7 +21,7 @@ BS_INLINE float at_most(float value, float limit) {
 #endif
 }
 
-inline constexpr float kMinusLog2E = -1.442695041F;
+inline constexpr float kMinusLog2E = -std::numbers::log2e_v<float>;
 
 // The sigmoid of z, from z * kMinusLog2E.
 BS_INLINE float sigmoid_of_scaled(float value) {
