@@ -37,6 +37,17 @@ def joined_sets(modules: Iterable[str]) -> list[tuple[str, ...]]:
     return sets
 
 
+def as_joined(names: Sequence[str]) -> list[str]:
+    """One of joined_sets(). Where Gemma 4 has no v_proj, engines load k_proj a second time."""
+    return [*names, names[-1]] if names[-1].endswith(".k_proj") and len(names) > 1 else [*names]
+
+
+def absent_siblings(modules: Iterable[str]) -> dict[str, str]:
+    """Each such v_proj, by its k_proj. Engines look it up in the config all the same."""
+    lasts = (names[-1] for names in joined_sets(modules) if len(as_joined(names)) > len(names))
+    return {name: name.removesuffix("k_proj") + "v_proj" for name in lasts}
+
+
 def fits_blocks(shapes: Sequence[Sequence[int]]) -> bool:
     """Whether engines take these [N, K], joined, as FP8 in blocks of 128 x 128 with FP8 inputs."""
     sizes = [*(shape[1] for shape in shapes), *(shape[0] for shape in shapes[:-1])]

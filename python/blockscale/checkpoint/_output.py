@@ -8,6 +8,7 @@ from torch import Tensor
 
 import blockscale as bs
 from blockscale.checkpoint._compressed import Scheme, quantization_config, scheme_of, weight_tensors
+from blockscale.checkpoint._engines import absent_siblings
 from blockscale.checkpoint._experts import SEPARATE
 
 Matrix = tuple["bs.QTensor", Tensor | None]  # a weight and its bias
@@ -56,7 +57,13 @@ class Output:
         names = [alias for name in ignored for alias in _with_alias(name)]
         if self.is_gpt_oss:
             return {"quant_method": "mxfp4", "modules_to_not_convert": list(dict.fromkeys(names))}
-        return quantization_config(self._schemes, names)
+        schemes = dict(self._schemes)
+        for k_proj, v_proj in absent_siblings([*schemes, *names]).items():
+            if k_proj in schemes:
+                schemes[v_proj] = schemes[k_proj]
+            else:
+                names.append(v_proj)
+        return quantization_config(schemes, names)
 
     def _declare(self, parents: Sequence[str], projection: str, w: "bs.QTensor") -> None:
         names = [alias for parent in parents for alias in _with_alias(f"{parent}.*.{projection}")]

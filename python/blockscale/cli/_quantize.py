@@ -46,6 +46,13 @@ def quantize(
     experts_only: Annotated[
         bool, typer.Option("--experts-only", help="Leave all but the experts as they are.")
     ] = False,
+    all_experts: Annotated[
+        bool,
+        typer.Option(
+            "--all-experts",
+            help="With fp8, give experts without a gate NVFP4 or FP8 blocks too.",
+        ),
+    ] = False,
     search: Annotated[
         bool, typer.Option("--search", help="Give each FP4 block the scale with the least error.")
     ] = False,
@@ -70,10 +77,19 @@ def quantize(
         from blockscale.hf._convert import convert
 
         formats, search = (format, expert_format or format), search or text is not None
+        request = Request(
+            "quantize",
+            *formats,
+            ignore or [],
+            experts_only,
+            search,
+            for_engines=True,
+            all_experts=all_experts,
+        )
         summary = convert(
             model,
             out,
-            Request("quantize", *formats, ignore or [], experts_only, search, for_engines=True),
+            request,
             revision=revision,
             device=target,
             overwrite=overwrite,

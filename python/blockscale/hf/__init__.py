@@ -41,6 +41,7 @@ def quantize(
     input_format: str | None = None,
     ignore: Sequence[str] = (),
     experts_only: bool = False,
+    all_experts: bool = False,
     for_engines: bool = False,
     search: bool = False,
     calibration: str | Tensor | Sequence[int] | None = None,
@@ -51,6 +52,8 @@ def quantize(
     Experts take `expert_format` if that is given. Layers that match a pattern in `ignore` stay as
     they are, as do all but experts under `experts_only`. A model that is refused is left as it was.
     `for_engines` chooses as `blockscale quantize` does, so that vLLM and SGLang load what is saved.
+    Under "fp8", experts without a gate become only what `from_pretrained` loads, unless
+    `all_experts` is set.
 
     `search` is the FP4 quantizers'. `calibration` is a text or its token ids; it implies the
     search, and fits the weights to their inputs on up to `calibration_tokens` of them.
@@ -62,7 +65,13 @@ def quantize(
     search = search or calibration is not None
     formats = (format, expert_format or format)
     request = Request(
-        "hf.quantize", *formats, ignore, experts_only, search, for_engines=for_engines
+        "hf.quantize",
+        *formats,
+        ignore,
+        experts_only,
+        search,
+        for_engines=for_engines,
+        all_experts=all_experts,
     )
     measure = partial(observations_of, model, calibration, calibration_tokens)
     return quantize_model(model, request, input_format, measure)

@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightConverter
 
 import blockscale as bs
 from blockscale.checkpoint._compressed import check_format
-from blockscale.checkpoint._engines import fits_blocks, joined_sets, must_be_floats
+from blockscale.checkpoint._engines import as_joined, fits_blocks, joined_sets, must_be_floats
 from blockscale.checkpoint._experts import MOST_EXPERTS
 from blockscale.checkpoint._recipes import Recipe
 from blockscale.hf._originals import (
@@ -42,11 +42,12 @@ class Request:
     experts_only: bool = False
     search: bool = False
     for_engines: bool = dataclasses.field(kw_only=True)
+    all_experts: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         check_format(self.operation, "format", self.format)
         check_format(self.operation, "expert_format", self.expert_format)
-        for name in ("experts_only", "search", "for_engines"):
+        for name in ("experts_only", "search", "for_engines", "all_experts"):
             bs.checks.check_choice(self.operation, name, getattr(self, name), (False, True))
         if not isinstance(self.ignore, list | tuple) or not all(
             isinstance(p, str) for p in self.ignore
@@ -184,11 +185,18 @@ def _is_router(name: str, modules: Mapping[str, Any]) -> bool:
 
 def _choose_experts(choice: Choice, request: Request, layers: Mapping[str, nn.Module]) -> None:
     multiple = bs.FORMATS[request.expert_format].k_multiple
+    # from_pretrained loads release 0.1.0's fp8 checkpoints, in which experts without a gate are
+    # floats. It has to load what the same request gives now.
+    is_cautious = request.format == "fp8" and not (request.all_experts or request.experts_only)
+    limited = {name for name, module in layers.items() if is_cautious and not has_gate(module)}
     sizes = {}
     for name, module in layers.items():
         count, hidden, width = expert_sizes(module)
         if hidden % multiple != 0 or width % multiple != 0:
             choice.left[name] = f"K is no multiple of {multiple}"
+            continue
+        if name in limited and request.expert_format == "nvfp4":
+            choice.left[name] = "from_pretrained would misread it (see --all-experts)"
             continue
         try:
             activation_of(name, module)
@@ -198,6 +206,8 @@ def _choose_experts(choice: Choice, request: Request, layers: Mapping[str, nn.Mo
         sizes[name] = [[(width, hidden)] * 2, [(hidden, width)]]
     is_by_rows = not all(fits_blocks(shapes) for each in sizes.values() for shapes in each)
     recipe = request.recipe(request.expert_format, is_by_rows)
+    if limited and recipe.format == "fp8":
+        recipe = recipe._replace(is_by_rows=True)
     choice.recipes |= dict.fromkeys(sizes, recipe)
 
 
@@ -225,7 +235,8 @@ def _choose_linears(
         else:
             sets.append(names)
     # One recipe serves all, since transformers can dequantize no mix of dense ones.
-    is_by_rows = not all(fits_blocks([layers[n].weight.shape for n in names]) for names in sets)
+    shapes = ([layers[name].weight.shape for name in as_joined(names)] for names in sets)
+    is_by_rows = not all(map(fits_blocks, shapes))
     recipe = request.recipe(request.format, is_by_rows or needs_rows)
     for names in sets:
         for name in names:

@@ -16,6 +16,7 @@ import blockscale as bs
 from blockscale.checkpoint._stacking import with_scales_for_each_row
 from blockscale.hf._joining import JoinableLinear, traced_product
 from blockscale.hf._originals import expert_parameters, is_batched, is_experts, is_unrouted
+from blockscale.hf._state_dicts import accept_float_experts
 
 NAME = "blockscale"
 
@@ -67,8 +68,9 @@ def replace_linear(
     model.set_submodule(name, new.train(old.training))
 
 
-def install_experts(model: nn.Module, name: str, experts: bs.Experts) -> None:
+def install_experts(model: Any, name: str, experts: bs.Experts) -> None:
     module = model.get_submodule(name)
+    accept_float_experts(module, model.dtype, experts.down.device)
     for key in expert_parameters(module):
         if hasattr(module, key):
             delattr(module, key)

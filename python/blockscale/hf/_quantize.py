@@ -19,8 +19,9 @@ from blockscale.hf._calibration import Observations, calibrate_model, calibratio
 from blockscale.hf._choice import Request, choose_layers
 from blockscale.hf._layers import install_experts, mend_norms, replace_linear
 from blockscale.hf._limits import MOST_CALIBRATION_BYTES
-from blockscale.hf._originals import activation_of, is_experts, read_expert
+from blockscale.hf._originals import activation_of, is_experts, is_linear, read_expert
 from blockscale.hf._quantizer import Config, Quantizer
+from blockscale.hf._state_dicts import accept_quantized_weight
 from blockscale.hf._tokenizer import tokenize
 
 _OPERATION = "hf.quantize"
@@ -73,6 +74,9 @@ def quantize_model(
             raise ValueError(f"{_OPERATION}: {name}: {error}") from None
     for name in recipes:
         convert(name, keep=True)
+    for module in map(model.get_submodule, choice.left):
+        if is_linear(module):
+            accept_quantized_weight(module, request.format)
     mend_norms(model)
     quantizer: Any = Quantizer(Config(), pre_quantized=False)
     model.hf_quantizer = quantizer

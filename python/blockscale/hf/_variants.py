@@ -29,7 +29,7 @@ def variants(
         )
     requests = {
         format if other == format else f"{format}, {other} experts": Request(
-            "eval", format, other, for_engines=True
+            "eval", format, other, for_engines=True, all_experts=True
         )
         for format in formats
         for other in expert_formats or [format]
