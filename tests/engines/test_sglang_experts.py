@@ -152,8 +152,8 @@ def test_fp8_is_ours_but_for_the_calls_where_triton_is_faster(kind):
         (24, False, True),
         (25, False, False),
         (25, True, True),
-        (191, False, False),
-        (192, False, True),
+        (95, False, False),
+        (96, False, True),
     ):
         x, logits = torch.randn(tokens, HIDDEN).bfloat16(), torch.randn(tokens, EXPERTS)
         weights, ids = bs.route(logits, TOP_K, "softmax")

@@ -166,13 +166,26 @@ def test_load_balancing_moves_whole_experts(vllm_config, kind):
     check(vllm_config, layer, expected)
 
 
+def test_wide_fp8_experts_are_ours_at_every_size(vllm_config, monkeypatch):
+    monkeypatch.setitem(globals(), "WIDTH", 384)
+    layer = build(vllm_config, "v3", WIDTH)
+    expected = load(layer, "v3", 0)
+    finish(vllm_config, layer)
+    x, logits = torch.randn(40, HIDDEN), torch.randn(40, EXPERTS)
+    with set_forward_context(None, vllm_config):
+        got = layer(x.clone(), logits)
+    exact = expected.output(x, *bs.route(logits, TOP_K, "softmax"), SCALE)
+    assert (got - exact).norm() < 0.08 * exact.norm()
+    assert not layer.routed_experts.quant_method._tritons_tokens()
+
+
 @pytest.mark.parametrize(
     ("tokens", "is_invariant", "is_tritons"),
     [
         (24, False, False),
         (25, False, True),
-        (191, False, True),
-        (192, False, False),
+        (95, False, True),
+        (96, False, False),
         (25, True, False),
     ],
 )

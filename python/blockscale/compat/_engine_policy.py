@@ -32,6 +32,20 @@ def fp4_input_format(gpu: Capability, expects_fp8: bool) -> str:
     return "fastest" if expects_fp8 and gpu == _HOPPER else "bf16"
 
 
+def tritons_rows(width: int) -> tuple[int, int]:
+    """Between these numbers of rows for an FP8 expert of that width, the call goes to Triton.
+
+    vLLM's Triton kernel is up to a tenth faster there, and SGLang's is a fork of it.
+    """
+    return (12, 48) if width <= 256 else (0, 0)
+
+
+def in_place_of_triton(kernel: str, width: int) -> str:
+    least, most = tritons_rows(width)
+    exception = f", except between {least} and {most} rows an expert" if most else ""
+    return f"in place of {kernel}{exception}"
+
+
 def is_among(release: str, tested: tuple[str, ...]) -> bool:
     """0.36 covers 0.36.1+cu130, but not 0.361."""
     return f"{release.partition('+')[0]}.".startswith(tuple(f"{each}." for each in tested))

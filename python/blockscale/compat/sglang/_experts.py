@@ -11,6 +11,7 @@ from blockscale.compat._engine_policy import (
     ONLY_UNDER_RUN,
     SLOW_BLOCKS,
     fp4_input_format,
+    in_place_of_triton,
     why_not_fp8_on,
     why_not_in,
     why_not_on,
@@ -21,7 +22,6 @@ from blockscale.compat._switches import EXPERTS, switches
 from blockscale.compat.sglang._activations import Gating, gating_of
 from blockscale.compat.sglang._methods import (
     BLOCKS,
-    TRITON_ROWS,
     ExpertsMethod,
     Fp8ExpertsMethod,
     GptOssExpertsMethod,
@@ -147,7 +147,7 @@ def choose_method(layer: Any, stock: Any) -> tuple[Any, Verdict]:
     ):
         return _leave(stock, what, reason, is_fp4)
     if not is_fp4:
-        why = "in place of Triton, except between {} and {} rows an expert".format(*TRITON_ROWS)
+        why = in_place_of_triton("Triton", layer.intermediate_size_per_partition)
         return Fp8ExpertsMethod(scheme, gating, stock), Verdict(what, True, why)
     layer.scheme = None  # or the loader would follow it
     # V4 was trained with FP8 activations beside its experts.

@@ -17,13 +17,11 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 
 import blockscale as bs
 from blockscale.compat._engine_experts import EngineExperts, Scheme
+from blockscale.compat._engine_policy import tritons_rows
 from blockscale.compat.sglang._activations import Gating
 from blockscale.compat.sglang._probes import experts_probe, packing, routed_scale
 
 BLOCKS = {"mxfp4": 32, "nvfp4": 16, "fp8": 128}
-# Between these numbers of rows for an expert, vLLM's Triton kernel is up to a fifth faster on FP8.
-# SGLang's is a fork of it.
-TRITON_ROWS = (12, 96)
 _TYPES = {"mxfp4": (torch.int8, torch.float8_e8m0fnu), "nvfp4": (torch.uint8, torch.float8_e4m3fn)}
 
 
@@ -153,7 +151,10 @@ class Fp8ExpertsMethod(ExpertsMethod):
         self._stock.restore_weights_before_loading(layer)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
-        least, most = (rows * layer.num_local_experts for rows in TRITON_ROWS)
+        least, most = (
+            rows * layer.num_local_experts
+            for rows in tritons_rows(layer.intermediate_size_per_partition)
+        )
         is_tritons = least < dispatch_output.topk_output.topk_ids.numel() < most
         if is_tritons and not bs.get_options().batch_invariant:
             return self._stock.apply(layer, dispatch_output)

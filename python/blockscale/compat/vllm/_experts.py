@@ -9,13 +9,12 @@ from vllm.model_executor.layers.quantization.online.requantization import (
 )
 
 from blockscale.compat._engine_experts import Scheme
-from blockscale.compat._engine_policy import ONLY_UNDER_RUN, SLOW_BLOCKS
+from blockscale.compat._engine_policy import ONLY_UNDER_RUN, SLOW_BLOCKS, in_place_of_triton
 from blockscale.compat._engine_report import Verdict
 from blockscale.compat._engine_weight import FP8_BLOCK
 from blockscale.compat._switches import switches
 from blockscale.compat.vllm._activations import gating_of
 from blockscale.compat.vllm._methods import (
-    TRITON_ROWS,
     ExpertsMethod,
     Fp8ExpertsMethod,
     GptOssExpertsMethod,
@@ -91,7 +90,7 @@ def _choose_for_fp8(layer: Any, stock: Any, scheme: Scheme) -> tuple[Any, Verdic
     if kernel != "TritonExperts" or parallel.dp_size > 1 or parallel.use_ep:
         why = f"blockscale is not known to be faster than {kernel} in this layout"
         return stock, Verdict("experts FP8", False, why)
-    why = "in place of {}, except between {} and {} rows an expert".format(kernel, *TRITON_ROWS)
+    why = in_place_of_triton(kernel, layer.moe_config.intermediate_size_per_partition)
     method = _named_like(stock, Fp8ExpertsMethod)(layer, stock, scheme, "fp8")
     return method, Verdict("experts FP8", True, why)
 

@@ -11,12 +11,10 @@ from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 
 import blockscale as bs
 from blockscale.compat._engine_experts import EngineExperts, Scheme
+from blockscale.compat._engine_policy import tritons_rows
 from blockscale.compat._engine_weight import FP8_BLOCK
 from blockscale.compat.vllm._activations import gating_of
 from blockscale.compat.vllm._modular import BlockscaleBatchedExperts, BlockscaleExperts
-
-# Between these numbers of rows for an expert, vLLM's Triton kernel is up to a fifth faster on FP8.
-TRITON_ROWS = (12, 96)
 
 
 class ExpertsMethod(FusedMoEMethodBase):
@@ -110,15 +108,17 @@ class Fp8ExpertsMethod(ExpertsMethod):
 
     def _tritons_tokens(self) -> range:
         least, most = (
-            rows * self.moe.num_experts // self.moe.experts_per_token for rows in TRITON_ROWS
+            rows * self.moe.num_experts // self.moe.experts_per_token
+            for rows in tritons_rows(self.moe.intermediate_size_per_partition)
         )
         return range(least + 1, most)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._stock.process_weights_after_loading(layer)
         super().process_weights_after_loading(layer)
-        triton = self._stock.moe_kernel.fused_experts
-        self.moe_kernel.fused_experts.reserve_workspace(triton, self._tritons_tokens().stop)
+        if tokens := self._tritons_tokens():
+            triton = self._stock.moe_kernel.fused_experts
+            self.moe_kernel.fused_experts.reserve_workspace(triton, tokens.stop)
 
     def apply(self, layer: Any, x: Tensor, *arguments: Any, **options: Any) -> Any:
         if len(x) in self._tritons_tokens() and not bs.get_options().batch_invariant:
