@@ -31,6 +31,8 @@ def test_routed_thin_layers(for_each_case):
         ids, options = None, {"first_expert": case.size(foreign)}
         if case.random() < 0.3:
             ids = case.indices(tokens * whole.router.top_k, count - 1).view(tokens, -1)
+        if count > experts + foreign:  # or hardly a token would come here
+            whole.router.bias[options["first_expert"] :][:experts] += 1
         hint, alignment = case.random() < 0.5, case.choice([8, 8, 8, 1])
 
         def call(x):
