@@ -49,8 +49,9 @@ def test_float_experts_in_a_state_dict_are_kept(case, assign):
     model, state = quantized(*case), STORED[case]["state"]
     assert len(expert_weights(model)) == 1
     model.load_state_dict(copy.deepcopy(state), assign=assign)  # which notes `assign` in it
-    # Releases of transformers differ in the type of the router's bias.
-    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, check_dtype=False)
+    own = model.state_dict()  # whose router has the type that this release of transformers gives it
+    expected = {name: value.to(own[name].dtype) for name, value in state.items()}
+    torch.testing.assert_close(own, expected, rtol=0, atol=0)
     assert_result(model, STORED[case]["y"])
 
 
@@ -104,6 +105,7 @@ def test_a_written_checkpoint_with_float_experts():
 @pytest.mark.parametrize("expert_format", bs.FORMATS)
 def test_from_pretrained_still_loads_nemotron_in_fp8(tmp_path, way, expert_format):
     pytest.importorskip("compressed_tensors")
+    pytest.importorskip("transformers", "5.27")  # 5.17 makes dense FP8 layers float32
     model = on_a_grid(small_model("nemotron_h", **WHOLE_BLOCKS)).bfloat16()
     expected, out = logits(model), tmp_path / "out"
     if way == "command":
