@@ -7,6 +7,7 @@ from tiny_models import rows
 import pytest
 import torch
 import transformers
+import vllm
 from torch.nn import functional
 from typer.testing import CliRunner
 from vllm.forward_context import set_forward_context
@@ -43,6 +44,12 @@ MODELS = {
         "backbone.layers.1.mixer",
     ),
 }
+FAILS_IN_VLLM_0_35 = pytest.mark.xfail(
+    vllm.__version__.startswith("0.35."),
+    reason="For experts without a gate, it looks up the scheme of a projection called None",
+    raises=ValueError,
+    strict=True,
+)
 
 
 def write(folder, name, *options, **changes):
@@ -81,7 +88,11 @@ def exact_result(checkpoint, layer, x, weights, ids):
     ("format", "expert_format"), [("nvfp4", "nvfp4"), ("mxfp4", "mxfp4"), ("fp8", "nvfp4")]
 )
 @pytest.mark.parametrize("name", MODELS)
-def test_the_experts_are_ours_and_have_the_written_values(tmp_path, name, format, expert_format):
+def test_the_experts_are_ours_and_have_the_written_values(
+    request, tmp_path, name, format, expert_format
+):
+    if name.startswith("nemotron") and format != expert_format:
+        request.applymarker(FAILS_IN_VLLM_0_35)
     options = ("--format", format, "--expert-format", expert_format, "--all-experts")
     out = write(tmp_path, name, *options)
     with worker(engine_config(out, language_model_only=True)) as config:
@@ -100,6 +111,7 @@ def test_the_experts_are_ours_and_have_the_written_values(tmp_path, name, format
     assert_close(got, exact)
 
 
+@FAILS_IN_VLLM_0_35
 def test_nemotrons_experts_that_are_left_in_floats_load(tmp_path):
     out = write(tmp_path, "nemotron", "--format", "fp8", "--expert-format", "nvfp4")
     with worker(engine_config(out)) as config:
@@ -114,7 +126,7 @@ def test_the_experts_alone_are_quantized(tmp_path, name):
     assert [what for what, who, _ in loaded_rows(out) if who == "blockscale"] == ["experts NVFP4"]
 
 
-@pytest.mark.parametrize("name", ["gemma4", "nemotron"])
+@pytest.mark.parametrize("name", ["gemma4", pytest.param("nemotron", marks=FAILS_IN_VLLM_0_35)])
 @pytest.mark.parametrize("size", [64, 128])
 def test_fp8_loads_with_and_without_whole_blocks(tmp_path, name, size):
     sizes = {"moe_intermediate_size": 128 + size, "head_dim": size, "global_head_dim": size}
