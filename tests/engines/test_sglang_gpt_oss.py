@@ -8,18 +8,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.multiprocessing
-from safetensors.torch import load_file
 from sglang.srt.arg_groups.model_overrides import gpt_oss as overrides
 from sglang.srt.distributed import tensor_model_parallel_all_reduce
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import get_moe_runner_backend
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from transformers import GptOssConfig
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 import blockscale as bs
 from checkpoints import assert_close
+from gpt_oss_weights import float_state, tensors
 from tiny_models import TINY_GPT_OSS, rows, write_gpt_oss
 
 
@@ -34,19 +33,9 @@ def _with_triton_kernels(monkeypatch):
     monkeypatch.setattr(overrides, "is_triton_kernels_available", lambda: True, raising=False)
 
 
-def tensors(folder):
-    for path in sorted(folder.glob("*.safetensors")):
-        yield from load_file(path).items()
-
-
 def transformers_experts(folder):
-    prefix = "model.layers.1.mlp.experts."
-    state = {name.removeprefix(prefix): t for name, t in tensors(folder) if prefix in name}
-    for name in ("gate_up_proj", "down_proj"):
-        blocks, scales = state.pop(f"{name}_blocks"), state.pop(f"{name}_scales")
-        state[name] = convert_moe_packed_tensors(blocks, scales)
     experts = GptOssExperts(GptOssConfig.from_pretrained(folder, experts_implementation="eager"))
-    experts.load_state_dict(state)
+    experts.load_state_dict(float_state(folder, "model.layers.1.mlp.experts."))
     return experts.double().requires_grad_(False)
 
 

@@ -10,15 +10,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.multiprocessing
-from safetensors.torch import load_file
 from transformers import GptOssConfig
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 
 import blockscale as bs
 from checkpoints import assert_close
+from gpt_oss_weights import float_state, tensors
 
 TOKENS = (9, 5)
 _TP, _DP = {"tensor_parallel_size": 2}, {"data_parallel_size": 2}
@@ -31,19 +30,9 @@ def folders(tmp_path_factory):
     return [write_gpt_oss(tmp_path_factory.mktemp("gpt-oss") / "model", seed) for seed in (0, 1)]
 
 
-def tensors(folder):
-    for path in sorted(folder.glob("*.safetensors")):
-        yield from load_file(path, str(DEVICE)).items()
-
-
 def transformers_mlp(folder):
-    prefix = "model.layers.1.mlp."
-    state = {name.removeprefix(prefix): t for name, t in tensors(folder) if prefix in name}
-    for name in ("experts.gate_up_proj", "experts.down_proj"):
-        blocks, scales = state.pop(f"{name}_blocks"), state.pop(f"{name}_scales")
-        state[name] = convert_moe_packed_tensors(blocks, scales)
     mlp = GptOssMLP(GptOssConfig.from_pretrained(folder, experts_implementation="eager"))
-    mlp.load_state_dict(state)
+    mlp.load_state_dict(float_state(folder, "model.layers.1.mlp.", DEVICE))
     return mlp.double().requires_grad_(False)
 
 
@@ -70,7 +59,7 @@ def check(config, model, folder, sender=0):
 
 def check_reload(config, model, folder, sender=0):
     before = [p.data_ptr() for p in model.model.layers[1].mlp.parameters()]
-    reload_weights(config, model, lambda: model.load_weights(tensors(folder)))
+    reload_weights(config, model, lambda: model.load_weights(tensors(folder, DEVICE)))
     assert [p.data_ptr() for p in model.model.layers[1].mlp.parameters()] == before
     check(config, model, folder, sender)
 

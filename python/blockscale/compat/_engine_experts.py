@@ -1,7 +1,7 @@
 """An engine's expert layer on `moe`. Both engines call its projections w13 and w2."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,11 @@ class Scheme:
     global_scale: str | None = None  # [E], or [E, 2] for gate and up
     divides: bool = False  # by the global scale
     bias: str = "bias"  # if the layer has any
+
+
+class Gating(NamedTuple):
+    activation: bs.Activation
+    gate_up: str | None  # the order of the first projection's rows, as for `pack`
 
 
 class EngineExperts:

@@ -8,7 +8,9 @@ memory, and between reloads the scales' parameter is an empty view of where they
 Packing FP8 would only copy it, so those parameters are used as they are.
 """
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +19,15 @@ from torch import Tensor
 import blockscale as bs
 
 FP8_BLOCK = (128, 128)  # which has the fastest kernel
+
+
+@contextlib.contextmanager
+def naming(layer: str) -> Iterator[None]:
+    """Says whose weight was refused."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"blockscale: {layer}: {error}") from None
 
 
 @dataclasses.dataclass(frozen=True)

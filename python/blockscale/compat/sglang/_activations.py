@@ -1,14 +1,9 @@
 """What SGLang's settings for the experts' activations mean, as its Triton runner reads them."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import blockscale as bs
-
-
-class Gating(NamedTuple):
-    activation: bs.Activation
-    gate_up: str | None  # the order of the first projection's rows, as for `pack`
-
+from blockscale.compat._engine_experts import Gating
 
 # By the name, and whether there is a gate. None of these takes a number from the layer.
 _FIXED = {

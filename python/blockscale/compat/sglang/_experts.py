@@ -6,7 +6,7 @@ from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from blockscale.compat._engine_experts import Scheme
+from blockscale.compat._engine_experts import Gating, Scheme
 from blockscale.compat._engine_policy import (
     ONLY_UNDER_RUN,
     SLOW_BLOCKS,
@@ -19,7 +19,7 @@ from blockscale.compat._engine_policy import (
 from blockscale.compat._engine_report import Verdict
 from blockscale.compat._engine_weight import FP8_BLOCK
 from blockscale.compat._switches import EXPERTS, switches
-from blockscale.compat.sglang._activations import Gating, gating_of
+from blockscale.compat.sglang._activations import gating_of
 from blockscale.compat.sglang._methods import (
     BLOCKS,
     ExpertsMethod,

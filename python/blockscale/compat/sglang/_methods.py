@@ -16,9 +16,8 @@ from sglang.srt.layers.moe.topk import TopKOutputChecker
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 
 import blockscale as bs
-from blockscale.compat._engine_experts import EngineExperts, Scheme
+from blockscale.compat._engine_experts import EngineExperts, Gating, Scheme
 from blockscale.compat._engine_policy import tritons_rows
-from blockscale.compat.sglang._activations import Gating
 from blockscale.compat.sglang._probes import experts_probe, packing, routed_scale
 
 BLOCKS = {"mxfp4": 32, "nvfp4": 16, "fp8": 128}

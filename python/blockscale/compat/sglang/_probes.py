@@ -16,6 +16,7 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 import blockscale as bs
 from blockscale.compat._engine_experts import EngineExperts
 from blockscale.compat._engine_probes import ExpertsSample, Probe, check_row_order, checking
+from blockscale.compat._engine_weight import naming
 
 
 @contextlib.contextmanager
@@ -41,10 +42,8 @@ def packing(layer: Any, make_probe: Callable[[], Probe]) -> Iterator[None]:
     if getattr(layer, "blockscale_check", None) == "due":
         with checking_here(what, name):
             probe = make_probe()
-    try:
+    with naming(name):
         yield
-    except ValueError as error:
-        raise ValueError(f"blockscale: {name}: {error}") from None
     if probe is not None:
         with checking_here(what, name):
             probe()

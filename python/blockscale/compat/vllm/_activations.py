@@ -1,14 +1,9 @@
 """What vLLM's names for the experts' activations mean."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import blockscale as bs
-
-
-class Gating(NamedTuple):
-    activation: bs.Activation
-    gate_up: str | None  # the order of the first projection's rows, as for `pack`
-
+from blockscale.compat._engine_experts import Gating
 
 # None of these takes a number from the layer.
 _FIXED = {

@@ -4,8 +4,6 @@ The method that vLLM chose creates, loads and prepares a layer. Ours is only the
 which is swapped in between loading and preparing, when all is known about the layer.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +21,7 @@ from blockscale.compat._engine_traced import (
     name_weight_only_layout,
     weight_only_linear,
 )
-from blockscale.compat._engine_weight import FP8_BLOCK, DenseScheme, EngineWeight
+from blockscale.compat._engine_weight import FP8_BLOCK, DenseScheme, EngineWeight, naming
 from blockscale.compat.vllm._policy import input_format_for, why_not_here, why_not_in_this_model
 
 # By the class that holds the kernel, and the class of the kernel's configuration.
@@ -50,14 +48,6 @@ _FORMATS = {
     "MxFp4LinearLayerConfig": "MXFP4",
     "NvFp4LinearLayerConfig": "NVFP4",
 }
-
-
-@contextlib.contextmanager
-def _naming(layer: Any) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"blockscale: {layer.prefix}: {error}") from None
 
 
 class DenseKernel(LinearKernel):
@@ -102,7 +92,7 @@ class BlockscaleMxfp8Kernel(DenseKernel):
         return bs.QTensor("fp8", layer.weight.data, layer.weight_scale.data, block=(1, 32))
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        with _naming(layer):
+        with naming(layer.prefix):
             self._layout = name_weight_only_layout(self.loaded(layer))
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -131,7 +121,7 @@ class BlockscaleFp4Kernel(DenseKernel):
         return bs.QTensor(self._scheme.format, codes, scales, self._scheme.row_scales(layer))
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        with _naming(layer):
+        with naming(layer.prefix):
             self._weight.pack(layer, self._row_scales)
         self._row_scales = None
         self._layout = name_layout(self._weight.packed(layer))

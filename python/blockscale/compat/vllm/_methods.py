@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 import blockscale as bs
 from blockscale.compat._engine_experts import EngineExperts, Scheme
 from blockscale.compat._engine_policy import tritons_rows
-from blockscale.compat._engine_weight import FP8_BLOCK
+from blockscale.compat._engine_weight import FP8_BLOCK, naming
 from blockscale.compat.vllm._activations import gating_of
 from blockscale.compat.vllm._modular import BlockscaleBatchedExperts, BlockscaleExperts
 
@@ -50,10 +50,8 @@ class ExpertsMethod(FusedMoEMethodBase):
         return FusedMoEQuantConfig.make()
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        try:
+        with naming(layer.layer_name):
             self.experts.pack(layer)
-        except ValueError as error:
-            raise ValueError(f"blockscale: {layer.layer_name}: {error}") from None
         for name, parameter in layer.named_parameters(recurse=False):
             if re.fullmatch(r"w\d+_input_\w*scale", name):
                 parameter.retired = True  # so that load balancing leaves it alone
