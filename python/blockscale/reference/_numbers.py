@@ -10,16 +10,21 @@ E4M3 = [(b % 8 + 8 * (b >= 8)) * 2.0 ** (max(b // 8, 1) - 10) for b in range(127
 E8M0 = [2.0 ** (b - 127) for b in range(255)] + [math.nan]
 
 
+def _table(values: list[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Made on a GPU directly, it would wait for all the work there."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
 def decode(codes: Tensor, magnitudes: list[float]) -> Tensor:
     """Codes to float64. The bit above the table's index is the sign."""
     values = magnitudes + [-magnitude for magnitude in magnitudes]
-    return torch.tensor(values, dtype=torch.float64, device=codes.device)[codes.int()]
+    return _table(values, torch.float64, codes.device)[codes.int()]
 
 
 def encode(values: Tensor, magnitudes: list[float]) -> Tensor:
     """Floats to the nearest code, ties to the even one, saturating."""
     finite = [magnitude for magnitude in magnitudes if not math.isnan(magnitude)]
-    table = torch.tensor(finite, dtype=torch.float32, device=values.device)
+    table = _table(finite, torch.float32, values.device)
     midpoints = (table[:-1] + table[1:]) / 2
     size = values.abs().contiguous()
     down = torch.bucketize(size, midpoints, out_int32=True)
