@@ -227,6 +227,29 @@ def test_dense_bf16(auto_device, dtype):
     assert_equal(d.double(), 2 * a.double() @ b.double().T)
 
 
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_bf16_by_columns_with_alpha(auto_device, is_invariant):
+    a, b = (fp8(rows, 64, device=auto_device).data.bfloat16() for rows in (5, 24))
+    d = result(5, 24, device=auto_device, dtype=torch.float32)
+    with bs.options(batch_invariant=is_invariant):
+        deep_gemm.bf16_gemm_tt(a.T.contiguous(), b, d, alpha=0.5)
+        assert_equal(d.double(), 0.5 * a.double() @ b.double().T)
+        deep_gemm.bf16_gemm_tn(a.T.contiguous(), b.T.contiguous(), d, d, alpha=-2.0)
+    assert_equal(d.double(), -1.5 * a.double() @ b.double().T)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_dense_adds_c(device, dtype):
+    a, b = fp8(5, 256, device=device), fp8(24, 256, device=device)
+    product = result(5, 24, device=device, dtype=torch.float32)
+    deep_gemm.fp8_gemm_nt(pair(a), pair(b), product, recipe=(1, 1, 128))
+    assert_product(product, a, b)
+    c = randn(5, 24, device=device).to(dtype)
+    d = c.clone()
+    deep_gemm.fp8_gemm_nt(pair(a), pair(b), d, d, recipe=(1, 1, 128))
+    assert_equal(d, (product + c).to(dtype))
+
+
 def test_grouped_bf16(auto_device):
     a, b = (fp8(*shape, 64, device=auto_device).data.bfloat16() for shape in ((390,), (3, 24)))
     layout = torch.tensor([2] * 9 + [-1] * 247 + [0] * 134, dtype=torch.int32, device=auto_device)
@@ -252,7 +275,7 @@ FP4 = torch.zeros(1, 128, 64, dtype=torch.int8), torch.ones(1, 128, 4)
 @pytest.mark.parametrize(
     ("name", "arguments", "options", "message"),
     [
-        ("fp8_gemm_nt", (A, B, D, D), {}, "adding c"),
+        ("fp8_einsum", ("bhr,hdr->bhd", A, B, D, D), {}, "adding c"),
         ("fp8_gemm_nt", ((A[0], A[1].int()), B, D), {}, "packed scales for a"),
         ("fp8_gemm_nt", (A, B, D), {"recipe": (1, 64, 64)}, r"blocks of \(1, 64\)"),
         ("fp8_einsum", ("bhd,hdr->bhr", A, B, D), {}, "'bhd,hdr->bhr'"),
@@ -263,7 +286,6 @@ FP4 = torch.zeros(1, 128, 64, dtype=torch.int8), torch.ones(1, 128, 4)
             {"recipe_a": (1, 128), "recipe_b": (1, 32)},
             "FP4 for b",
         ),
-        ("bf16_gemm_nt", (X, X, D), {"alpha": 2.0}, "alpha"),
         (
             "fp8_m_grouped_gemm_nt_masked",
             (A, B, D, IDS, 1),
@@ -287,6 +309,8 @@ def test_what_is_not_offered_says_so(name, arguments, options, message):
         ("fp8_gemm_nt", (A, (B[0].T, B[1]), D), "b must have K contiguous"),
         ("fp8_gemm_nt", (A, B, D, None, None, (1, 128)), "both recipe_a and recipe_b"),
         ("fp8_gemm_nt", (A, B, D[:3]), r"must have shape \[4, 128\]"),
+        ("fp8_gemm_nt", (A, B, D[:3], D[:3]), r"d must have shape \[4, 128\]"),
+        ("fp8_gemm_nt", (A, B, D, D[:1]), r"c must have shape \[4, 128\]"),
         ("bf16_gemm_nt", (X, X, D), r"d must have shape \[4, 4\]"),
         ("bf16_gemm_nn", (X, X, D), "a must have the K"),
         ("tf32_hc_prenorm_gemm", (X, X.float(), None, SQUARES), "d must be a tensor"),

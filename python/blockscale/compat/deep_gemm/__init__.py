@@ -6,6 +6,8 @@ from blockscale.compat.deep_gemm import utils
 from blockscale.compat.deep_gemm._bf16 import (
     bf16_gemm_nn,
     bf16_gemm_nt,
+    bf16_gemm_tn,
+    bf16_gemm_tt,
     m_grouped_bf16_gemm_nn_contiguous,
     m_grouped_bf16_gemm_nt_contiguous,
     m_grouped_bf16_gemm_nt_masked,
@@ -56,6 +58,8 @@ __all__ = [
     "align",
     "bf16_gemm_nn",
     "bf16_gemm_nt",
+    "bf16_gemm_tn",
+    "bf16_gemm_tt",
     "ceil_div",
     "ceil_to_ue8m0",
     "fp8_einsum",

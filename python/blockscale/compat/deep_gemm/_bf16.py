@@ -5,10 +5,8 @@ from torch import Tensor
 
 import blockscale as bs
 from blockscale.checks import bad, check_fits, check_tensor
-from blockscale.compat.deep_gemm._runtime import INDEX_TYPES, not_offered, unless_only_compiling
+from blockscale.compat.deep_gemm._runtime import INDEX_TYPES, RESULT_TYPES, unless_only_compiling
 from blockscale.compat.deep_gemm.utils.layout import get_mk_alignment_for_contiguous_layout
-
-_RESULT_TYPES = (torch.bfloat16, torch.float32)
 
 
 def _check(operation: str, a: Tensor, b: Tensor, dimensions: tuple[int, int]) -> None:
@@ -39,25 +37,25 @@ def _invariant_operands(a: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
 def _dense(
     operation: str, a: Tensor, columns: Tensor, d: Tensor, c: Tensor | None, alpha: float | None
 ) -> None:
-    if alpha is not None:
-        raise not_offered(operation, "alpha")
-    _check_product(operation, a, columns, d, _RESULT_TYPES)
+    _check_product(operation, a, columns, d, RESULT_TYPES)
     if c is not None:
         check_fits(operation, "c", c, d.shape, d.device, (d.dtype,))
+    is_plain = c is None and alpha is None
     if bs.get_options().batch_invariant:
         operands = _invariant_operands(a, columns)
-        if c is None and d.is_contiguous():
+        if is_plain and d.is_contiguous():
             bs.linear(*operands, out=d)
-        else:
-            product = bs.linear(*operands, out_dtype=torch.float32)
-            d.copy_(product if c is None else product + c)
-        return
-    if d.dtype == torch.bfloat16 and c is None:
+            return
+        product = bs.linear(*operands, out_dtype=torch.float32)
+    elif is_plain and d.dtype == torch.bfloat16:
         torch.mm(a, columns, out=d)
         return
-    product = (
-        torch.mm(a, columns, out_dtype=torch.float32) if a.is_cuda else a.float() @ columns.float()
-    )
+    elif a.is_cuda:
+        product = torch.mm(a, columns, out_dtype=torch.float32)
+    else:
+        product = a.float() @ columns.float()
+    if alpha is not None:
+        product *= alpha
     d.copy_(product if c is None else product + c)
 
 
@@ -85,6 +83,32 @@ def bf16_gemm_nn(
 ) -> None:
     _check("bf16_gemm_nn", a, b, (2, 2))
     _dense("bf16_gemm_nn", a, b, d, c, alpha)
+
+
+@unless_only_compiling
+def bf16_gemm_tn(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    c: Tensor | None = None,
+    compiled_dims: str = "mn",
+    alpha: float | None = None,
+) -> None:
+    _check("bf16_gemm_tn", a, b, (2, 2))
+    _dense("bf16_gemm_tn", a.mT, b, d, c, alpha)
+
+
+@unless_only_compiling
+def bf16_gemm_tt(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    c: Tensor | None = None,
+    compiled_dims: str = "mn",
+    alpha: float | None = None,
+) -> None:
+    _check("bf16_gemm_tt", a, b, (2, 2))
+    _dense("bf16_gemm_tt", a.mT, b.mT, d, c, alpha)
 
 
 def _run_experts(layout: Tensor, is_psum: bool, starts: Tensor, experts: int) -> Tensor:

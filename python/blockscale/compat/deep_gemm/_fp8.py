@@ -17,8 +17,8 @@ from blockscale import (
     masked_linear,
     padded_linear,
 )
-from blockscale.checks import bad
-from blockscale.compat.deep_gemm._runtime import not_offered, unless_only_compiling
+from blockscale.checks import bad, check_fits
+from blockscale.compat.deep_gemm._runtime import RESULT_TYPES, not_offered, unless_only_compiling
 
 Pair = Sequence[Tensor]
 Recipe = Sequence[int] | None
@@ -56,11 +56,7 @@ def _operand(operation: str, name: str, pair: Pair, block: tuple[int, ...]) -> Q
     return operand
 
 
-def _operands(
-    operation: str, a: Pair, b: Pair, c: Tensor | None, *recipes: Recipe
-) -> tuple[QTensor, QTensor]:
-    if c is not None:
-        raise not_offered(operation, "adding c")
+def _operands(operation: str, a: Pair, b: Pair, *recipes: Recipe) -> tuple[QTensor, QTensor]:
     of_a, of_b = _blocks(operation, *recipes)
     return _operand(operation, "a", a, of_a), _operand(operation, "b", b, of_b)
 
@@ -78,8 +74,14 @@ def fp8_gemm_nt(
     disable_ue8m0_cast: bool = False,
     alpha: float | None = None,
 ) -> None:
-    operands = _operands("fp8_gemm_nt", a, b, c, recipe, recipe_a, recipe_b)
-    linear(*operands, alpha=1.0 if alpha is None else alpha, out=d)
+    name, alpha = "fp8_gemm_nt", 1.0 if alpha is None else alpha
+    x, w = _operands(name, a, b, recipe, recipe_a, recipe_b)
+    if c is None:
+        linear(x, w, alpha=alpha, out=d)
+        return
+    check_fits(name, "d", d, (*x.shape[:-1], len(w)), x.device, RESULT_TYPES)
+    check_fits(name, "c", c, d.shape, d.device, (d.dtype,))
+    torch.add(linear(x, w, alpha=alpha, out_dtype=torch.float32), c, out=d)
 
 
 @unless_only_compiling
@@ -98,7 +100,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     expected_m_for_psum_layout: int | None = None,
 ) -> None:
     """DeepGEMM's tests count on zeros in the tails of an indexed layout, whatever the option."""
-    operands = _operands("m_grouped_fp8_gemm_nt_contiguous", a, b, None, recipe, recipe_a, recipe_b)
+    operands = _operands("m_grouped_fp8_gemm_nt_contiguous", a, b, recipe, recipe_a, recipe_b)
     if use_psum_layout:
         padded_linear(
             *operands, grouped_layout, zeros="tails" if ensure_zero_padding else None, out=d
@@ -129,7 +131,7 @@ def m_grouped_fp8_gemm_nt_masked(
     name = "m_grouped_fp8_gemm_nt_masked"
     if enable_overlap or signal is not None:
         raise not_offered(name, "signals for overlapping with communication (enable_overlap)")
-    operands = _operands(name, a, b, None, recipe, recipe_a, recipe_b)
+    operands = _operands(name, a, b, recipe, recipe_a, recipe_b)
     masked_linear(*operands, masked_m, expected_rows=expected_m, out=d)
 
 
@@ -147,4 +149,6 @@ def fp8_einsum(
         raise not_offered("fp8_einsum", f"{expr!r}, only 'bhr,hdr->bhd'")
     if use_128x4_sfd_layout or isinstance(d, tuple):
         raise not_offered("fp8_einsum", "a quantized result")
-    batched_linear(*_operands("fp8_einsum", a, b, c, recipe, None, None), out=d)
+    if c is not None:
+        raise not_offered("fp8_einsum", "adding c")
+    batched_linear(*_operands("fp8_einsum", a, b, recipe, None, None), out=d)

@@ -12,6 +12,7 @@ from blockscale.checks import check_count
 _Arguments = ParamSpec("_Arguments")
 
 INDEX_TYPES = (torch.int32, torch.int64)
+RESULT_TYPES = (torch.bfloat16, torch.float32)
 
 _compile_mode = 0
 
