@@ -2,7 +2,7 @@
 
 Import it before vLLM. Tensors stay on the CPU, where only our kernels and the two of vLLM's that
 are written out below can run. With a real GPU, only the collectives are replaced.
-PRETENDED_GPU names another card.
+PRETENDED_GPU names another card. A real GPU then passes for it, and runs our portable kernels.
 """
 
 import ctypes
@@ -88,6 +88,16 @@ def _pretend():
     torch.library.impl("_C::silu_and_mul_with_clamp", "cpu", _swiglu)
 
 
+def _disguise(card):
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    capability = DeviceCapability(*_CARDS[card][0])
+    type(current_platform).get_device_capability = lambda *_, **__: capability
+    if capability.major < 9:
+        bs.set_options(backend="portable")
+
+
 def _share_one_device():
     from vllm.platforms import current_platform
 
@@ -99,4 +109,6 @@ def _share_one_device():
 
 if IS_PRETENDED:
     _pretend()
+elif "PRETENDED_GPU" in os.environ:
+    _disguise(os.environ["PRETENDED_GPU"])
 _share_one_device()

@@ -6,10 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU is not taken for another")
 @pytest.mark.parametrize("card", ["A100", "RTX 4090"])
 def test_fp4_and_v4_are_ours_on_older_cards(card):
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("ampere_cases.py")]
