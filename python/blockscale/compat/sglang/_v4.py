@@ -54,23 +54,25 @@ def _why_not_wanted() -> str | None:
     return why_not_hopper() if switches().v4 == "layer" else f"{V4} is {switches().v4}"
 
 
-def _take(part: _Part, model: Any, holder: Any) -> str | None:
+def _check_hooks(part: _Part) -> None:
     try:
         check_hooks(part.hooks)
     except RuntimeError as error:
         raise RuntimeError(
             f"blockscale: {error}; set {V4}=kernels, to leave V4's {part.what} with SGLang"
         ) from error
-    why: str | None = part.module().take(holder, model)
-    return why
 
 
 def take_v4(model: Any) -> None:
     """Before the load."""
     is_deterministic = get_exec().deterministic.enable_deterministic_inference
+    unwanted = _why_not_wanted()
     for part in _PARTS:
-        for _, holder in part.holders(model):
-            why = _why_not_wanted() or _take(part, model, holder)
+        holders = [holder for _, holder in part.holders(model)]
+        if holders and not unwanted:
+            _check_hooks(part)
+        for holder in holders:
+            why = unwanted or part.module().take(holder, model)
             if why and is_deterministic and part is _ATTENTION:
                 raise ValueError(
                     f"blockscale: DeepSeek-V4 is deterministic only with our attention, but {why}"
