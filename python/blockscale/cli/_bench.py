@@ -66,8 +66,11 @@ def _choose_peers(
     if names and not is_asked:
         _say(console, f"Add --peers to time {', '.join(names)} too. Some must compile first.")
     elif is_asked and not names:
-        hint = "They need a Hopper GPU, and `pip install blockscale[bench]`; FlashMLA needs vLLM."
-        _say(console, f"No peer of these cases can run here. {hint}")
+        _say(
+            console,
+            "No peer of these cases can run here. They need a Hopper GPU, and "
+            "`pip install humming-kernels sgl-deep-gemm`; FlashMLA needs vLLM.",
+        )
     return names if is_asked else []
 
 
@@ -205,7 +208,11 @@ def bench(
     cases = _runner.select([name for name in names if name != _STEP], model, target, *filters)
     steps = _step.select(target, *filters) if _STEP in names else []
     if not cases and not steps:
-        raise typer.BadParameter("no case matches", param_hint="--tokens or --variant")
+        has_no_such_step = _STEP in names and not _step.select(target, variant=variant)
+        why = "; steps are whole, rank or tiny, and the first two need a Hopper GPU"
+        raise typer.BadParameter(
+            "no case matches" + why * has_no_such_step, param_hint="--tokens or --variant"
+        )
 
     description = describe_device(target)
     console = Console(highlight=False)

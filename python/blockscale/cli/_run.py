@@ -7,6 +7,7 @@ from typing import Annotated
 import torch
 import typer
 
+import blockscale as bs
 from blockscale import compat
 from blockscale.compat._switches import UNDER_RUN
 
@@ -37,6 +38,12 @@ def run(
     command: Annotated[list[str], typer.Argument(help="A program and its arguments.")],
 ) -> None:
     """Run a command such as `vllm serve`, and all that it starts, on blockscale's kernels."""
+    if torch.cuda.device_count() and not bs.build_info().has_cuda:
+        typer.echo(
+            "blockscale run: warning: this build has no CUDA kernels, so any call on the GPU will "
+            "fail. Install it again with nvcc 12.8 or later on the PATH.",
+            err=True,
+        )
     try:
         os.execvpe(command[0], command, environment())
     except OSError as error:

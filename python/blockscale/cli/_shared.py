@@ -65,6 +65,8 @@ def check_writable(name: str, path: Path | None) -> None:
 def choose_device(name: str | None) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     name = name or ("cuda" if gpus else "cpu")
+    if name.startswith("cuda") and not gpus:
+        raise typer.BadParameter("PyTorch sees no GPU", param_hint="--device")
     check_choice("--device", name, ["cpu", "cuda", *gpus] if gpus else ["cpu"])
     if name != "cpu" and not bs.build_info().has_cuda:
         raise typer.BadParameter(

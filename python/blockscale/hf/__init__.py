@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import re
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -84,5 +85,6 @@ def _require_transformers() -> None:
         found = "none"
     if tuple(map(int, re.findall(r"\d+", found)[:2])) < _OLDEST_TRANSFORMERS:
         raise ImportError(
-            f"this needs transformers 5.17 or later, found {found}: pip install 'blockscale[hf]'"
+            f"this needs transformers 5.17 or later, found {found}: "
+            f"{sys.executable} -m pip install accelerate 'transformers>=5.17'"
         )

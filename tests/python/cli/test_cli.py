@@ -1,5 +1,7 @@
 import dataclasses
+import importlib.metadata
 import json
+import sys
 
 import pytest
 import torch
@@ -82,3 +84,23 @@ def test_bench_refuses_a_bad_argument_before_it_runs(bench, arguments):
     result = bench(*arguments)
     assert result.exit_code == 2
     assert "Invalid value" in result.output
+
+
+def test_asking_for_a_gpu_says_that_there_is_none(bench, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    result = bench("--device=cuda")
+    assert result.exit_code == 2
+    assert "PyTorch sees no GPU" in result.output
+
+
+def test_a_large_step_says_what_it_needs(bench):
+    assert "Hopper" in bench("step", "--variant=whole", "--device=cpu").output
+    assert "Hopper" not in bench("step", "--tokens=3", "--device=cpu").output
+
+
+def test_the_advice_for_transformers_names_the_packages_and_this_python(monkeypatch):
+    """The package that ./dev links has no extras, so naming one would install nothing."""
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "4.57.0")
+    result = CliRunner().invoke(app, ["eval", "model", "--device=cpu"])
+    assert result.exit_code == 1
+    assert f"{sys.executable} -m pip install accelerate 'transformers>=5.17'" in result.output

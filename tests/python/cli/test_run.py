@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
+import blockscale as bs
+from blockscale.cli import app
 from blockscale.cli._run import environment
 from blockscale.compat import deep_gemm
 from support import ROOT
@@ -94,6 +97,18 @@ def test_a_missing_program_is_named(python):
     result = python("-m", "blockscale", "run", "no-such-server")
     assert result.returncode == 127
     assert "cannot run no-such-server" in result.stderr
+
+
+@pytest.mark.parametrize(("gpus", "has_cuda"), [(1, False), (1, True), (0, False)])
+def test_a_build_that_cannot_use_the_gpu_is_told_at_the_start(monkeypatch, gpus, has_cuda):
+    started = []
+    monkeypatch.setattr(os, "execvpe", lambda program, *_: started.append(program))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(bs, "build_info", lambda: bs.BuildInfo(has_cuda, "portable"))
+    result = CliRunner().invoke(app, ["run", "server"])
+    assert started == ["server"]
+    assert ("no CUDA kernels" in result.output) == (gpus > 0 and not has_cuda)
 
 
 def test_the_manual_lists_every_name_as_offered_or_not():
