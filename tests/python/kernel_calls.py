@@ -181,7 +181,7 @@ def add_experts():
         for breadth, counts in widths.items():
             arguments = checks.masked_moe, *formats, counts
             add(f"experts-{kind}-{breadth}", *arguments, under={"num_sms": 4})
-        add(f"experts-{kind}-split", checks.moe, *formats, 3, hidden=1056)
+        add(f"experts-{kind}-split", checks.moe, *formats, 9, hidden=1056)
     arguments = checks.moe, *KINDS["mxfp4-coarse"], 1024
     add("experts-picking", *arguments, top_k=8, all_experts=19, under={"num_sms": 2})
     # Without a gate, the first product's stores have another shape.
@@ -199,15 +199,16 @@ def add_experts():
 
 
 def add_shared_experts():
-    def call(name, routed, shared, x_type, tokens, **options):
+    def call(name, routed, shared, x_type, tokens, under=None, **options):
         arguments = KINDS[routed][0], KINDS[shared][0], x_type, tokens
-        add(f"shared-{name}", shared_expert.kernel_call, *arguments, **options)
+        add(f"shared-{name}", shared_expert.kernel_call, *arguments, **options, under=under)
 
     for x_type in (BF16, FP16, "fp8"):
         call(f"gathered-{X_NAMES[x_type]}", "mxfp4-fp8", "fp8", x_type, 9)
         call(f"staged-{X_NAMES[x_type]}", "nvfp4", "fp8", x_type, 9, biases=True)
     call("sorted", "mxfp4-fp8", "mxfp4-fp8", BF16, 33, top_k=64)
     call("unfused", "fp8-bf16", "nvfp4", BF16, 9)
+    call("combining", "mxfp4-fp8", "fp8", BF16, 500, {"num_sms": 1})
 
 
 def add_thin_experts():

@@ -6,6 +6,7 @@
 
 #include "core/gemm/slab_layout.h"
 #include "cuda/gemm/inputs.h"
+#include "cuda/gemm/padding.h"
 #include "cuda/gemm/slow_path.h"
 #include "cuda/gemm/sm80/general.h"
 #include "cuda/gemm/sm80/packed.h"
@@ -94,10 +95,21 @@ void find_row_factors(const View& weight, const Steps& steps, Epilogue& epilogue
   epilogue.weight_scale_step = steps.global_scale;
 }
 
+std::optional<plan::LinearShape> hopper_shape(const Stream& stream, const Options& options,
+                                              const Gemm& gemm, bool follows_small_kernel) {
+  std::optional<plan::LinearShape> shape =
+      uses_hopper_kernels(stream, options) ? sm90::tuned_shape(gemm) : std::nullopt;
+  if (!shape) return shape;
+  shape->batch_invariant = options.batch_invariant;
+  shape->follows_small_kernel = follows_small_kernel;
+  shape->max_blocks = options.num_sms < stream.info().sms ? options.num_sms : 0;
+  return shape;
+}
+
 void multiply(const Stream& stream, const Target& target, Gemm gemm, bool follows_small_kernel) {
   const Options& options = target.options;
   std::optional<plan::LinearShape> shape =
-      uses_hopper_kernels(stream, options) ? sm90::tuned_shape(gemm) : std::nullopt;
+      hopper_shape(stream, options, gemm, follows_small_kernel);
   if (!shape) {
     if (sm80::suits_packed_kernel(gemm)) {
       sm80::packed_linear(stream, options, gemm);
@@ -109,9 +121,6 @@ void multiply(const Stream& stream, const Target& target, Gemm gemm, bool follow
     }
     return;
   }
-  shape->batch_invariant = options.batch_invariant;
-  shape->follows_small_kernel = follows_small_kernel;
-  shape->max_blocks = options.num_sms < stream.info().sms ? options.num_sms : 0;
   const int64_t columns = shape->columns;
   const bool is_in_parts = gemm.needs_parts() && !plan::has_fp8_input(shape->pairing);
   const int64_t part = is_in_parts ? plan::float32_part_columns(columns) : columns;
@@ -128,7 +137,7 @@ void multiply(const Stream& stream, const Target& target, Gemm gemm, bool follow
 }
 
 // `gemm` has its x already.
-void multiply(const Stream& stream, const Target& target, const LinearProblem& problem, Gemm gemm) {
+Gemm completed(Gemm gemm, const LinearProblem& problem) {
   gemm.weight = problem.weight;
   gemm.weight_steps = problem.weight_steps;
   gemm.groups = problem.groups;
@@ -137,8 +146,13 @@ void multiply(const Stream& stream, const Target& target, const LinearProblem& p
   std::visit(
       [&](const auto& weight) { find_row_factors(weight, problem.weight_steps, gemm.epilogue); },
       problem.weight);
+  return gemm;
+}
+
+void multiply(const Stream& stream, const Target& target, const LinearProblem& problem,
+              const Gemm& gemm) {
   // An FP8 x most likely comes straight from a quantizer.
-  multiply(stream, target, gemm,
+  multiply(stream, target, completed(gemm, problem),
            preparation(problem) != Preparation::kNone ||
                std::holds_alternative<Fp8View>(problem.x) ||
                problem.groups.kind == Grouping::kOffsets);
@@ -188,6 +202,16 @@ void run(const Target& target, const LinearProblem& problem) { run_alone(target,
 void run(const Target& target, const ZeroPaddedProblem& problem) {
   run_alone(target, problem.product, true);
   zero_padding(Stream(target.context), problem);
+}
+
+bool try_combining(const Target& target, const LinearProblem& product, const RoutedTerms& terms) {
+  const auto* x = std::get_if<Fp8View>(&product.x);
+  if (x == nullptr) return false;
+  const Stream stream(target.context);
+  Gemm gemm = completed({}, product);
+  gemm.x = *x;
+  const std::optional<plan::LinearShape> shape = hopper_shape(stream, target.options, gemm, true);
+  return shape && sm90::try_combining(stream, gemm, *shape, terms);
 }
 
 void run(const Target& target, const SharedInputProblem& problem) {

@@ -2,7 +2,8 @@
 //
 // Each of the shared expert's steps is launched after the routed experts' own, and its products run
 // beside theirs. The routed first product still stands between the gather and every kernel that
-// reads the plan ahead.
+// reads the plan ahead. With many tokens, the shared expert's second product is also the combine.
+#include "core/moe/combining.h"
 #include "core/moe/routing.h"
 #include "cuda/moe/sm90/experts.h"
 #include "cuda/moe/sm90/thin.h"
@@ -105,7 +106,20 @@ class Chunk {
     stage_shared_hidden(stream_, problem_, *shared_, joint, is_fused);
   }
 
+  bool combines_in_shared_product() const {
+    const RowSource& source = problem_.source;
+    if (!shared_ || source.experts == 0 || source.top_k() == 0 ||
+        problem_.experts.down.bias.data != nullptr)
+      return false;
+    MutableMatrixView out = problem_.out;
+    out.rows = source.tokens;
+    return try_combining(target_, staged_product(shared_->expert.down.weight, shared_->h, out),
+                         {read_only(buffers_.results), buffers_.plan.places, source.routing.weights,
+                          source.routing.scale});
+  }
+
   void finish(bool is_fused = false) const {
+    if (combines_in_shared_product()) return;
     if (shared_) multiply_shared(shared_->down(), is_fused);
     combine(stream_, problem_, buffers_, shared_ ? read_only(shared_->results) : MatrixView{});
   }

@@ -153,6 +153,17 @@ __device__ __forceinline__ uint64_t l2_policy(Eviction eviction) {
   return policy;
 }
 
+__device__ __forceinline__ uint4 stream_or_zero(bool condition, const void* address,
+                                                uint64_t policy) {
+  uint4 four = {};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %4, 0;"
+      "@p ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%5], %6; }"
+      : "+r"(four.x), "+r"(four.y), "+r"(four.z), "+r"(four.w)
+      : "r"(int{condition}), "l"(address), "l"(policy));
+  return four;
+}
+
 __device__ __forceinline__ void load_box(void* destination, const CUtensorMap& map,
                                          const int (&corner)[3], uint64_t* barrier,
                                          uint64_t policy) {

@@ -31,9 +31,10 @@ __device__ __forceinline__ void clear(typename C::Sums& sums) {
   for (int i = 0; i < C::kSlabs * C::kWidth / 2; ++i) sums[i % C::kSlabs][i / C::kSlabs] = 0;
 }
 
-template <class C>
+template <class C, class Hooks>
 __device__ __forceinline__ void consume_token_slabs(const GemmParams& params,
-                                                    SharedStorage<C>& shared, Consumer me) {
+                                                    SharedStorage<C>& shared, Consumer me,
+                                                    const Hooks& hooks) {
   RingPosition<C::kStages> position;
   ScaleReader<C> scales(shared);
   TokenSlabEpilogue<C> epilogue(params, shared, me);
@@ -44,7 +45,7 @@ __device__ __forceinline__ void consume_token_slabs(const GemmParams& params,
     clear<C>(sums);
     multiply_token_slabs(shared, me, turns, work.row, params.schedule.stages, position, scales,
                          sums);
-    epilogue.run(work, scales, sums);
+    epilogue.run(work, scales, sums, hooks);
     return true;
   });
   turns.end();
@@ -129,8 +130,9 @@ __device__ __forceinline__ void initialize(const GemmParams& params, SharedStora
     shared.scale_ring.initialize(C::kScaleWarps * kWarpThreads, kConsumers);
 }
 
-template <class C>
-__global__ void __maxnreg__(C::kRegisters) gemm_kernel(const __grid_constant__ GemmParams params) {
+// make_hooks(the block's storage, a consumer warp) gives something like NoHooks, under token slabs.
+template <class C, class MakeHooks>
+__device__ __forceinline__ void run_block(const GemmParams& params, MakeHooks make_hooks) {
   extern __shared__ __align__(shared_tile::kAlignment) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
   static_assert(sizeof shared <= (228 / C::kBlocksPerSm - 1) * 1024);
@@ -154,12 +156,17 @@ __global__ void __maxnreg__(C::kRegisters) gemm_kernel(const __grid_constant__ G
     if constexpr (C::kMovesRegisters) grow_registers<C::kConsumerRegisters>();
     const Consumer me{warp, warp / 4, static_cast<int>(threadIdx.x % kWarpgroupThreads)};
     if constexpr (C::kHasTokenSlabs) {
-      consume_token_slabs(params, shared, me);
+      consume_token_slabs(params, shared, me, make_hooks(shared, warp));
     } else {
       consume_weight_slabs(params, shared, me);
     }
     if (blockIdx.y == 0) wait_for_prior_kernel();  // if it joined that one
   }
+}
+
+template <class C>
+__global__ void __maxnreg__(C::kRegisters) gemm_kernel(const __grid_constant__ GemmParams params) {
+  run_block<C>(params, [](SharedStorage<C>&, int) { return NoHooks{}; });
 }
 
 template <class C>

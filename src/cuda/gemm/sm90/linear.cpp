@@ -135,6 +135,34 @@ void describe_weights(const Gemm& gemm, Pairing pairing, const plan::Tile& tile,
   }
 }
 
+GemmParams make_params(const Gemm& gemm, Pairing pairing, const plan::LinearPlan& plan) {
+  const plan::Tile& tile = plan::tiles(pairing)[plan.tile];
+  GemmParams params{.epilogue = gemm.epilogue,
+                    .groups = gemm.groups,
+                    .schedule = plan.schedule,
+                    .exchange = {tile.warps(), plan.schedule.split},
+                    .staged = plan.staged,
+                    .reads_weights_once = plan.token_tiles == 1,
+                    .streaming_tokens = streaming_tokens(gemm, pairing, plan),
+                    .prefetch_stages = gemm.overlap.joins_prior ? 0 : plan.prefetch_stages,
+                    .joins_prior = gemm.overlap.joins_prior,
+                    .leads_next = gemm.overlap.leads_next,
+                    .most_tiles = static_cast<int>(
+                        most_token_tiles(gemm.groups, plan.schedule.tiling.tile_tokens) *
+                        plan.schedule.tiling.row_tiles)};
+  const bool is_memory_bound = gemm.groups.kind != Grouping::kBatched && params.reads_weights_once;
+  const Fetch fetch =
+      tile.form == plan::Form::kTokenSlabs && !is_memory_bound ? Fetch::kOneLine : Fetch::kTwoLines;
+  describe_x(gemm, fetch, params);
+  describe_weights(gemm, pairing, tile, fetch, params);
+  if (plan.staged) {
+    const bool by_warps = tile.form == plan::Form::kTokenSlabs;
+    params.out = matrix_map(out_stack(gemm), by_warps ? 16 : plan.schedule.tiling.tile_tokens);
+    params.out_stacked = gemm.groups.is_stacked() ? 1 : 0;
+  }
+  return params;
+}
+
 }  // namespace
 
 const plan::DeviceFacts& device_facts(const Stream& stream) {
@@ -166,35 +194,29 @@ std::optional<plan::LinearShape> tuned_shape(const Gemm& gemm) {
 }
 
 void linear(const Stream& stream, const Gemm& gemm, Pairing pairing, const plan::LinearPlan& plan) {
-  const plan::Tile& tile = plan::tiles(pairing)[plan.tile];
-  GemmParams params{.epilogue = gemm.epilogue,
-                    .groups = gemm.groups,
-                    .schedule = plan.schedule,
-                    .exchange = {tile.warps(), plan.schedule.split},
-                    .staged = plan.staged,
-                    .reads_weights_once = plan.token_tiles == 1,
-                    .streaming_tokens = streaming_tokens(gemm, pairing, plan),
-                    .prefetch_stages = gemm.overlap.joins_prior ? 0 : plan.prefetch_stages,
-                    .joins_prior = gemm.overlap.joins_prior,
-                    .leads_next = gemm.overlap.leads_next,
-                    .most_tiles = static_cast<int>(
-                        most_token_tiles(gemm.groups, plan.schedule.tiling.tile_tokens) *
-                        plan.schedule.tiling.row_tiles)};
-  const bool is_memory_bound = gemm.groups.kind != Grouping::kBatched && params.reads_weights_once;
-  const Fetch fetch =
-      tile.form == plan::Form::kTokenSlabs && !is_memory_bound ? Fetch::kOneLine : Fetch::kTwoLines;
-  describe_x(gemm, fetch, params);
-  describe_weights(gemm, pairing, tile, fetch, params);
-  if (plan.staged) {
-    const bool by_warps = tile.form == plan::Form::kTokenSlabs;
-    params.out = matrix_map(out_stack(gemm), by_warps ? 16 : plan.schedule.tiling.tile_tokens);
-    params.out_stacked = gemm.groups.is_stacked() ? 1 : 0;
-  }
+  GemmParams params = make_params(gemm, pairing, plan);
   const Kernel& kernel = kernel_of(pairing, plan.tile);
   Grid grid = make_grid(kernel, plan.schedule.split, plan.schedule.clusters);
   if (plan.keeps_blocks_apart) grid.shared_bytes = lone_shared_bytes(kernel);
   void* argument = &params;
   launch_untyped(stream, kernel.function, grid, &argument);
+}
+
+bool try_combining(const Stream& stream, const Gemm& gemm, const plan::LinearShape& shape,
+                   RoutedTerms terms) {
+  if (shape.pairing != Pairing::kFp8Fp8 || gemm.epilogue.out.dtype != DType::kBFloat16 ||
+      terms.weights.columns > RoutedTerms::kMostSlots)
+    return false;
+  // With a single round of tiles, the combine's own launch is as fast.
+  const std::optional<plan::LinearPlan> plan =
+      plan::make_plan(shape, device_facts(stream), kCombiningTile, 1);
+  if (!plan || !plan->staged || plan->likely_tiles() < 2 * plan->schedule.clusters) return false;
+  GemmParams params = make_params(gemm, shape.pairing, *plan);
+  std::array<void*, 2> arguments = {&params, &terms};
+  const Kernel kernel = combining_kernel();
+  launch_untyped(stream, kernel.function, make_grid(kernel, 1, plan->schedule.clusters),
+                 arguments.data());
+  return true;
 }
 
 }  // namespace blockscale::gpu::sm90

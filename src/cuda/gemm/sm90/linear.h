@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "core/moe/combining.h"
 #include "cuda/gemm/gemm.h"
 #include "cuda/runtime/device.h"
 #include "plan/linear_plan.h"
@@ -16,5 +17,9 @@ std::optional<plan::LinearShape> tuned_shape(const Gemm& gemm);
 
 void linear(const Stream& stream, const Gemm& gemm, plan::Pairing pairing,
             const plan::LinearPlan& plan);
+
+// As try_combining() in core/moe/combining.h.
+bool try_combining(const Stream& stream, const Gemm& gemm, const plan::LinearShape& shape,
+                   RoutedTerms terms);
 
 }  // namespace blockscale::gpu::sm90

@@ -66,4 +66,8 @@ struct GemmParams {
 template <plan::Pairing kPairing>
 std::span<const Kernel> kernels();
 
+// Its function also takes a RoutedTerms. It has this one of the FP8 tiles, and stages bfloat16.
+Kernel combining_kernel();
+inline constexpr int kCombiningTile = plan::kFp8Tiles.size() - 1;
+
 }  // namespace blockscale::gpu::sm90

@@ -82,6 +82,12 @@ __device__ __forceinline__ void run_store_warp(const GemmParams& params, SharedS
   });
 }
 
+// What a consumer warp does around each tile that it stages.
+struct NoHooks {
+  __device__ void before_staging(const Work&) const {}
+  __device__ void after_staging(const Work&) const {}
+};
+
 // A thread's sums[s][4 * j + 2 * t + r] is for token(s, t) and row(s, j) + r of the tile.
 template <class C>
 class TokenSlabEpilogue {
@@ -91,7 +97,8 @@ class TokenSlabEpilogue {
   __device__ TokenSlabEpilogue(const GemmParams& params, SharedStorage<C>& shared, Consumer me)
       : params_(params), shared_(shared), me_(me) {}
 
-  __device__ void run(const Work& work, ScaleReader<C>& scales, Sums& sums) {
+  template <class Hooks>
+  __device__ void run(const Work& work, ScaleReader<C>& scales, Sums& sums, Hooks hooks) {
     if (params_.epilogue.token_scales.data != nullptr) scale_tokens(work, sums);
     const auto& chunk = scales.chunk();
     if (__any_sync(~0U, chunk.terms_matter[lane_index() % C::kScaleWarps]))
@@ -102,8 +109,10 @@ class TokenSlabEpilogue {
                       [&](auto* first, auto write) { visit(work, first, sums, write); });
       return;
     }
+    hooks.before_staging(work);
     shared_.store_ring.wait_until_empty(staged_);
     with_pair_maker(params_, [&](auto make_pair) { stage(sums, make_pair); });
+    hooks.after_staging(work);
     shared_.store_ring.mark_full(staged_);
     staged_.advance();
   }
