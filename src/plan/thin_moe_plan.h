@@ -117,7 +117,8 @@ constexpr std::optional<ThinMoePlan> plan_thin_moe(const ThinMoeShape& shape) {
       .width = down_width,
       .blocks = slabs * cluster,
       .cluster = cluster,
-      .slots = columns <= 512 ? 3 : 5,
+      // Filling more would slow the first kernel down by more than it gains.
+      .slots = columns <= 512 || width == 8 ? 3 : 5,
       // The ranks lie where h will.
       .input_bytes = larger(Launch::kWarpgroups * down_width * columns, round_up(rank_bytes, 16)),
       .rest_bytes = shape.tokens * (shape.top_k + 1) * slab::kRows * 2 / cluster,  // the results

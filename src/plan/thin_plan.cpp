@@ -7,6 +7,8 @@ namespace blockscale::plan {
 namespace {
 
 constexpr int kMinSlots = 3;
+// So many in flight keep memory nearly busy, and its queues short.
+constexpr int kEarlyBytes = 2 << 20;
 
 // In nanoseconds, but for the launch. The constants were fitted to an H100's times for all plans of
 // 63 products, where trusting them loses 1.3% in the mean.
@@ -72,6 +74,8 @@ std::optional<ThinPlan> make_thin_plan(const ThinShape& shape, const DeviceFacts
       (shape.max_blocks > 0 && clusters * split > shape.max_blocks)) {
     return std::nullopt;
   }
+  const int blocks = larger(clusters * split, 1);
+  plan.early_stages = larger((kEarlyBytes / ThinPlan::kStageBytes + blocks / 2) / blocks, 1);
   return plan;
 }
 

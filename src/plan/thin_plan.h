@@ -43,7 +43,8 @@ struct ThinPlan {
   int width;  // wgmma's N: 8 or 16 tokens
   int split;
   int steps;
-  int slots;  // of the ring
+  int slots;         // of the ring
+  int early_stages;  // of constant weights, that a block has in flight while the prior kernel runs
   int x_bytes;
   int inbox_bytes;
   std::array<int, kMaxProducts> slabs;              // that each weight gives a cluster

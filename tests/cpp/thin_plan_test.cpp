@@ -28,8 +28,9 @@ void expect_covers_and_fits(const ThinShape& shape, const ThinPlan& plan) {
     EXPECT_EQ(plan.first_cluster.at(i + 1) - plan.first_cluster.at(i),
               ceil_div(rows, plan.slabs.at(i) * slab::kRows));
     EXPECT_GE(plan.x_bytes, plan.width * longest * ThinPlan::kStepColumns * value_bytes);
+    EXPECT_GE(plan.slots, smaller(longest * value_bytes, 2)) << "stages are multiplied in pairs";
   }
-  EXPECT_GT(plan.slots, 0);
+  EXPECT_GT(plan.early_stages, 0);
   EXPECT_LE(plan.shared_bytes(), ThinPlan::kSharedBytes);
   EXPECT_LE(plan.clusters(), kH100.clusters[1].at(plan.split - 1));
 }

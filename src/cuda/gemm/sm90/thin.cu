@@ -5,19 +5,22 @@
 // x. The first then multiplies, and sends each warp's sums for a slab to the inbox of the block
 // that owns them. The second waits for its inbox, adds the ranks' sums in their order, and stores.
 //
+// Constant weights start to come before the prior kernel has ended, but only a few stages at a
+// time: memory's queues would hold up that kernel's own loads.
+//
 // All threads arrive on the cluster's barrier at the start, and senders wait for it.
 #include <bit>
 
 #include "cuda/gemm/sm90/linear.h"
 #include "cuda/gemm/sm90/thin.h"
 #include "cuda/gemm/sm90/thin_input.cuh"
+#include "cuda/gemm/sm90/thin_multiply.cuh"
 #include "cuda/runtime/tensor_map.h"
 
 namespace blockscale::gpu::sm90 {
 namespace {
 
 namespace ptx = cuda::ptx;
-using Position = RingPosition<ThinPlan::kMaxSlots>;
 
 constexpr int kThreads = kThinWorkers + kWarpThreads;
 
@@ -48,13 +51,14 @@ struct StageWalk {
 
 // Runs on one thread.
 __device__ __forceinline__ void load_weights(const ThinParams& params, const ThinBlock& block) {
-  constexpr int kEarlyStages = 2;  // more slow the prior kernel down by more than they gain
-  constexpr int kHandoverStages = 2;
+  constexpr int kPrefetchedStages = 2;  // more slow the prior kernel down by more than they gain
+  // The next kernel most likely has constant weights too, and time to load them.
+  const int handover_stages = params.constant_weights ? 6 : 2;
   const CUtensorMap& map = block.weight->values;
   auto& ring = block.header->ring;
   const uint64_t policy = l2_policy(Eviction::kFirst);
   StageWalk walk{block};
-  Position position;
+  ThinPosition position;
   const auto load_stage = [&] {
     ring.wait_until_empty(position);
     uint64_t* full = &ring.full[position.slot];
@@ -69,18 +73,25 @@ __device__ __forceinline__ void load_weights(const ThinParams& params, const Thi
   if (!params.constant_weights) {
     StageWalk ahead = walk;
 #pragma unroll 1
-    for (int i = 0; i < kEarlyStages && !ahead.has_ended(); ++i, ahead.advance())
+    for (int i = 0; i < kPrefetchedStages && !ahead.has_ended(); ++i, ahead.advance())
       ahead.for_each_box([&](int, const auto& corner) { prefetch_box_to_l2(map, corner); });
     wait_for_prior_kernel();
   }
 #pragma unroll 1
-  for (int i = 0; i < params.plan.slots && !walk.has_ended(); ++i) load_stage();
+  for (int i = 0; i < params.plan.slots && !walk.has_ended(); ++i) {
+    if (const int earlier = i - params.plan.early_stages; params.constant_weights && earlier >= 0) {
+      while (!ring.is_full({earlier, 0}) &&
+             !ptx::mbarrier_test_wait_parity(&block.header->has_begun, 0))
+        __nanosleep(20);
+    }
+    load_stage();
+  }
   wait_for_prior_kernel();
-  if (walk.remaining() <= kHandoverStages) allow_next_kernel();
+  if (walk.remaining() <= handover_stages) allow_next_kernel();
 #pragma unroll 1
   while (!walk.has_ended()) {
     load_stage();
-    if (walk.remaining() <= kHandoverStages) allow_next_kernel();
+    if (walk.remaining() <= handover_stages) allow_next_kernel();
   }
 }
 
@@ -121,53 +132,6 @@ class WeightScale {
   const char* address_;
 };
 
-// A thread's sums[4 j + 2 r + t] is for row lane / 4 + 8 r of its warp, and token 8 j + lane % 4 *
-// 2 + t. Tensor cores truncate what they add to, so float32 takes over after each box.
-template <int kWidth, bool kIsFp8>
-__device__ __forceinline__ void multiply_slab(const ThinParams& params, const ThinBlock& block,
-                                              int slab, Position& position,
-                                              float (&sums)[kWidth / 2]) {
-  auto& ring = block.header->ring;
-#pragma unroll 1
-  for (int stage = 0; stage < block.stages; ++stage, position.advance(params.plan.slots)) {
-    const uint64_t weights = shared_tile::descriptor(shared_address(block.slots),
-                                                     position.slot * (ThinPlan::kStageBytes / 16));
-    const uint64_t x = shared_tile::descriptor(shared_address(block.x),
-                                               stage * (2 * kWidth * shared_tile::kRowBytes / 16));
-    float parts[2][kWidth / 2];
-    ring.wait_until_full(position);
-    wgmma_fence();
-    BS_UNROLL
-    for (int i = 0; i < 2 * shared_tile::kRowBytes / kStepBytes; ++i) {
-      const int box = i % 2;
-      const int byte = i / 2 * kStepBytes;
-      const uint64_t a = weights + (box * ThinBlock::kBoxBytes + byte) / 16;
-      const uint64_t b = x + (box * kWidth * shared_tile::kRowBytes + byte) / 16;
-      kIsFp8 ? wgmma_e4m3(parts[box], a, b, byte > 0) : wgmma_bf16(parts[box], a, b, byte > 0);
-    }
-    wgmma_commit();
-    float scales[2][kWidth / 4];
-    BS_UNROLL
-    for (int i = 0; i < kWidth / 2; ++i) {
-      const int box = i / (kWidth / 4);
-      const int n = i % (kWidth / 4);
-      const int token = n / 2 * 8 + lane_index() % 4 * 2 + n % 2;
-      scales[box][n] = !kIsFp8 ? 1
-                               : block.header->x_scales[(2 * stage + box) * kWidth + token] *
-                                     block.header->weight_scales[slab][2 * stage + box];
-    }
-    wgmma_wait<0>();
-    if (lane_index() == 0) ptx::mbarrier_arrive(&ring.empty[position.slot]);
-    BS_UNROLL
-    for (int box = 0; box < 2; ++box) {
-      pin(parts[box]);
-      BS_UNROLL
-      for (int i = 0; i < kWidth / 2; ++i)
-        sums[i] = fmaf(parts[box][i], scales[box][i / 4 * 2 + i % 2], sums[i]);
-    }
-  }
-}
-
 template <int kWidth>
 __device__ __forceinline__ float4& inbox_place(const ThinBlock& block, int slot, int octet) {
   return block.inbox[(slot * (kWidth / 8) + octet) * kWarpThreads + lane_index()];
@@ -178,7 +142,7 @@ __device__ __forceinline__ void multiply_and_send(const ThinParams& params, cons
                                                   int warp) {
   const plan::Exchange& exchange = params.exchange;
   uint64_t* has_sums = &block.header->has_sums;
-  Position position;
+  ThinPosition position;
 #pragma unroll 1
   for (int slab = 0; slab < block.slabs; ++slab) {
     float sums[kWidth / 2] = {};
@@ -283,6 +247,7 @@ __device__ __forceinline__ void initialize(const ThinParams& params, const ThinB
   }
   if (threadIdx.x == 0) {
     uint64_t* has_sums = &block.header->has_sums;
+    ptx::mbarrier_init(&block.header->has_begun, 1);
     ptx::mbarrier_init(has_sums, split == 1 ? kWarpgroupThreads : 1);
     if (split > 1) {
       arrive_expecting(has_sums, block.owned_pieces(params.exchange) * split * (16 * kWidth * 4));
@@ -312,6 +277,7 @@ __global__ void __maxnreg__(96) thin_gemm_kernel(const __grid_constant__ ThinPar
   scale.prefetch();
   input.prefetch();
   wait_for_prior_kernel();
+  if (threadIdx.x == kThinWorkers - 1) ptx::mbarrier_arrive(&block.header->has_begun);
   const uint32_t scale_bits = scale.fetch();
   input.convert();
   scale.store(scale_bits);

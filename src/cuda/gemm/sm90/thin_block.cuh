@@ -10,6 +10,7 @@
 namespace blockscale::gpu::sm90 {
 
 using plan::ThinPlan;
+using ThinPosition = RingPosition<ThinPlan::kMaxSlots>;
 
 inline constexpr int kThinWorkers = 2 * kWarpgroupThreads;
 inline constexpr int kScaleColumns = 128;
@@ -40,6 +41,7 @@ struct ThinHeader {
   float inv_rms[ThinPlan::kMaxTokens];
   Ring<ThinPlan::kMaxSlots> ring;
   uint64_t has_sums;
+  uint64_t has_begun;  // the prior kernel has ended
 };
 static_assert(sizeof(ThinHeader) <= ThinPlan::kHeaderBytes);
 
