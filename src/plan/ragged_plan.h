@@ -16,6 +16,9 @@ inline constexpr int kBundleTokens = 32;
 // In the time of one tile's product with a page. Memory gives a page in about two.
 inline constexpr int kLeastPageCost = 2;
 inline constexpr int kRaggedStartCost = 24;
+// The start covers staging so many tiles of queries. A prompt's entries have more.
+inline constexpr int kStartTiles = 4;
+inline constexpr int kTileStagingCost = 14;
 
 // Whether a token may follow the one before it in an entry. The last of an entry sees the most.
 BS_INLINE constexpr bool continues(const indexer::TokenKeys& before,
@@ -43,16 +46,17 @@ struct RaggedEntry {
   int rows;
   int pages;
   int page_cost;
+  int start_cost;
 
   // `keys` are those that its last row scores.
   BS_INLINE constexpr RaggedEntry(const LogitsPlan& plan, int rows, int keys)
       : rows(rows),
         pages(rows > 0 ? Span::page_of(keys + indexer::kPageKeys - 1) : 0),
-        page_cost(larger(plan.tiles_of(rows), kLeastPageCost)) {}
+        page_cost(larger(plan.tiles_of(rows), kLeastPageCost)),
+        start_cost(kRaggedStartCost +
+                   kTileStagingCost * larger(plan.tiles_of(rows) - kStartTiles, 0)) {}
 
-  BS_INLINE constexpr int cost() const {
-    return pages > 0 ? kRaggedStartCost + pages * page_cost : 0;
-  }
+  BS_INLINE constexpr int cost() const { return pages > 0 ? start_cost + pages * page_cost : 0; }
 
   // The pages whose work begins within a share. The bundle's earlier entries cost `before`.
   BS_INLINE constexpr indexer::Range pages_in(const Share& share, int before) const {
@@ -61,7 +65,7 @@ struct RaggedEntry {
 
  private:
   BS_INLINE constexpr int pages_below(int work) const {
-    const auto paged = static_cast<uint32_t>(larger(work - kRaggedStartCost, 0));
+    const auto paged = static_cast<uint32_t>(larger(work - start_cost, 0));
     return smaller(static_cast<int>(ceil_div(paged, static_cast<uint32_t>(page_cost))), pages);
   }
 };
