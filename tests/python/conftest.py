@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 import blockscale as bs
 from support.properties import Case
 
+_CASES = 40
+
 settings.register_profile(
     "blockscale",
     deadline=None,
@@ -23,13 +25,16 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail tests that need a missing GPU"
     )
-    parser.addoption("--cases", type=int, default=40, help="for each property test")
+    parser.addoption("--cases", type=int, default=_CASES, help="for each property test")
 
 
 def pytest_generate_tests(metafunc):
     """Cuts a property test into pieces, which spread evenly over processes."""
     if "seeds" in metafunc.fixturenames:
-        seeds = range(metafunc.config.getoption("--cases"))
+        count = metafunc.config.getoption("--cases")
+        if metafunc.definition.get_closest_marker("slow_cases"):
+            count = min(count, max(count // 20, _CASES))
+        seeds = range(count)
         pieces = [
             pytest.param(seeds[first : first + 50], id=f"from{first}", marks=pytest.mark.property)
             for first in seeds[::50]

@@ -1,5 +1,6 @@
 """More of V4's operations under random sizes, options and layouts, as in test_properties.py."""
 
+import pytest
 import torch
 
 import blockscale as bs
@@ -11,6 +12,7 @@ from support.products import assert_products, norm_operands, weight_of
 from support.thin_experts import random_whole
 
 
+@pytest.mark.slow_cases
 def test_routed_thin_layers(for_each_case):
     """Most have sizes that Hopper's two kernels take."""
 

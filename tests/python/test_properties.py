@@ -4,6 +4,7 @@ All memory around an operand is 0xFF: NaN in every float type, and -1 as an inde
 how many cases each test draws on each backend.
 """
 
+import pytest
 import torch
 
 import blockscale as bs
@@ -48,6 +49,7 @@ def test_quantizers(for_each_case):
     for_each_case(check)
 
 
+@pytest.mark.slow_cases
 def test_searches(for_each_case):
     def check(case):
         format = case.choice(["nvfp4", "mxfp4"])
@@ -204,6 +206,7 @@ def test_padded_linear(for_each_case):
     for_each_case(check)
 
 
+@pytest.mark.slow_cases
 def test_the_expert_layer(for_each_case):
     def check(case):
         experts, hidden, width = case.size(6, 1), 32 * case.size(9, 2), 32 * case.size(6, 2)

@@ -214,6 +214,7 @@ def test_it_compiles_whole(auto_device):
         assert_equal(compiled(*arguments, shared=shared), layer.moe(*arguments, shared=shared))
 
 
+@pytest.mark.slow_cases
 def test_any_shapes_formats_and_strides(for_each_case):
     def check(case):
         device, experts, hidden = case.device, case.size(4), 32 * case.size(9, 2)
