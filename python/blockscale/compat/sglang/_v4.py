@@ -98,5 +98,5 @@ def allow_deterministic_v4() -> None:
     add_deterministic_attention_backend_choices(["dsv4"])
     logger.warning(
         "blockscale: SGLang alone has no deterministic mode for DeepSeek-V4. Our kernels are "
-        "batch-invariant, but nobody has checked that its compressors are."
+        "batch-invariant, but SGLang does not promise that its compressors are."
     )
