@@ -34,6 +34,7 @@ struct LogitsPlan {
   int family_entries;
   int entries;
   int start_cost;
+  int staging_cost = 0;  // for ragged tokens alone
 
   explicit LogitsPlan(const indexer::LogitsProblem& problem)
       : rows(problem.rows()),

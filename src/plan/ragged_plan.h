@@ -16,9 +16,13 @@ inline constexpr int kBundleTokens = 32;
 // In the time of one tile's product with a page. Memory gives a page in about two.
 inline constexpr int kLeastPageCost = 2;
 inline constexpr int kRaggedStartCost = 24;
-// The start covers staging so many tiles of queries. A prompt's entries have more.
-inline constexpr int kStartTiles = 4;
-inline constexpr int kTileStagingCost = 14;
+inline constexpr int kStartTiles = 4;  // of queries, whose staging that covers
+
+// For each further tile. It counts only where blocks take whole entries: a block that gets the rest
+// of one stages it all the same.
+constexpr int staging_cost(const LogitsPlan& plan, int blocks) {
+  return plan.rows >= 2 * blocks * plan.most_rows() ? 14 : 0;
+}
 
 // Whether a token may follow the one before it in an entry. The last of an entry sees the most.
 BS_INLINE constexpr bool continues(const indexer::TokenKeys& before,
@@ -54,7 +58,7 @@ struct RaggedEntry {
         pages(rows > 0 ? Span::page_of(keys + indexer::kPageKeys - 1) : 0),
         page_cost(larger(plan.tiles_of(rows), kLeastPageCost)),
         start_cost(kRaggedStartCost +
-                   kTileStagingCost * larger(plan.tiles_of(rows) - kStartTiles, 0)) {}
+                   plan.staging_cost * larger(plan.tiles_of(rows) - kStartTiles, 0)) {}
 
   BS_INLINE constexpr int cost() const { return pages > 0 ? start_cost + pages * page_cost : 0; }
 

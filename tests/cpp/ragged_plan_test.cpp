@@ -23,6 +23,8 @@ class Schedule {
  public:
   Schedule(std::vector<TokenKeys> tokens, int heads)
       : tokens_(std::move(tokens)), plan_(plan_for(heads)) {
+    plan_.rows = static_cast<int>(tokens_.size());
+    plan_.staging_cost = staging_cost(plan_, 4);  // so that only some batches have one
     tokens_.resize(round_up(tokens_.size(), kBundleTokens));
     for (size_t first = 0; first < tokens_.size(); first += kBundleTokens) {
       const TokenKeys* bundle = &tokens_[first];

@@ -56,7 +56,8 @@ class StageProduct {
   float scales_[2][kWidth / 4];
 };
 
-// Two stages at a time hide the tensor cores' latency.
+// Two stages at a time hide the tensor cores' latency, but free their slots later. That pays only
+// if the ring was filled early.
 template <int kWidth, bool kIsFp8>
 __device__ __forceinline__ void multiply_slab(const ThinParams& params, const ThinBlock& block,
                                               int slab, ThinPosition& position,
@@ -71,7 +72,7 @@ __device__ __forceinline__ void multiply_slab(const ThinParams& params, const Th
   };
   int stage = 0;
 #pragma unroll 1
-  for (; stage + 1 < block.stages; stage += 2) {
+  for (; params.constant_weights && stage + 1 < block.stages; stage += 2) {
     StageProduct<kWidth, kIsFp8> first;
     StageProduct<kWidth, kIsFp8> second;
     const int first_slot = start(first, stage);
@@ -81,7 +82,8 @@ __device__ __forceinline__ void multiply_slab(const ThinParams& params, const Th
     wgmma_wait<0>();
     second.finish(block, second_slot, sums);
   }
-  if (stage < block.stages) {
+#pragma unroll 1
+  for (; stage < block.stages; ++stage) {
     StageProduct<kWidth, kIsFp8> product;
     const int slot = start(product, stage);
     wgmma_wait<0>();

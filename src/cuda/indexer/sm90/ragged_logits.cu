@@ -165,6 +165,7 @@ void logits(const Stream& stream, const Options& options, const RaggedLogitsProb
   RaggedParams params{make_params(without_queries(problem), blocks), problem};
   // With more tokens than requests, several entries may read a page.
   if (problem.rows.count > problem.rows.requests) params.logits.eviction = Eviction::kNormal;
+  params.logits.plan.staging_cost = plan::staging_cost(params.logits.plan, blocks);
   const bool is_fast = problem.precision == Precision::kFast;
   auto* run =
       is_fast ? launch_as<Operand::kE4m3, Rows::kApart> : launch_as<Operand::kFp16, Rows::kApart>;
