@@ -1,5 +1,6 @@
 """Runs one of vLLM's decoder layers as a `bs.v4.Layer`."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +13,9 @@ from blockscale.compat._engine_report import Verdict
 from blockscale.compat.vllm._methods import ExpertsMethod
 from blockscale.compat.vllm.v4 import _weights
 from blockscale.compat.vllm.v4._backends import replace_backends
-from blockscale.compat.vllm.v4._step import Step
+from blockscale.compat.vllm.v4._step import Batch, Step
+
+Hidden = Tensor | bs.v4.Pending
 
 
 def _why_not_the_experts(ffn: Any, config: Any) -> str | None:
@@ -75,21 +78,27 @@ class Decoder:
             constant_weights=True,
         )
 
-    def __call__(self, hidden: Tensor | bs.v4.Pending, step: Step, ids: Tensor) -> bs.v4.Pending:
+    def bind(self, step: Step, ids: Tensor) -> Callable[[Hidden], bs.v4.Pending]:
+        """The layer in this step. Its slots and its hashed experts are looked up at once."""
         module, layer = self._module, self._layer
-        if not self._runs_experts:
-            mixed = layer.mix_for_experts(self._attention(hidden, step))
-            return mixed.pending(module.ffn(mixed.x, ids))
-        table = module.ffn.gate.tid2eid
-        return layer(hidden, *step.batch(module.attn), None if table is None else table[ids])
+        batch = step.batch(module.attn)
+        if self._runs_experts:
+            table = module.ffn.gate.tid2eid
+            expert_ids = None if table is None else table[ids]
+            return lambda hidden: layer(hidden, *batch, expert_ids)
 
-    def _attention(self, hidden: Tensor | bs.v4.Pending, step: Step) -> bs.v4.Pending:
+        def with_vllms_experts(hidden: Hidden) -> bs.v4.Pending:
+            mixed = layer.mix_for_experts(self._attention(hidden, batch, step.rows))
+            return mixed.pending(module.ffn(mixed.x, ids))
+
+        return with_vllms_experts
+
+    def _attention(self, hidden: Hidden, batch: Batch, rows: int) -> bs.v4.Pending:
         """Under sequence parallelism, the streams are those of this rank's share of the tokens."""
-        layer, batch = self._layer, step.batch(self._module.attn)
-        is_shared_out = self._module.use_sequence_parallel
+        layer, is_shared_out = self._layer, self._module.use_sequence_parallel
         mixed = layer.mix_for_attention(hidden)
         if is_shared_out:
-            queries = layer.project(sp_all_gather(mixed.x)[: step.rows], *batch)
+            queries = layer.project(sp_all_gather(mixed.x)[:rows], *batch)
         else:
             queries = layer.project(mixed.x, *batch, fp8=mixed.fp8)
         y = layer.output(layer.attend(queries, *batch))

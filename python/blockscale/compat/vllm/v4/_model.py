@@ -13,16 +13,18 @@ from vllm.sequence import IntermediateTensors
 
 import blockscale as bs
 from blockscale.compat.vllm.v4._adoption import adopt, borrow
-from blockscale.compat.vllm.v4._decoder import Decoder
+from blockscale.compat.vllm.v4._decoder import Decoder, Hidden
 from blockscale.compat.vllm.v4._step import Step
 from blockscale.compat.vllm.v4._weights import mixing
 
 
 def run_layers(decoders: list[Decoder], streams: Tensor, step: Step, ids: Tensor) -> Tensor:
     """It updates the streams in place."""
-    hidden: Tensor | bs.v4.Pending = streams
-    for decoder in decoders:
-        hidden = decoder(hidden, step, ids)
+    # Between two layers, a kernel of PyTorch's would keep ours from overlapping.
+    layers = [decoder.bind(step, ids) for decoder in decoders]
+    hidden: Hidden = streams
+    for layer in layers:
+        hidden = layer(hidden)
     assert isinstance(hidden, bs.v4.Pending)
     return bs.hyper.post(*hidden, out=streams)
 
