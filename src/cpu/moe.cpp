@@ -101,7 +101,7 @@ class Chunk {
         return load_part(read_only(shared.sums), token, shared.expert.weight_order, channel, part);
       });
     });
-    cpu::run(target_, shared.down());
+    cpu::run(target_, shared.down(shared.results));
   }
 
   // `scale` is the row's, unless it is to be found here.

@@ -35,7 +35,9 @@ struct SharedBuffers {
   }
 
   LinearProblem gate_up() const { return staged_product(expert.gate_up.weight, x, sums); }
-  LinearProblem down() const { return staged_product(expert.down.weight, h, results); }
+  LinearProblem down(const MutableMatrixView& out) const {
+    return staged_product(expert.down.weight, h, out);
+  }
 };
 
 inline std::optional<SharedBuffers> shared_buffers(const MoeProblem& problem,

@@ -106,21 +106,21 @@ class Chunk {
     stage_shared_hidden(stream_, problem_, *shared_, joint, is_fused);
   }
 
-  bool combines_in_shared_product() const {
+  bool try_combining_in_shared_product() const {
     const RowSource& source = problem_.source;
     if (!shared_ || source.experts == 0 || source.top_k() == 0 ||
         problem_.experts.down.bias.data != nullptr)
       return false;
     MutableMatrixView out = problem_.out;
     out.rows = source.tokens;
-    return try_combining(target_, staged_product(shared_->expert.down.weight, shared_->h, out),
+    return try_combining(target_, shared_->down(out),
                          {read_only(buffers_.results), buffers_.plan.places, source.routing.weights,
                           source.routing.scale});
   }
 
   void finish(bool is_fused = false) const {
-    if (combines_in_shared_product()) return;
-    if (shared_) multiply_shared(shared_->down(), is_fused);
+    if (try_combining_in_shared_product()) return;
+    if (shared_) multiply_shared(shared_->down(shared_->results), is_fused);
     combine(stream_, problem_, buffers_, shared_ ? read_only(shared_->results) : MatrixView{});
   }
 
