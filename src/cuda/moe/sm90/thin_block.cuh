@@ -84,6 +84,7 @@ struct Block {
     }
   }
 
+  // Afterwards, the barriers of the whole cluster are ready.
   __device__ void initialize(const Params& params) const {
     namespace ptx = cuda::ptx;
     if (is_loader()) {
@@ -98,6 +99,10 @@ struct Block {
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     }
     __syncthreads();
+    if (params.launch.cluster > 1) {
+      ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+      ptx::barrier_cluster_wait();
+    }
   }
 
   // For racecheck: no warp exits while others are at a named barrier.

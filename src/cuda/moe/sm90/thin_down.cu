@@ -6,16 +6,13 @@
 // block that owns their columns, which adds each token's in the order of its slots.
 //
 // It starts only once all kernels before the first one have ended. So it routes and fills its rings
-// ahead, and waits only for h. All threads arrive on the cluster's barrier at the start, and
-// senders wait for it.
+// ahead, and waits only for h.
 #include "cuda/moe/sm90/thin_routing.cuh"
 #include "cuda/moe/sm90/thin_rows.cuh"
 #include "cuda/moe/sm90/thin_stream.cuh"
 
 namespace blockscale::gpu::sm90::thin_experts {
 namespace {
-
-namespace ptx = cuda::ptx;
 
 // A warpgroup's jobs. Number -1 is the shared expert's.
 class Jobs {
@@ -185,7 +182,6 @@ __device__ __forceinline__ void consume(const Params& params, const Block& block
     const int rows = block.header.row_count + params.launch.deal.busy * params.tokens;
     if (threadIdx.x == 0) arrive_expecting(has_results, rows * jobs.owned_pairs() * 4);
     __syncwarp();
-    ptx::barrier_cluster_wait();
   }
   multiply_jobs<kWidth>(params, block, jobs, scales);
   begin_kernel();  // for a warpgroup without jobs
@@ -201,15 +197,11 @@ template <int kWidth>
 __global__ void __maxnreg__(kRegisters) down_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(shared_tile::kAlignment) uint8_t shared_bytes[];
   const Block block(params.launch, shared_bytes);
-  const bool is_split = params.launch.cluster > 1;
   block.initialize(params);
-  if (is_split) ptx::barrier_cluster_arrive(ptx::sem_relaxed);
   if (!block.is_loader()) {
     consume<kWidth>(params, block);
-  } else {
-    if (elect_one()) load_weights(params, block);
-    __syncwarp();
-    if (is_split) ptx::barrier_cluster_wait();
+  } else if (elect_one()) {
+    load_weights(params, block);
   }
   block.finish();
 }

@@ -176,10 +176,6 @@ __global__ void __maxnreg__(kRegisters) gate_up_kernel(const __grid_constant__ P
   extern __shared__ __align__(shared_tile::kAlignment) uint8_t shared_bytes[];
   const Block block(params.launch, shared_bytes);
   block.initialize(params);
-  if (params.launch.cluster > 1) {
-    cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
-    cuda::ptx::barrier_cluster_wait();
-  }
   if (!block.is_loader()) {
     consume<kWidth>(params, block);
   } else if (elect_one()) {
